@@ -37,10 +37,12 @@ REPOSITORIES = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests += 1
+        self.server.requests.append(self.path)
         _, name, *route = urlsplit(self.path).path.removeprefix("/api/models")[1:].split("/")
         files = REPOSITORIES.get(name)
         match route:
+            case _ if self.server.down:
+                self.reply(503, b"", {})
             case _ if files is None:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
             case [_, revision, *_] if revision not in ("main", COMMIT):
@@ -82,7 +84,7 @@ def oid(body):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = 0
+        server.requests, server.down = [], False
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -106,17 +108,19 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, name, weights):
     model = ModelConfig(model=name)
     folder = locate(model, weights=True)
     assert files_in(folder) == sorted(SMALL + weights)
-    hub.requests = 0
+    hub.requests.clear()
     assert locate(model, weights=True) == locate_tokenizer(model) == folder
     assert locate(ModelConfig(model=name, revision=COMMIT), weights=True) == folder
-    assert hub.requests == 0
+    assert not hub.requests
 
 
-def test_weights_wait_until_they_are_asked_for(tmp_path):
+def test_weights_wait_until_they_are_asked_for(hub, tmp_path):
     model = ModelConfig(model="org/whole", download_dir=tmp_path / "elsewhere")
     folder = locate(model, weights=False)
     assert folder.is_relative_to(tmp_path / "elsewhere")
     assert files_in(folder) == SMALL
+    hub.requests.clear()
+    assert locate_tokenizer(model) == folder and not hub.requests
     assert "model.safetensors" in files_in(locate(model, weights=True))
 
 
@@ -137,17 +141,37 @@ def test_a_damaged_index_is_named(tmp_path, index):
         indexed_shards(tmp_path)
 
 
-def test_a_folder_that_another_program_cached_in_part_is_completed_once(hub, monkeypatch, tmp_path):
-    model = ModelConfig(model="org/whole")
+@pytest.fixture
+def cached_in_part(hub, tmp_path):
+    """By a program that wanted only the tokenizer."""
     hf_hub_download("org/whole", "tokenizer.json")
     shutil.rmtree(tmp_path / "cache/models--org--whole/trees", ignore_errors=True)
+    hub.requests.clear()
+    return ModelConfig(model="org/whole")
+
+
+def test_a_folder_that_was_cached_in_part_is_completed_once(hub, cached_in_part):
+    assert files_in(locate_tokenizer(cached_in_part)) == SMALL
+    assert hub.requests.count("/api/models/org/whole") == 1
+    hub.requests.clear()
+    assert locate_tokenizer(cached_in_part) == locate(cached_in_part, weights=False)
+    assert not hub.requests
+
+
+def test_offline_it_is_used_as_it_is_with_no_warning(hub, cached_in_part, monkeypatch, caplog):
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert files_in(locate_tokenizer(model)) == ["tokenizer.json"]
-    assert files_in(locate_tokenizer(model)) == SMALL
-    hub.requests = 0
-    assert locate_tokenizer(model) == locate(model, weights=False)
-    assert hub.requests == 0
+        assert files_in(locate_tokenizer(cached_in_part)) == ["tokenizer.json"]
+    assert not hub.requests and not caplog.messages
+    assert files_in(locate_tokenizer(cached_in_part)) == SMALL
+
+
+def test_while_the_hub_is_down_it_is_used_with_one_warning(hub, cached_in_part, caplog):
+    hub.down = True
+    assert files_in(locate_tokenizer(cached_in_part)) == ["tokenizer.json"]
+    assert len(hub.requests) == caplog.text.count("that are in the cache") == 1
+    hub.down = False
+    assert files_in(locate_tokenizer(cached_in_part)) == SMALL
 
 
 def test_the_template_for_tools_is_downloaded():
@@ -208,4 +232,4 @@ def test_a_folder_is_used_as_it_is(hub, tmp_path):
     assert locate(model, weights=True) == tmp_path
     with pytest.raises(ConfigError, match="--tokenizer"):
         locate_tokenizer(model)
-    assert hub.requests == 0
+    assert not hub.requests

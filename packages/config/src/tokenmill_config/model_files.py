@@ -147,11 +147,12 @@ def _from_hub(
     folder = _cached_snapshot(name, revision or "main", model.download_dir)
     if lacks(folder) or (model.trust_remote_code and _may_lack_code(folder)):
         folder = _download(name, revision, model, _SMALL_FILES, weights=weights)
-    elif not _receipt(folder).exists() and _missing_weights(folder) and _hub_answers(name):
-        # An interrupted download, or a program that wanted only the tokenizer, leaves a folder
-        # that would serve without its chat template or its end-of-sequence ids.
+        # Cut off from the hub, the client may have given only what it had.
+        if _may_lack_small_files(folder) and _hub_answers(name):
+            _write_receipt(folder)
+    elif _may_lack_small_files(folder) and _hub_answers(name):
         try:
-            _download(name, folder.name, model, _SMALL_FILES)
+            _write_receipt(_download(name, folder.name, model, _SMALL_FILES))
         except ConfigError as error:
             logger.warning("Using the files that are in the cache. %s", error)
     if missing := lacks(folder):
@@ -161,8 +162,20 @@ def _from_hub(
     return folder
 
 
+def _may_lack_small_files(snapshot: Path) -> bool:
+    """As after an interrupted download, or one by a program that wanted only the tokenizer.
+
+    Such a folder would serve without its chat template or its end-of-sequence ids.
+    """
+    return not _receipt(snapshot).exists() and _missing_weights(snapshot) is not None
+
+
 def _hub_answers(name: str) -> bool:
     """The client's own requests have no time limit, and a firewall may drop them in silence."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return False
     from huggingface_hub import HfApi, errors
 
     try:
@@ -176,6 +189,11 @@ def _hub_answers(name: str) -> bool:
 def _receipt(snapshot: Path) -> Path:
     """Exists once all of a commit's small files have been downloaded."""
     return snapshot.parents[1] / "tokenmill" / snapshot.name
+
+
+def _write_receipt(snapshot: Path) -> None:
+    with contextlib.suppress(OSError):  # Then the next start asks again.
+        _receipt(snapshot).mkdir(parents=True)
 
 
 def _cached_snapshot(name: str, revision: str, download_dir: str | None) -> Path:
@@ -217,10 +235,6 @@ def _download(
     try:
         # Weights come last: the index names them, and their presence then vouches for the rest.
         folder = fetch(revision, [*files, *(["*.py"] if model.trust_remote_code else [])])
-        # Cut off from the hub, the client may have given only what it had.
-        if files is _SMALL_FILES and _hub_answers(name):
-            with contextlib.suppress(OSError):  # Then the next start asks again.
-                _receipt(folder).mkdir(parents=True)
         if weights and (folder / "config.json").is_file():
             fetch(folder.name, indexed_shards(folder) or ["*.safetensors"])
         return folder
