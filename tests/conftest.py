@@ -13,8 +13,7 @@ import openai
 import pytest
 from fault_rig import brake, expected, finishes, fleet  # noqa: F401
 from prometheus_client.parser import text_string_to_metric_families
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tiny_llama import SMOL, save_tiny_llama
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -105,24 +104,4 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """A tiny random Llama with SmolLM2's tokenizer."""
-    import torch
-    import transformers
-
-    folder = tmp_path_factory.mktemp("tiny-model")
-    config = transformers.LlamaConfig(
-        vocab_size=49152,
-        hidden_size=64,
-        intermediate_size=112,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=4096,
-        initializer_range=0.2,
-        bos_token_id=1,
-        eos_token_id=2,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
-    return folder
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny-model"))

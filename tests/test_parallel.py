@@ -17,13 +17,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
-import transformers
 from fault_rig import alive, ask
+from tiny_llama import save_tiny_llama
 
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
 from tokenmill_worker.host import usable_cores
 
+SIZES = {
+    "vocab_size": 49155,
+    "hidden_size": 96,
+    "intermediate_size": 113,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+}
 # 2 KV heads are fewer than 3 ranks; 3 KV heads and 3 layers do not divide by 2.
 MODELS = {
     "biased": {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True},
@@ -58,26 +64,11 @@ PARAMS = [
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory, tiny_model):
-    folders = {name: tmp_path_factory.mktemp(name) for name in MODELS}
-    for name, folder in folders.items():
-        config = transformers.LlamaConfig(
-            vocab_size=49155,
-            hidden_size=96,
-            intermediate_size=113,
-            num_hidden_layers=3,
-            num_attention_heads=6,
-            eos_token_id=2,
-            **MODELS[name],
-        )
-        torch.manual_seed(0)
-        model = transformers.LlamaForCausalLM(config)
-        for key, weight in model.named_parameters():
-            weight.data = torch.normal(float("norm" in key), 0.1, weight.shape)
-        model.to(torch.bfloat16).save_pretrained(folder)
-        for file in tiny_model.glob("tokenizer*"):
-            (folder / file.name).symlink_to(file)
-    return folders
+def models(tmp_path_factory):
+    return {
+        name: save_tiny_llama(tmp_path_factory.mktemp(name), spread=0.1, **SIZES, **fields)
+        for name, fields in MODELS.items()
+    }
 
 
 @pytest.fixture(scope="module")
