@@ -121,6 +121,14 @@ def test_chunked_attention_is_served_as_far_as_one_chunk(tmp_path):
     )
 
 
+def test_a_composite_config_is_served_by_its_text_model(tmp_path):
+    folder = save(tmp_path, "llama4_text", attn_temperature_tuning=False, **CHUNKED)
+    expected = theirs(folder)
+    text = transformers.AutoConfig.from_pretrained(folder)
+    transformers.Llama4Config(text_config=text).save_pretrained(folder)
+    assert ours(folder, dtype="float32", max_model_len=96) == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_mistral_keeps_its_layers_that_have_no_window(tmp_path):
     layers = {"layer_types": ["full_attention", "sliding_attention"]}
     folder = save(tmp_path, "mistral", **FAMILIES["mistral"] | layers)
