@@ -51,9 +51,23 @@ def succeeds(*command):
     return shutil.which(command[0]) and not subprocess.run(command, capture_output=True).returncode
 
 
+def compose_program():
+    programs = ["docker", "compose"], ["docker-compose"]
+    return next((program for program in programs if succeeds(*program, "version")), None)
+
+
+def missing_requirements():
+    met = {
+        "a Docker engine": succeeds("docker", "info"),
+        "Docker Compose": compose_program(),
+        "mmdebstrap": shutil.which("mmdebstrap"),
+        "root, for mmdebstrap": os.geteuid() == 0,
+    }
+    return [name for name, found in met.items() if not found]
+
+
 def make_base_image(root, tag):
     """With no registry. It reaches packages the way this machine does."""
-    assert shutil.which("mmdebstrap"), "The base image needs mmdebstrap, run as root."
     query = ["--format", "$(REPO_URI)", "Label: Debian", f"Codename: {SUITE}"]
     mirrors = run("apt-get", "indextargets", *query).split()
     options = ['--aptopt=Acquire::Languages "none"', '--aptopt=Dir::Cache::srcpkgcache ""']
@@ -88,8 +102,7 @@ class Stack:
         self.name = f"tokenmill-test-{uuid.uuid4().hex[:8]}"
         self.base = f"{self.name}-base"
         self._folder = snapshot(folder / "clone", precompiled=True)
-        plugin = succeeds("docker", "compose", "version")
-        self._program = ["docker", "compose"] if plugin else ["docker-compose"]
+        self._program = compose_program()
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith("TOKENMILL_")}
         self._variables |= {
             "BASE": self.base,
@@ -167,10 +180,10 @@ def until(condition):
 
 
 @pytest.fixture
-def stack(tmp_path, tiny_model):
-    if not succeeds("docker", "info"):
-        pytest.skip("There is no Docker engine.")
-    stack = Stack(tmp_path, tiny_model)
+def stack(tmp_path, request):
+    if missing := missing_requirements():
+        pytest.skip(f"The Compose test needs {' and '.join(missing)}.")
+    stack = Stack(tmp_path, request.getfixturevalue("tiny_model"))
     with contextlib.ExitStack() as cleanup:
         make_base_image(tmp_path / "root", stack.base)
         cleanup.callback(remove_images, stack.base)
