@@ -2,9 +2,9 @@
 
 python tools/soak.py [--minutes 20]
 
-Each round sends a crowd of new requests to three engines, and then each request alone to a plain
-server. One engine is killed again and again. The other two, their workers and the frontend live
-through the whole run, so a leak has time to show in them.
+Each round draws new requests. A plain server answers them one at a time, while three engines get
+them all at once, several times over. One engine is killed in every round. The other two, their
+workers and the frontend live through the whole run, so a leak has time to show in them.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,9 +29,13 @@ from lora_throughput import write_adapter
 from mixed_traffic import CONFIG, HTTP, PLAIN, Json, ask, crowded, draw_request, route, write_model
 
 CROWD, LEAVERS, BLOCKS = 24, 6, 32
+# The solo runs cost more than a crowd, and put no load on the processes that are watched.
+CROWDS_PER_ROUND = 4
 KILLS = ["engine kills", "worker kills", "engine shutdowns"]
-# From the run's second quarter to its last. The first is left for caches to fill.
-MOST_GROWTH = {"MiB": 2, "files": 4, "threads": 4}
+# From the run's second quarter to its last. The first is left for caches to fill. A worker's
+# pools for grammars start their 16 threads one by one, whenever none is idle.
+MOST_GROWTH = {"MiB": 2, "files": 4, "threads": 16}
+QUARTERS = 4
 COUNTERS = {
     "preemptions": "vllm:num_preemptions_total",
     "cached tokens": "vllm:prefix_cache_hits_total",
@@ -41,7 +46,7 @@ COUNTERS = {
 
 class Soak:
     def __init__(self, fleet: Fleet, folder: Path) -> None:
-        self.counts = Counter(dict.fromkeys(["answers", "disconnects", *KILLS], 0))
+        self.counts = Counter(dict.fromkeys(["requests", "answers", "disconnects", *KILLS], 0))
         self.sizes: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         self._fleet, self._folder = fleet, folder
         self._kills = itertools.cycle(KILLS)
@@ -66,21 +71,36 @@ class Soak:
         guest = write_adapter(self._folder / "guest", CONFIG, rng.randint(1, 16), number + 100)
         staying[0] |= {"model": "guest", "stream": True}
 
-        with ThreadPoolExecutor(size) as threads:
-            asked = [threads.submit(self._ask, self.frontend, body) for body in staying]
-            left = [threads.submit(self._leave, body, rng.expovariate(10)) for body in leaving]
-            if number % 3 == 2:
-                self._kill(asked, after=rng.randrange(CROWD // 2))
-            self.counts["disconnects"] += sum(each.result() for each in left)
-            answers = [each.result() for each in asked]
-        for body, answer in zip(staying, answers, strict=True):
-            if answer != (alone := self._ask(self._plain, body)):
-                shown = "\n".join(json.dumps(x, sort_keys=True) for x in (body, answer, alone))
-                raise SystemExit(f"A request, its answer in a crowd, and alone:\n{shown}")
-        self.counts["answers"] += CROWD
+        with ThreadPoolExecutor(1) as in_turn:
+            solos = [in_turn.submit(self._ask, self._plain, body) for body in staying]
+            crowds = [
+                self._crowd(staying, leaving, rng, kill=turn == 0)
+                for turn in range(CROWDS_PER_ROUND)
+            ]
+        for body, solo, *answers in zip(staying, solos, *crowds, strict=True):
+            for answer in answers:
+                if answer != (alone := solo.result()):
+                    shown = "\n".join(json.dumps(x, sort_keys=True) for x in (body, answer, alone))
+                    raise SystemExit(f"A request, its answer in a crowd, and alone:\n{shown}")
+        self.counts.update(requests=CROWD, answers=CROWD * len(crowds))
         shutil.rmtree(guest.lora_path)
         self._check_idle()
         self._measure()
+
+    def _crowd(
+        self, staying: list[Json], leaving: list[Json], rng: random.Random, *, kill: bool
+    ) -> list[Json]:
+        """The answers of those that stay. They arrive in another order each time."""
+        with ThreadPoolExecutor(len(staying) + len(leaving)) as threads:
+            asked = {
+                place: threads.submit(self._ask, self.frontend, staying[place])
+                for place in rng.sample(range(len(staying)), len(staying))
+            }
+            left = [threads.submit(self._leave, body, rng.expovariate(10)) for body in leaving]
+            if kill:
+                self._kill(asked.values(), after=rng.randrange(CROWD // 2))
+            self.counts["disconnects"] += sum(each.result() for each in left)
+            return [asked[place].result() for place in sorted(asked)]
 
     def _ask(self, service: Service, body: Json) -> Json:
         """The guest adapter is loaded for its one request, and unloaded at the first chunk."""
@@ -106,7 +126,7 @@ class Soak:
             return b"[DONE]" not in next(reply.raise_for_status().iter_bytes()) and body["stream"]
         return True
 
-    def _kill(self, asked: list[Future[Json]], after: int) -> None:
+    def _kill(self, asked: Collection[Future[Json]], after: int) -> None:
         victim, how = self._victim, next(self._kills)
         wait_until(lambda: sum(each.done() for each in asked) > after, 300)
         ends = (victim.process.kill, _worker(victim).kill, victim.process.terminate)
@@ -133,7 +153,9 @@ class Soak:
 
     def _measure(self) -> None:
         for name, process in self._watched.items():
-            self.sizes[name, "MiB"].append(process.memory_info().rss / 2**20)
+            # Without the pages of files, whose eviction would make room for a leak to hide in.
+            memory = process.memory_info()
+            self.sizes[name, "MiB"].append((memory.rss - getattr(memory, "shared", 0)) / 2**20)
             self.sizes[name, "files"].append(process.num_fds())
             self.sizes[name, "threads"].append(process.num_threads())
 
@@ -156,11 +178,13 @@ def judge(soak: Soak) -> list[str]:
     faults = [f"There were no {name}." for name, count in counts.items() if not count]
     print("| process | of | medians by quarter |\n| --- | --- | --- |")
     for (name, unit), sizes in soak.sizes.items():
-        ends = [len(sizes) * quarter // 4 for quarter in range(5)]
+        ends = [len(sizes) * quarter // QUARTERS for quarter in range(QUARTERS + 1)]
         medians = [statistics.median(sizes[a:b]) for a, b in itertools.pairwise(ends)]
         print(f"| {name} | {unit} | {', '.join(f'{round(size, 1):g}' for size in medians)} |")
         if (growth := medians[3] - medians[1]) > MOST_GROWTH[unit]:
             faults.append(f"The {name} grew by {growth:.1f} {unit}.")
+    unseen = MOST_GROWTH["MiB"] * 2**20 / (counts["answers"] / 2)
+    print(f"A leak in one process shows from {unseen:,.0f} bytes for each answer of the fleet.")
     return faults
 
 
@@ -177,9 +201,9 @@ def main() -> None:
         Fleet(*write_model(Path(folder)), "--peer-timeout", 60) as fleet,
     ):
         soak, end = Soak(fleet, Path(folder)), time.monotonic() + 60 * given.minutes
-        # However short the run, each kind of kill has its turn.
+        # However short the run, each kind of kill has its turn, and each quarter a round.
         for done, number in enumerate(itertools.count(given.first_round)):
-            if time.monotonic() > end and done >= 3 * len(KILLS):
+            if time.monotonic() > end and done >= max(len(KILLS), QUARTERS):
                 break
             print(f"Round {number}", end="\r", flush=True)
             soak.run_round(number)
