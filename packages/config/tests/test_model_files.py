@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +15,7 @@ from tokenmill_config import ConfigError, ModelConfig
 from tokenmill_config.model_files import indexed_shards, locate, locate_tokenizer
 
 COMMIT = "c" * 40
+NOBODY = 65534
 SMALL = ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer.json"]
 UNWANTED = ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"]
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
@@ -209,13 +211,28 @@ def test_another_tokenizer_is_not_held_to_the_models_revision():
         ({"model": "org/pickled"}, "has no safetensors weights"),
         ({"model": "./absent"}, "There is no folder ./absent"),
         ({"model": "/absent/model"}, "There is no folder /absent/model"),
+        ({"model": "~models/smol"}, "There is no folder ~models/smol"),
         ({"model": __file__}, "is a file"),
         ({"model": "org/whole", "download_dir": __file__}, "use --download-dir"),
+        ({"model": "org/whole", "download_dir": "~models"}, "home directory"),
     ],
 )
 def test_a_model_that_cannot_be_had_says_why(fields, message):
     with pytest.raises(ConfigError, match=message):
         locate(ModelConfig(**fields), weights=True)
+
+
+@pytest.mark.parametrize("below", ["", "model"])
+def test_a_folder_that_may_not_be_read_says_so(tmp_path, below):
+    model, user = ModelConfig(model=tmp_path / below), os.geteuid()
+    tmp_path.chmod(0)
+    os.seteuid(user or NOBODY)  # Root may read anything.
+    try:
+        with pytest.raises(ConfigError, match=r"Cannot read the folder .*: Permission denied"):
+            locate(model, weights=True)
+    finally:
+        os.seteuid(user)
+        tmp_path.chmod(0o700)
 
 
 def test_offline_without_the_model_names_the_variable(monkeypatch):

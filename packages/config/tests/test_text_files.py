@@ -37,3 +37,11 @@ def test_a_stream_can_go_on_past_a_bad_line(tmp_path):
 def test_a_folder_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="Is a directory"):
         open_text(tmp_path)
+
+
+def test_a_tilde_is_a_home_folder_only_if_there_is_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "file").write_text("text")
+    assert read_text("~/file") == "text"
+    with pytest.raises(ConfigError, match="Cannot read ~file: No such file"):
+        read_text("~file")

@@ -1,7 +1,12 @@
-"""Where tokenmill keeps what it can make again."""
+"""Paths as users write them, and where tokenmill keeps what it can make again."""
 
 import os
 from pathlib import Path
+
+
+def user_path(written: str | Path) -> Path:
+    """As a shell reads it: `~models` stays as it is, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(written))  # noqa: PTH111
 
 
 def cache_dir() -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tokenmill_config.declare import replace
 from tokenmill_config.errors import ConfigError
+from tokenmill_config.folders import user_path
 from tokenmill_config.settings import Config, ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -69,9 +70,7 @@ def locate_tokenizer(model: ModelConfig) -> Path:
 
 def locate_adapter(name: str, model: ModelConfig) -> Path:
     """The folder with a PEFT adapter's files."""
-    if Path(name).expanduser().is_file():
-        raise ConfigError(f"{name} is a file. Give the folder that holds {ADAPTER_FILES[0]}.")
-    if folder := _local_folder(name):
+    if folder := _local_folder(name, holding=ADAPTER_FILES[0]):
         return folder
     folder = _cached_snapshot(name, "main", model.download_dir)
     if all((folder / file).is_file() for file in ADAPTER_FILES):
@@ -106,12 +105,19 @@ def indexed_shards(folder: Path) -> list[str]:
         ) from None
 
 
-def _local_folder(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    if path.is_dir():
+def _local_folder(name: str, holding: str = "config.json and safetensors") -> Path | None:
+    """None for a name on the hub."""
+    path = user_path(name)
+    try:
+        next(path.iterdir(), None)
         return path
-    if path.is_file():
-        raise ConfigError(f"{name} is a file. Give a folder with config.json and safetensors.")
+    except OSError as error:
+        # Unlike pathlib's, these do not raise in a working directory that cannot be read.
+        if os.path.isfile(path):  # noqa: PTH113
+            raise ConfigError(f"{name} is a file. Give the folder that holds {holding}.") from None
+        unseen = isinstance(error, PermissionError) and not _HUB_NAME.fullmatch(name)
+        if unseen or os.path.isdir(path):  # noqa: PTH112
+            raise ConfigError(f"Cannot read the folder {name}: {error.strerror}.") from None
     if not _HUB_NAME.fullmatch(name):
         raise ConfigError(f"There is no folder {name}, and it is not a hub name (owner/model).")
     return None
@@ -201,7 +207,7 @@ def _cached_snapshot(name: str, revision: str, download_dir: str | None) -> Path
     # would add a few tenths of a second to every start.
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    cache = Path(download_dir or HF_HUB_CACHE).expanduser()
+    cache = user_path(download_dir or HF_HUB_CACHE)
     repository = cache / f"models--{name.replace('/', '--')}"
     ref = repository / "refs" / revision
     return repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)

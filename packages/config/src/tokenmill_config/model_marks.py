@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from tokenmill_config.folders import user_path
 from tokenmill_config.model_files import locate, locate_tokenizer
 from tokenmill_config.settings import ModelConfig
 
@@ -19,7 +20,7 @@ def model_marks(model: ModelConfig, *, weights: bool) -> dict[str, str]:
         for file in (folder / "config.json", locate_tokenizer(model) / "tokenizer.json")
         if file.is_file()
     }
-    if not Path(model.model).expanduser().is_dir():
+    if folder != user_path(model.model):
         marks["name"] = model.model.lower()
     shards = [file for file in folder.glob("*.safetensors") if file.is_file()]
     if shards and model.load_format != "dummy":

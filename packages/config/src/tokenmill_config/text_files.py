@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tokenmill_config.errors import ConfigError
+from tokenmill_config.folders import user_path
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -23,7 +24,7 @@ def open_text(path: str | Path, *, errors: str = "strict") -> TextIO:
     and go on to the next.
     """
     try:
-        raw = Path(path).expanduser().open("rb")
+        raw = user_path(path).open("rb")
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     return io.TextIOWrapper(raw, encoding=_encoding(raw.peek()[:1024]), errors=errors)

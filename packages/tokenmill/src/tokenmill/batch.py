@@ -14,6 +14,7 @@ from tokenmill.batch_output import Record, answer_record, error_record, open_out
 from tokenmill.local_core import LocalCore, open_local_core
 from tokenmill.loop_thread import Tasks
 from tokenmill_config import Config, ConfigError, with_settings
+from tokenmill_config.folders import user_path
 from tokenmill_frontend import Api
 from tokenmill_frontend.failures import CrashesEngines, GenerationFailed
 from tokenmill_protocol.process import ChildFailed
@@ -27,7 +28,7 @@ _SECONDS_BETWEEN_LOGGED_BARS = 10
 
 def run_batch(config: Config, input: Path, output: Path) -> None:
     """Answer the lines of `input` that `output` has no record for yet."""
-    input, output = input.expanduser(), output.expanduser()
+    input, output = user_path(input), user_path(output)
     if input.is_file() and output.is_file() and input.samefile(output):
         raise ConfigError(f"{output} is the input file. Give another --output-file.")
     with open_lines(input, config) as lines, open_output(output) as out:

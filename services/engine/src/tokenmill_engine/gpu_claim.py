@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenmill_config import Config, ConfigError, cache_dir
+from tokenmill_config.folders import user_path
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def claim_gpus(config: Config) -> Iterator[bool]:
         yield False
         return
     count = config.parallel.world_size
-    folder = Path(config.fleet.gpu_lock_dir or cache_dir() / "gpus").expanduser()
+    folder = user_path(config.fleet.gpu_lock_dir or cache_dir() / "gpus")
     with _lock_free(folder, list(gpus), count) as claimed:
         if claimed:
             os.environ[_VISIBLE] = ",".join(gpus[uuid] for uuid in claimed)
