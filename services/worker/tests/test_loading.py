@@ -10,12 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tokenmill_config import Config, ConfigError, with_settings
-from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
+from tokenmill_config import ConfigError
 from tokenmill_worker.models.hf_config import with_defaults
 from tokenmill_worker.startup import start_runner
 
-TOKENS = np.random.default_rng(0).integers(0, 211, 90).tolist()
+from .tiny_checkpoints import configure, ours, theirs
+
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -49,27 +49,7 @@ def save_llama(folder, dtype=torch.bfloat16, shard_size="1GB", **fields):
 
 
 def start(folder, **settings):
-    settings = {"model": str(folder), "kv_cache_memory_bytes": 1 << 20, **settings}
-    return start_runner(with_settings(Config(), settings))
-
-
-def our_logprobs(folder, **settings):
-    runner, _ = start(folder, **settings)
-    admission = Admission(0, TOKENS.copy(), 90, Sampling(prompt_logprobs=0), [3, 1, 4, 0, 5, 2])
-    steps = [
-        Step([], [admission], [Chunk(0, 0, 61, False)]),
-        Step([], [], [Chunk(0, 61, 29, False)]),
-    ]
-    return np.array(
-        [s.logprob for step in steps for s in runner.run(step).chunks[0].prompt_logprobs]
-    )
-
-
-def their_logprobs(folder, dtype=torch.float32):
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
-    with torch.no_grad():
-        logprobs = model(torch.tensor([TOKENS])).logits[0].float().log_softmax(-1)
-    return logprobs[range(89), TOKENS[1:]].numpy()
+    return start_runner(configure(folder, **settings))
 
 
 def edit_config(folder, drop=(), **fields):
@@ -105,34 +85,32 @@ def folder(saved, tmp_path):
 )
 def test_variants_agree_with_transformers(tmp_path, fields):
     folder = save_llama(tmp_path, **fields)
-    exact = their_logprobs(folder)
-    assert our_logprobs(folder, dtype="float32") == pytest.approx(exact, abs=1e-4)
-    assert our_logprobs(folder, dtype="float16") == pytest.approx(exact, abs=0.03)
-    native = our_logprobs(folder)
-    assert abs(native - exact).mean() <= abs(their_logprobs(folder, torch.bfloat16) - exact).mean()
-    assert our_logprobs(folder, enforce_eager=True).tobytes() == native.tobytes()
+    exact = theirs(folder)
+    assert ours(folder, dtype="float32") == pytest.approx(exact, abs=1e-4)
+    assert ours(folder, dtype="float16") == pytest.approx(exact, abs=0.03)
+    native = ours(folder)
+    assert abs(native - exact).mean() <= abs(theirs(folder, torch.bfloat16) - exact).mean()
+    assert ours(folder, enforce_eager=True).tobytes() == native.tobytes()
 
 
 def test_old_spellings_and_defaults_are_read_as_transformers_reads_them(folder):
     scaling = {"type": "linear", "factor": 2.0}
-    overridden = our_logprobs(folder, dtype="float32", hf_overrides={"rope_scaling": scaling})
+    overridden = ours(folder, dtype="float32", hf_overrides={"rope_scaling": scaling})
     edit_config(folder, drop={"rope_parameters", "head_dim", "mlp_bias"}, rope_scaling=scaling)
-    assert our_logprobs(folder, dtype="float32") == pytest.approx(their_logprobs(folder), abs=1e-4)
-    assert overridden == pytest.approx(their_logprobs(folder), abs=1e-4)
+    assert ours(folder, dtype="float32") == pytest.approx(theirs(folder), abs=1e-4)
+    assert overridden == pytest.approx(theirs(folder), abs=1e-4)
 
 
 def test_a_stored_output_layer_wins_over_a_config_that_ties_it(folder, caplog):
-    expected = our_logprobs(folder)
-    assert our_logprobs(folder, hf_overrides={"tie_word_embeddings": True}).tolist() == list(
-        expected
-    )
+    expected = ours(folder)
+    assert ours(folder, hf_overrides={"tie_word_embeddings": True}).tolist() == list(expected)
     assert "the stored tensors differ" in caplog.text
 
 
 def test_dummy_weights_need_no_files_and_follow_the_seed(folder):
     for file in folder.glob("model*"):
         file.unlink()
-    first, again, other = (our_logprobs(folder, load_format="dummy", seed=s) for s in (1, 1, 2))
+    first, again, other = (ours(folder, load_format="dummy", seed=s) for s in (1, 1, 2))
     assert np.isfinite(first).all()
     assert first.tolist() == again.tolist() != other.tolist()
     with pytest.raises(ConfigError, match="safetensors"):
@@ -141,7 +119,7 @@ def test_dummy_weights_need_no_files_and_follow_the_seed(folder):
 
 def test_the_fingerprint_follows_the_answers_and_not_the_folder(saved, folder):
     fingerprint = start(saved)[1].fingerprint
-    assert start(folder, cpu_threads=1, block_size=32)[1].fingerprint == fingerprint
+    assert start(folder, cpu_threads=2, block_size=32)[1].fingerprint == fingerprint
     assert start(folder, backend="reference")[1].fingerprint != fingerprint
     shard = min(folder.glob("*.safetensors"))
     save_file({name: tensor * 2 for name, tensor in load_file(shard).items()}, shard)
