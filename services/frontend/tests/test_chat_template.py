@@ -3,12 +3,14 @@
 import datetime
 import json
 
+import jinja2
 import msgspec
 import pytest
 from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig
 from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_template
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import Tokenizer
@@ -80,11 +82,61 @@ def test_a_template_can_read_the_date():
         ("{{ messages[0].content + 1 }}", "concatenate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages[0].pop('role') }}", "unsafe"),
+        ("{{ messages[0]['clear']() }}", "unsafe"),
+        ("{{ messages[0].get.__self__.clear() }}", "unsafe"),
+        ("{{ namespace(_a=[1])._a.b }}", "unsafe"),
+        ("{% for m in messages %}{{ loop._iterator.b }}{% endfor %}", "unsafe"),
+        ("{{ '{0.__class__.__mro__}'.format(messages) }}", "unsafe"),
     ],
 )
 def test_a_template_that_fails_or_leaves_the_sandbox_refuses_the_request(source, words):
     with pytest.raises(InvalidRequest, match=words):
         render(source)
+
+
+MANY = "{% for a in range(99999) %}"
+RUNAWAYS = {
+    "empty loops": MANY * 2 + "{% endfor %}" * 2,
+    "loops over constants": "{% for a in 'abcdefghij' %}" * 12 + "{% endfor %}" * 12,
+    "a filter's loop": MANY + "{% set b = ([a] * 999) | select | list %}{% endfor %}",
+    "a recursive loop": "{% for a in [0] recursive %}{{ a or loop([1] * 999999) }}{% endfor %}",
+    "macros": "{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(60) }}",
+    "JSON": "{% for a in range(9999) %}{% set b = (messages * 999) | tojson %}{% endfor %}",
+}
+SQUARE = "{% for a in messages %}{% for b in messages %}{{ b.role[0] }}{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize("name", RUNAWAYS)
+def test_a_runaway_template_gets_few_steps_from_a_small_request(name):
+    with pytest.raises(InvalidRequest, match=r"limit of 500\d{3} steps"):
+        render(RUNAWAYS[name])
+
+
+def test_the_budget_grows_with_the_request_up_to_a_limit():
+    template = ChatTemplate({"default": SQUARE}, {})
+    long = [{"role": "user", "content": "Hello " * 60}]
+    with pytest.raises(InvalidRequest, match="for a request of this size"):
+        template.render(HELLO * 500)
+    assert template.render(long * 500) == "u" * 500**2
+    with pytest.raises(InvalidRequest, match=r"limit of 3000000 steps\. Send fewer"):
+        template.render(long * 1001)
+
+
+@pytest.mark.parametrize("name", ["tools", "loop controls", "generation tags"])
+def test_the_most_messages_that_a_request_may_have_are_rendered(name):
+    assert render(TEMPLATES[name], CHAT * (MAX_MESSAGES // len(CHAT)), tools=TOOLS * MAX_TOOLS)
+
+
+def test_counting_changes_nothing_that_a_loop_sees():
+    source = (
+        "{% for m in messages if m.role %}{{ loop.length }}{{ loop.last }}{% endfor %}"
+        "{% for k, v in messages[0].items() %}{{ loop.revindex }}{{ loop.nextitem }}{% endfor %}"
+        "{% for x in missing %}{% else %}none{% endfor %}{{ tools | map('upper') | join }}"
+        "{% for x in [[1], 2] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}"
+        "{% set n = namespace(a=1) %}{{ n.a }}{{ n.b is defined }}{{ messages[0].b is defined }}"
+    )
+    assert render(source) == jinja2.Template(source).render(messages=HELLO, tools=None)
 
 
 def test_user_text_is_not_evaluated_and_variables_cannot_replace_the_messages():

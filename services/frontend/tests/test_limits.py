@@ -11,14 +11,13 @@ import tracemalloc
 import pytest
 
 from tokenmill_config import Config, replace
-from tokenmill_frontend import Api, ChatOptions, Message, open_generator
+from tokenmill_frontend import Api, open_generator
 from tokenmill_frontend.api.admission import Lane
 from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.http import server
 from tokenmill_frontend.http.app import App
 from tokenmill_frontend.http.exchange import Exchange
-from tokenmill_frontend.text import chat_template
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_protocol.messages import Output
 from tokenmill_protocol.process import ChildFailed
@@ -134,15 +133,6 @@ def test_no_more_is_tokenized_than_the_context_could_use(smol_tokenizer, monkeyp
 def test_a_long_text_of_few_tokens_is_not_refused(smol_tokenizer):
     text = " internationally" * 5000
     assert len(Prompts(smol_tokenizer, None, 5000).from_text(text).tokens) == 5000
-
-
-def test_a_template_is_stopped_after_so_many_look_ups(smol_tokenizer, monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_TEMPLATE_STEPS", 1000)
-    source = "{% for a in messages %}{% for b in messages %}{{ b.role }}{% endfor %}{% endfor %}"
-    prompts = Prompts(smol_tokenizer, chat_template.ChatTemplate({"default": source}, {}), 8000)
-    with pytest.raises(InvalidRequest, match="limit of 1000 look-ups"):
-        prompts.from_chat([Message("user")] * 32, ChatOptions())
-    assert prompts.from_chat([Message("user")] * 31, ChatOptions()).text == "user" * 31**2
 
 
 def test_a_lane_is_not_freed_by_a_client_that_leaves():

@@ -1,7 +1,6 @@
 """Chat templates, rendered in a sandbox to the same text as transformers renders."""
 
 import json
-import threading
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,16 +8,17 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill_config import ConfigError, FrontendConfig
 from tokenmill_config.text_files import read_text
-from tokenmill_frontend.limits import MAX_TEMPLATE_STEPS
+from tokenmill_frontend.text import _sandbox
 from tokenmill_frontend.text.tokenizer import Tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
 # Marks where an open message ends. Its last space shows whether the template trims messages.
 _OPEN_END = "TOKENMILL_OPEN_END "
+_JSON_STEPS = 16
+_JSON_CHARS_PER_STEP = 16
 
 
 class _GenerationTag(Extension):
@@ -30,28 +30,6 @@ class _GenerationTag(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return jinja2.nodes.Scope(body, lineno=line)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Counts look-ups, because nothing else can end a thread that renders for minutes."""
-
-    rendering = threading.local()
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        self._step()
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        self._step()
-        return super().getitem(obj, argument)
-
-    def _step(self) -> None:
-        self.rendering.steps = steps = getattr(self.rendering, "steps", 0) + 1
-        if steps > MAX_TEMPLATE_STEPS:
-            raise jinja2.TemplateError(
-                f"they take it over the limit of {MAX_TEMPLATE_STEPS} look-ups. "
-                "Send fewer messages or tools."
-            )
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -66,16 +44,18 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(
+    text = json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    _sandbox.spend(_JSON_STEPS + len(text) // _JSON_CHARS_PER_STEP)
+    return text
 
 
 class ChatTemplate:
     """A model's templates by name: `default`, and `tool_use` for chats that have tools."""
 
     def __init__(self, sources: dict[str, str], variables: dict[str, Any]) -> None:
-        environment = _Sandbox(
+        environment = _sandbox.Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -85,7 +65,7 @@ class ChatTemplate:
         self._variables = variables
         try:
             self._templates = {
-                name: environment.from_string(sources[name])
+                name: environment.load(sources[name])
                 for name in sources.keys() & {"default", "tool_use"}
             }
         except jinja2.TemplateSyntaxError as error:
@@ -128,9 +108,8 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
-        _Sandbox.rendering.steps = 0
         try:
-            text = self._templates[name].render(context)
+            text = _sandbox.render(self._templates[name], context)
         except Exception as error:  # A template is a program, and the request is its only input.
             raise InvalidRequest(
                 "messages", f"The chat template refused these messages: {error}"
