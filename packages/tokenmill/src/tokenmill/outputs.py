@@ -1,6 +1,6 @@
 """What `LLM` gives back, in vLLM's shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenmill.lora.request import LoRARequest
@@ -83,7 +83,7 @@ def _completion(deltas: list[Delta], label: Callable[[int], str]) -> CompletionO
 
 
 def _ranked(
-    tokens: list[int], positions: list[Logprobs], label: Callable[[int], str]
+    tokens: list[int], positions: Sequence[Logprobs], label: Callable[[int], str]
 ) -> list[dict[int, Logprob]]:
     ranked = []
     for token, position in zip(tokens, positions, strict=True):

@@ -1,5 +1,6 @@
 """One answer in the making: the engine's outputs in, deltas of text out."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -21,7 +22,7 @@ class Delta(msgspec.Struct, gc=False):
     offsets: list[int]
     """Where in the answer's text each token begins."""
     logprobs: list[Logprobs] | None
-    prompt_logprobs: list[Logprobs] | None
+    prompt_logprobs: Sequence[Logprobs] | None
     """In the first delta: one for each prompt token after the first."""
     cached_tokens: int
     """Meaningful in the first delta."""

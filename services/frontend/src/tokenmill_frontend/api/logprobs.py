@@ -1,5 +1,6 @@
 """The engine's logprobs in each of the three shapes that replies have for them."""
 
+from collections.abc import Sequence
 from typing import TypeVar, cast
 
 import msgspec
@@ -45,7 +46,7 @@ class LogprobShapes:
         )
 
     def completion(
-        self, tokens: list[int], positions: list[Logprobs], offsets: list[int], top: int
+        self, tokens: list[int], positions: Sequence[Logprobs], offsets: list[int], top: int
     ) -> CompletionLogprobs:
         return CompletionLogprobs(
             text_offset=offsets,
@@ -58,14 +59,14 @@ class LogprobShapes:
         )
 
     def echo(
-        self, prompt: list[int], positions: list[Logprobs], offsets: list[int], top: int
+        self, prompt: list[int], positions: Sequence[Logprobs], offsets: list[int], top: int
     ) -> CompletionLogprobs:
         """Nothing comes before the first token, so it has no logprob."""
         shape = CompletionLogprobs(offsets[:1], [self._label(prompt[0])], [None], [None])
         shape.extend(self.completion(prompt[1:], positions, offsets[1:], top))
         return shape
 
-    def prompt(self, prompt: list[int], positions: list[Logprobs], top: int) -> PromptLogprobs:
+    def prompt(self, prompt: list[int], positions: Sequence[Logprobs], top: int) -> PromptLogprobs:
         shape: PromptLogprobs = [None]
         for token, position in zip(prompt[1:], positions, strict=True):
             ranked = [(token, position.logprob, position.rank)]

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterator
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from tokenmill_frontend.fleet._decoding import Decoder
 from tokenmill_protocol import sockets
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import ToEngine, ToFrontend
@@ -38,7 +39,7 @@ class Connection:
         self, greeting: ToEngine, patience: float
     ) -> AsyncGenerator[ToFrontend, None]:
         """What the peer sends, until it hangs up or is silent for `patience` seconds."""
-        loop, decoder = asyncio.get_running_loop(), sockets.to_frontend_decoder()
+        loop, decoder = asyncio.get_running_loop(), Decoder()
         silent_ticks, next_tick = 0, loop.time()
         self.send(greeting)
         while True:

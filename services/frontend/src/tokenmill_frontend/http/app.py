@@ -133,13 +133,18 @@ class App:
     async def _generate(
         self, exchange: Exchange, request: requests.ChatRequest | requests.CompletionRequest
     ) -> None:
+        scores_prompt = request.prompt_logprobs is not None or request.echo
+
         async def send_whole() -> None:
-            await exchange.send_json(await self._api.reply(request, large=exchange.large))
+            reply = await self._api.reply(request, large=exchange.large)
+            await exchange.send_json(reply, sliced=scores_prompt or bool(request.logprobs))
 
         if given_id := exchange.headers.get("x-request-id"):
             request = msgspec.structs.replace(request, request_id=given_id[:256])
         await exchange.while_attended(
-            exchange.send_events(self._api.stream(request, large=exchange.large))
+            exchange.send_events(
+                self._api.stream(request, large=exchange.large), sliced=scores_prompt
+            )
             if request.stream
             else send_whole()
         )

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill_frontend.api.errors import Refusal, error_reply
 from tokenmill_frontend.failures import CrashesEngines
+from tokenmill_frontend.http._slices import in_slices, json_parts
 
 _log = logging.getLogger(__name__)
 
@@ -103,12 +105,20 @@ class Exchange:
         status: int = 200,
         headers: Sequence[tuple[bytes, bytes]] = (),
     ) -> None:
-        described = (b"content-type", content_type.encode()), (b"content-length", b"%d" % len(body))
-        await self._write(_start(status, (*described, *headers)))
+        await self._write(_start(status, (*_described(content_type, len(body)), *headers)))
         await self._write({"type": "http.response.body", "body": body})
 
-    async def send_json(self, reply: object) -> None:
-        await self.send_bytes(_encode(reply), "application/json")
+    async def send_json(self, reply: object, *, sliced: bool = False) -> None:
+        """`sliced` is slower, but lets other streams flow while a huge reply is sent."""
+        if not sliced:
+            await self.send_bytes(_encode(reply), "application/json")
+            return
+        slices = deque([piece async for piece in in_slices(json_parts(reply))])
+        await self._write(_start(200, _described("application/json", sum(map(len, slices)))))
+        while slices:
+            await self._write(_more(slices.popleft()))
+            await asyncio.sleep(0)
+        await self._write({"type": "http.response.body", "body": b""})
 
     async def send_error(
         self, error: Exception, headers: Sequence[tuple[bytes, bytes]] = ()
@@ -120,21 +130,29 @@ class Exchange:
             headers += ((b"x-should-retry", b"false"),)
         await self.send_bytes(_encode(reply), "application/json", status, headers)
 
-    async def send_events(self, batches: AsyncGenerator[Sequence[object], None]) -> None:
+    async def send_events(
+        self, batches: AsyncGenerator[Sequence[object], None], *, sliced: bool = False
+    ) -> None:
         """The status waits for the first batch, so that a refusal can still be one."""
+
+        def send(batch: Sequence[object]) -> Coroutine[Any, Any, None]:
+            return self._write_sliced(batch) if sliced else self._write(_more(_events(batch)))
+
         async with contextlib.aclosing(batches):
-            first = _events(await anext(batches))
+            batch = await anext(batches)
             await self._write(_start(200, _STREAM_HEADERS))
-            await self._write({"type": "http.response.body", "body": first, "more_body": True})
             last = b"data: [DONE]\n\n"
             try:
+                await send(batch)
                 async for batch in batches:
-                    await self._write(
-                        {"type": "http.response.body", "body": _events(batch), "more_body": True}
-                    )
+                    await send(batch)
             except Exception as error:
                 last = _events([error_reply(error)]) + last
         await self._write({"type": "http.response.body", "body": last})
+
+    async def _write_sliced(self, batch: Sequence[object]) -> None:
+        async for piece in in_slices(_event_parts(batch)):
+            await self._write(_more(_on_one_line(piece)))
 
     async def _write(self, message: Message) -> None:
         self._writes += 1
@@ -150,8 +168,26 @@ def _start(status: int, headers: Sequence[tuple[bytes, bytes]]) -> Message:
     return {"type": "http.response.start", "status": status, "headers": list(headers)}
 
 
+def _described(content_type: str, length: int) -> list[tuple[bytes, bytes]]:
+    return [(b"content-type", content_type.encode()), (b"content-length", b"%d" % length)]
+
+
+def _more(body: bytes) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": True}
+
+
 def _events(batch: Sequence[object]) -> bytes:
-    events = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in batch])
+    return _on_one_line(b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in batch]))
+
+
+def _event_parts(batch: Sequence[object]) -> Iterator[bytes]:
+    for chunk in batch:
+        yield b"data: "
+        yield from json_parts(chunk)
+        yield b"\n\n"
+
+
+def _on_one_line(events: bytes) -> bytes:
     if events.isascii():
         return events
     # JSON lets these stand unescaped, but some clients take them for the end of a line.
