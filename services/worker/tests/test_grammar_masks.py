@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from tokenizers import (
     trainers,
 )
 
-from tokenmill_worker.grammar import Grammars
+from tokenmill_worker import grammar_vocabulary
+from tokenmill_worker.grammar import GrammarError, Grammars
 
 END, VOCAB = 1, 320
 WORDS = ["hello", " world", " ", "Yes", "<pad>", "<end>", "<b>", " [X] ", "e\u0301", "\u212b", "<"]
@@ -87,3 +89,48 @@ def test_tokens_that_only_the_tokenizers_settings_declare_can_be_named(tokenizer
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": declared}))
     grammars = grammars_of(tokenizer, tmp_path, end=first + 1)
     assert walk(grammars, "<think>", end=first + 1) == [first]
+
+
+def test_the_choices_of_a_slow_grammar_leave_threads_for_others(tokenizer, tmp_path, monkeypatch):
+    grammars, may_end, consume = (
+        grammars_of(tokenizer, tmp_path),
+        threading.Event(),
+        Grammars._consume,
+    )
+
+    def held(self, matcher, stop_tokens, tokens):
+        if END not in stop_tokens:
+            may_end.wait()
+        return consume(self, matcher, stop_tokens, tokens)
+
+    monkeypatch.setattr(Grammars, "_consume", held)
+    slow = [grammars.start(rule, [], []) for rule in ('start: "a"', "start: b") for _ in range(32)]
+    try:
+        assert grammars.start('start: "c"', [], [END]).result(60).allowed.any()
+    finally:
+        may_end.set()
+    assert len({id(start.result(60).matcher) for start in slow[:32]}) == 32
+    assert all(isinstance(start.exception(60), GrammarError) for start in slow[32:])
+    grammars._compilers._threads.shutdown()
+    assert not grammars._compilers._lines
+
+
+def test_the_vocabulary_is_indexed_once_when_no_work_comes(tokenizer, tmp_path, monkeypatch):
+    grammars, read = grammars_of(tokenizer, tmp_path), grammar_vocabulary.read_vocabulary
+    events = []
+    monkeypatch.setattr(
+        grammar_vocabulary, "read_vocabulary", lambda *args: events.append("index") or read(*args)
+    )
+    grammars.index_if_idle(lambda _: events.append("work") or True)
+    grammars.index_if_idle(lambda _: events.append("idle"))
+    grammars.index_if_idle(lambda _: events.append("a needless wait"))
+    grammars._indexing.result(60)
+    assert events == ["work", "idle", "index"]
+    assert walk(grammars, '"hello"') and events.count("index") == 1
+
+
+def test_an_idle_worker_without_a_tokenizer_fails_only_grammars(tmp_path):
+    grammars = Grammars(tmp_path / "tokenizer.json", VOCAB, [END])
+    grammars.index_if_idle(lambda _: False)
+    with pytest.raises(GrammarError, match="unusable"):
+        grammars.start('start: "a"', [], [END]).result(60)

@@ -48,6 +48,8 @@ def _serve(launch: Launch) -> None:
         return message if isinstance(message, Step) else None
 
     while True:
+        if isinstance(runner, Runner):
+            runner.use_idle_time(socket.poll)
         if not (step := receive()):
             continue
         # Other ranks could not follow, since they learn a token only once the host has it.

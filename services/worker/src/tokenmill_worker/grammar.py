@@ -1,8 +1,11 @@
 """Grammars, compiled and advanced on other threads so that a slow one holds up only its own."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +16,11 @@ from tokenmill_worker.ops.interface import Bitmask
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+_COMPILER_THREADS = 8
+_THREADS_PER_GRAMMAR = 2
+# Long enough that it seldom falls between start-up and a first request.
+_IDLE_MILLISECONDS = 5000
 
 
 class GrammarError(Exception):
@@ -26,6 +34,55 @@ class GrammarState(NamedTuple):
     """None once the text has ended, which a request that ignores its stop tokens outlives."""
 
 
+@dataclass
+class _Line:
+    waiting: deque[tuple[Future[GrammarState], Callable[[], GrammarState]]] = field(
+        default_factory=deque
+    )
+    threads: int = 0
+
+
+class _Compilers:
+    """Equal grammars wait in one line, so the choices of one request never take every thread.
+
+    Each is compiled anew. A matcher's `deep_copy` would share its lexer, with the lexer's limits
+    and a lock for which `consume_token` waits while it holds the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar-start")
+        self._lock = threading.Lock()
+        self._lines: dict[str, _Line] = {}
+
+    def submit(self, grammar: str, work: Callable[[], GrammarState]) -> Future[GrammarState]:
+        future: Future[GrammarState] = Future()
+        with self._lock:
+            line = self._lines.setdefault(grammar, _Line())
+            if line.threads < _THREADS_PER_GRAMMAR:
+                line.threads += 1
+                self._threads.submit(self._run, grammar, future, work)
+            else:
+                line.waiting.append((future, work))
+        return future
+
+    def _run(
+        self, grammar: str, future: Future[GrammarState], work: Callable[[], GrammarState]
+    ) -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # A panic in Rust is no `Exception`.
+            future.set_exception(error)
+        with self._lock:
+            line = self._lines[grammar]
+            if line.waiting:
+                with contextlib.suppress(RuntimeError):  # The process is exiting.
+                    self._threads.submit(self._run, grammar, *line.waiting.popleft())
+            elif line.threads > 1:
+                line.threads -= 1
+            else:
+                del self._lines[grammar]
+
+
 class Grammars:
     def __init__(self, tokenizer_file: Path, vocab_size: int, eos_tokens: Sequence[int]) -> None:
         self._tokenizer_file = tokenizer_file
@@ -33,11 +90,12 @@ class Grammars:
         self._eos_tokens = eos_tokens
         # llguidance recurses through a grammar's rules; on macOS and musl the default is too small.
         threading.stack_size(16 << 20)
-        # Apart, or the choices of one request that is slow to compile would take every thread.
-        self._compilers = ThreadPoolExecutor(8, "grammar-start")
+        # Apart, so that grammars which are slow to compile hold up none that runs.
+        self._compilers = _Compilers()
         self._threads = ThreadPoolExecutor(8, "grammar")
         self._loading = threading.Lock()
         self._loaded: LLTokenizer | None = None
+        self._indexing: Future[LLTokenizer] | None = None
 
     def preload(self) -> None:
         """llguidance holds the GIL while it indexes, which later would pause every stream."""
@@ -45,6 +103,15 @@ class Grammars:
             self._tokenizer()
         except GrammarError as error:
             raise ConfigError(f"--preload-grammars cannot be used: {error}.") from None
+
+    def index_if_idle(self, wait_for_work: Callable[[int], object]) -> None:
+        """Does what `preload` does, at the first time when there is no stream to pause.
+
+        `wait_for_work` takes milliseconds, and says whether any came. A failure is left for the
+        first grammar to meet again.
+        """
+        if not (self._indexing or self._loaded or wait_for_work(_IDLE_MILLISECONDS)):
+            self._indexing = self._threads.submit(self._tokenizer)
 
     def start(
         self, grammar: str, output: Sequence[int], stop_tokens: Sequence[int]
@@ -55,7 +122,7 @@ class Grammars:
             matcher = LLMatcher(self._tokenizer(), grammar, log_level=0)
             return self._consume(matcher, stop_tokens, output)
 
-        return self._compilers.submit(compile_and_replay)
+        return self._compilers.submit(grammar, compile_and_replay)
 
     def advance(self, state: GrammarState, token: int) -> Future[GrammarState]:
         return self._threads.submit(self._consume, state.matcher, state.stop_tokens, [token])
@@ -80,7 +147,7 @@ class Grammars:
         return GrammarState(matcher, stop_tokens, allowed)
 
     def _tokenizer(self) -> "LLTokenizer":
-        """Built on first use, since it would add half again to the time that start-up takes."""
+        """Built late, since it would add half again to the time that start-up takes."""
         with self._loading:
             if self._loaded is None:
                 from tokenmill_worker.grammar_vocabulary import read_vocabulary
