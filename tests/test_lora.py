@@ -95,6 +95,7 @@ def test_adapters_are_listed_and_named_in_replies(server, root, tiny_model):
         ("a", str(root / "a"), str(tiny_model)),
         ("b", str(root / "b"), "parent"),
     ]
+    assert HTTP.get(f"{server.url}/v1/models/b").json() == cards[2]
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     assert post(server, "chat/completions", model="b", **chat).json()["model"] == "b"
     assert complete(server, "a").json()["model"] == "a"

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import httpx
 import jsonschema
@@ -48,6 +49,20 @@ def test_models_and_version(frontend):
     ]
     assert frontend.http.get("/version").json()["version"][0].isdigit()
     assert frontend.http.head("/health").status_code == 200
+
+
+def test_a_model_is_found_by_its_id_with_slashes_plain_or_escaped(start_frontend):
+    http = start_frontend(frontend={"served_model_name": ("org/é 1", "/models/a/")}).http
+    for card in http.get("/v1/models/").json()["data"]:
+        for id in (card["id"], card["id"] + "/", quote(card["id"], safe="")):
+            assert http.get(f"/v1/models/{id}").json() == card
+    missing = http.get("/v1/models/org")
+    assert (missing.status_code, missing.json()["error"]["param"]) == (404, "model")
+    assert http.delete("/v1/models/org").status_code == 405
+    operation = http.get("/openapi.json").json()["paths"]["/v1/models/{model}"]["get"]
+    assert [(given["name"], given["in"]) for given in operation["parameters"]] == [
+        ("model", "path")
+    ]
 
 
 def test_a_wrong_route_or_method_gets_an_error_object(frontend):

@@ -120,6 +120,13 @@ class Api:
             )
         return ModelList("list", cards)
 
+    def model(self, name: str) -> ModelCard:
+        cards = {card.id: card for card in self.models().data}
+        # As on every route, a last slash is optional, but a folder's name can end in one.
+        if card := cards.get(name) or cards.get(name.removesuffix("/")):
+            return card
+        raise self._no_such_model(name)
+
     def check_health(self) -> None:
         if not self.generator.healthy:
             raise Refusal(503, "No engine is up.")
@@ -129,12 +136,13 @@ class Api:
         if entry := self.generator.adapters.entries.get(name or ""):
             return entry.adapter
         if name and name not in names:
-            raise Refusal(
-                404,
-                f"The model `{name[:200]}` does not exist. This server has `{names[0]}`.",
-                "model",
-            )
+            raise self._no_such_model(name)
         return None
+
+    def _no_such_model(self, name: str) -> Refusal:
+        served = self.generator.model_names[0]
+        message = f"The model `{name[:200]}` does not exist. This server has `{served}`."
+        return Refusal(404, message, "model")
 
     async def _in_thread(self, call: Callable[[], _Result], large: bool) -> _Result:
         return await (self._large.run(call) if large else asyncio.to_thread(call))

@@ -29,13 +29,15 @@ from tokenmill_frontend.http.openapi import Operation, openapi_document
 
 _TEXT = "text/plain; charset=utf-8"
 _LARGE_BODY_BYTES = 1 << 16
+_MODELS = "/v1/models/"
+_ONE_MODEL = _MODELS + "{model}"
 
 
 @dataclass(frozen=True)
 class _Route:
     operation: Operation
     handle: Callable[[Exchange, Any], Awaitable[None]]
-    """Takes the parsed body, or None if the operation has none."""
+    """Takes the parsed body, or the path if the operation has no body."""
 
 
 class App:
@@ -65,6 +67,9 @@ class App:
             ),
             "/v1/models": _Route(
                 Operation("The served models", reply=replies.ModelList), self._models
+            ),
+            _ONE_MODEL: _Route(
+                Operation("One model or adapter", reply=replies.ModelCard), self._model
             ),
             "/v1/load_lora_adapter": _Route(
                 Operation("Serve an adapter, if the server allows it", LoadAdapterRequest),
@@ -101,6 +106,8 @@ class App:
 
     async def _dispatch(self, exchange: Exchange, method: str, path: str) -> None:
         route = self._routes.get(path.removesuffix("/"))
+        if route is None and path.startswith(_MODELS):  # A model's id can have slashes.
+            route = self._routes[_ONE_MODEL]
         if route is None or not route.operation.public:
             self._authenticate(exchange.headers.get("authorization", ""))
         if route is None:
@@ -110,7 +117,7 @@ class App:
             refusal = Refusal(405, f"This route takes {operation.method} requests.")
             await exchange.send_error(refusal, [(b"allow", operation.method.encode())])
         elif operation.request is None:
-            await route.handle(exchange, None)
+            await route.handle(exchange, path)
         else:
             with self._bodies.share() as take:
                 await route.handle(exchange, await self._read(exchange, operation.request, take))
@@ -149,8 +156,11 @@ class App:
             else send_whole()
         )
 
-    async def _models(self, exchange: Exchange, _: None) -> None:
+    async def _models(self, exchange: Exchange, _: str) -> None:
         await exchange.send_json(self._api.models())
+
+    async def _model(self, exchange: Exchange, path: str) -> None:
+        await exchange.send_json(self._api.model(path.removeprefix(_MODELS)))
 
     async def _load_adapter(self, exchange: Exchange, request: LoadAdapterRequest) -> None:
         await exchange.send_bytes((await self._api.adapters.load(request)).encode(), _TEXT)
@@ -164,18 +174,18 @@ class App:
     async def _detokenize(self, exchange: Exchange, request: requests.DetokenizeRequest) -> None:
         await exchange.send_json(await self._api.detokenize(request, large=exchange.large))
 
-    async def _health(self, exchange: Exchange, _: None) -> None:
+    async def _health(self, exchange: Exchange, _: str) -> None:
         self._api.check_health()
         await exchange.send_bytes(b"", "text/plain")
 
-    async def _metrics(self, exchange: Exchange, _: None) -> None:
+    async def _metrics(self, exchange: Exchange, _: str) -> None:
         exposition = self._api.generator.metrics.exposition()
         await exchange.send_bytes(exposition, CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _version(self, exchange: Exchange, _: None) -> None:
+    async def _version(self, exchange: Exchange, _: str) -> None:
         await exchange.send_json(replies.Version(metadata.version("tokenmill-frontend")))
 
-    async def _openapi(self, exchange: Exchange, _: None) -> None:
+    async def _openapi(self, exchange: Exchange, _: str) -> None:
         operations = {path: route.operation for path, route in self._routes.items()}
         version = metadata.version("tokenmill-frontend")
         await exchange.send_json(openapi_document(operations, version, keyed=bool(self._keys)))

@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the types that the routes parse and return."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,7 @@ def openapi_document(
     def content(media_type: str, kind: type) -> dict[str, Any]:
         return {media_type: {"schema": schemas[kind]}}
 
-    def describe(operation: Operation) -> dict[str, Any]:
+    def describe(path: str, operation: Operation) -> dict[str, Any]:
         success: dict[str, Any] = {"text/plain": {}}
         if operation.reply:
             success = content("application/json", operation.reply)
@@ -57,6 +58,11 @@ def openapi_document(
                 },
             },
         }
+        if names := re.findall(r"{(\w+)}", path):
+            described["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in names
+            ]
         if operation.request:
             body = content("application/json", operation.request)
             described["requestBody"] = {"required": True, "content": body}
@@ -68,7 +74,7 @@ def openapi_document(
         "openapi": "3.1.0",
         "info": {"title": "tokenmill", "version": version},
         "paths": {
-            path: {operation.method.lower(): describe(operation)}
+            path: {operation.method.lower(): describe(path, operation)}
             for path, operation in operations.items()
         },
         "components": {
