@@ -31,7 +31,7 @@ _LOOPING_FILTERS = frozenset(
     ("map", "select", "reject", "selectattr", "rejectattr", "join", "unique", "sort", "groupby")
 )
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_HARMLESS_METHODS = {
+_HARMLESS_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset(("get", "items", "keys", "values")),
     str: frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace")),
 }
@@ -60,7 +60,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         for applied in list(tree.find_all(nodes.Filter)):
             if applied.name in _LOOPING_FILTERS and applied.node is not None:
                 applied.node = _counting(applied.node)
-        return self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         next(_budget.steps)
