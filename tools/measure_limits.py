@@ -24,10 +24,11 @@ from local_fleet import Fleet, Service, wait_until
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 131_072
 HELLO = [{"role": "user", "content": "Hello"}]
-# Its time grows with the square of the messages, if the request asks for that.
+# If the request asks for that, its time grows with the square of the messages, or has no end.
 TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n"
     "{% if slow %}{% for other in messages %}{{ other['role'] }}{% endfor %}{% endif %}{% endfor %}"
+    "{% for a in range(spin | default(0)) %}{% for b in range(spin) %}{% endfor %}{% endfor %}"
 )
 _REPEAT_SECONDS = 0.2
 
@@ -67,7 +68,7 @@ SIZED: dict[str, tuple[int, Callable[[int], Body]]] = {
     "words of a regex": (1000, lambda size: {"guided_regex": "|".join(words(size))}),
     "forced tools": (30, forced_tools),
     "scored tokens, 20 alternatives": (
-        2000,
+        13_000,
         lambda size: {"prompt": [1000] * size, "prompt_logprobs": 20},
     ),
 }
@@ -91,7 +92,12 @@ REFUSED: dict[str, Callable[[], Body]] = {
     "500,000 choices of a constraint": lambda: {"guided_choice": words(500_000)},
     "a regex of 10 MB": lambda: {"guided_regex": "a" * 10_000_000},
     "8 million prompt logprobs": lambda: {"prompt": [1] * 100_000, "n": 4, "prompt_logprobs": 20},
-    "a template that would run for minutes": lambda: {
+    "an enum too complex for llguidance": lambda: {"guided_json": {"enum": words(80_000)}},
+    "a template in an endless loop": lambda: {
+        "messages": HELLO,
+        "chat_template_kwargs": {"spin": 100_000},
+    },
+    "a quadratic template, 16,000 messages": lambda: {
         "messages": HELLO * 16_000,
         "chat_template_kwargs": {"slow": True},
     },
@@ -119,7 +125,9 @@ class Bench:
 
         def ask(_: int) -> None:
             with self._post(route, body) as reply:
-                start = reply.read()[:300]
+                start = reply.read(300)
+                while reply.read(1 << 20):  # All at once, it would hold up the bystander's thread.
+                    pass
             if reply.status not in ((200,) if served else (400, 413)):
                 raise SystemExit(f"Unexpected status {reply.status}: {start!r}")
 
@@ -133,7 +141,7 @@ class Bench:
         cpu = self._cpu() - cpu
         times = self._arrivals[first : self._next_token() + 1]
         gap = max(later - earlier for earlier, later in itertools.pairwise(times))
-        return Cost(elapsed / rounds, cpu / rounds, self._peak() - memory, gap)
+        return Cost(elapsed / rounds, cpu / rounds, max(0, self._peak() - memory), gap)
 
     @contextlib.contextmanager
     def _post(self, route: str, body: bytes) -> Iterator[http.client.HTTPResponse]:
@@ -177,16 +185,14 @@ def ms(seconds: float) -> str:
 
 def report(bench: Bench, only: str) -> None:
     bench.cost({"guided_regex": "a"}, served=True)  # The first constraint imports llguidance.
-    table(
-        "request", "usual size", "CPU ms", "at 10x", "added MiB", "at 10x", "longest gap at 10x, ms"
-    )
+    table("request", "size", "CPU ms", "at 10x", "added MiB", "at 10x", "gap at 10x, ms")
     for name, (size, make) in SIZED.items():
         if re.search(only, name):
             costs = [bench.cost(make(size * factor), served=True) for factor in (1, 10)]
             cpu = (ms(cost.cpu_seconds) for cost in costs)
-            memory = (f"{cost.added_bytes / 2**20:.1f}" for cost in costs)
+            memory = (f"{cost.added_bytes / 2**20:.0f}" for cost in costs)
             row(name, f"{size:,}", *cpu, *memory, ms(costs[1].longest_gap))
-    table("refused request", "ms", "CPU ms", "added MiB", "longest gap, ms")
+    table("refused request", "ms", "CPU ms", "added MiB", "gap, ms")
     crowd = "8 clients at once, with 15 MB of text each"
     for name, build in (REFUSED | {crowd: REFUSED["15 MB of text"]}).items():
         if re.search(only, name):
