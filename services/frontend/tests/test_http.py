@@ -193,6 +193,7 @@ def test_a_mistake_at_start_up_is_one_message_with_a_remedy(start_frontend):
             ({"http": {"ssl_certfile": __file__}}, (__file__, "--ssl-certfile")),
             ({"frontend": {"chat_template": "{% if %}"}}, ("line 1", "--chat-template")),
             ({"frontend": {"override_generation_config": {"top_p": 2}}}, ("top_p", "--override")),
+            ({"frontend": {"generation_config": "~nobody-at-all"}}, ("no ~nobody-at-all/",)),
         ):
             frontend = start_frontend(**settings)
             assert frontend.process.wait(30) == 1

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenmill_config import ConfigError, FrontendConfig
+from tokenmill_config.folders import user_path
 from tokenmill_frontend.text.json_files import read_optional_object
 
 _FILE = "generation_config.json"
@@ -39,7 +40,7 @@ def load_generation_config(model_folder: Path, config: FrontendConfig) -> Genera
         # Without its end-of-sequence ids the model would never stop, so those always count.
         models = {"eos_token_id": models.get("eos_token_id")}
     if config.generation_config not in ("auto", "vllm"):
-        file = Path(config.generation_config).expanduser() / _FILE
+        file = user_path(config.generation_config) / _FILE
         if not file.is_file():
             raise ConfigError(
                 f"--generation-config: there is no {file}. "

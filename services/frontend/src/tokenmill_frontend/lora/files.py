@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors
 
+from tokenmill_config.folders import user_path
 from tokenmill_config.model_files import ADAPTER_FILES
 from tokenmill_frontend.lora.peft_config import PeftConfig, read_peft_config
 from tokenmill_protocol.adapters import VALUE_BYTES, Adapter, InvalidAdapter
@@ -54,7 +55,7 @@ def _find_files(folder: Path, within: Sequence[str] | None) -> list[Path]:
     paths = [Path(os.path.realpath(folder / name)) for name in ADAPTER_FILES]
     # Before any other answer, which would tell what exists elsewhere.
     if within is not None:
-        roots = [os.path.realpath(Path(root).expanduser()) for root in within]
+        roots = [os.path.realpath(user_path(root)) for root in within]
         # At a loop of links `realpath` gives up, and leaves the links after it as they are.
         unresolved = any(os.path.islink(part) for path in paths for part in (path, *path.parents))  # noqa: PTH114
         if unresolved or not all(any(map(path.is_relative_to, roots)) for path in paths):
