@@ -47,10 +47,14 @@ def run_workloads(result: Result, url: str, workloads: Workloads, totals: Any = 
     asyncio.run(drive(url, WARM_UP))
     for name, work in workloads.items():
         before = None if totals is None else totals.copy()
-        run = asyncio.run(drive(url, work))
-        result.figures[name] = sum((r.usage or {})[work.counted] for r in run.replies) / run.seconds
+        tokens, seconds = 0, 0.0
+        while not tokens or seconds < work.least_seconds:
+            run = asyncio.run(drive(url, work))
+            tokens += sum((reply.usage or {})[work.counted] for reply in run.replies)
+            seconds += run.seconds
+        result.figures[name] = tokens / seconds
         if totals is not None:
-            result.kernels[name] = (totals - before) / run.seconds
+            result.kernels[name] = (totals - before) / seconds
 
 
 def measure(name: str, server: Running, workloads: Workloads, totals: Any = None) -> Result:
@@ -110,9 +114,13 @@ def main() -> None:
     parser.add_argument(
         "--one-wave", action="store_true", help="only the requests that run at once"
     )
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="repeat a workload until it has run this long"
+    )
     parser.add_argument("--chart", metavar="FILE")
     arguments = parser.parse_args()
-    workloads, ours = {name: WORKLOADS[name] for name in arguments.workloads}, []
+    ours, least = [], arguments.seconds
+    workloads = {n: replace(WORKLOADS[n], least_seconds=least) for n in arguments.workloads}
     if arguments.one_wave:
         workloads = {name: replace(work, requests=work.at_once) for name, work in workloads.items()}
 

@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("speculative_config")
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     command = f"{OURS} {shlex.quote(arguments.model)}"
     flag = f"--speculative-config {shlex.quote(arguments.speculative_config)}"
@@ -75,8 +76,8 @@ def main() -> None:
             fields = {"temperature": temperature, "max_tokens": arguments.max_tokens}
             without = with_guesses = 0.0
             # In turns, so that a change in the machine's speed falls on both alike.
-            for first in range(0, len(prompts), at_once):
-                some = prompts[first : first + at_once]
+            for first in range(0, arguments.rounds * len(prompts), at_once):
+                some = (arguments.rounds * prompts)[first : first + at_once]
                 slow, expected = asyncio.run(ask(plain.url, some, first, **fields))
                 fast, answers = asyncio.run(ask(guessing.url, some, first, **fields))
                 if answers != expected:
