@@ -16,6 +16,8 @@ VARIABLE = "KERNEL_CLOCK_FILE"
 KINDS = ("matrices", "attention", "sampling", "other kernels")
 COUNTS = ("bytes", "flops")
 _KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "sample": 2, "score": 2}
+# What is read of each squeezed matrix, by its address.
+_SQUEEZED_BYTES: dict[int, int] = {}
 
 
 class ClockedExecutor(Executor):
@@ -33,7 +35,8 @@ def _work(name: str, arguments: tuple[Any, ...], rows: int) -> tuple[int, int]:
     if name == "linear":
         _, x, matrix, *_ = arguments
         strips, _, strip = matrix.words.shape
-        return matrix.words.nbytes, 2 * rows * x.shape[1] * strips * strip
+        read = _SQUEEZED_BYTES.get(matrix.words.ctypes.data, matrix.words.nbytes)
+        return read, 2 * rows * x.shape[1] * strips * strip
     if name == "attention":
         out, _, _, _, positions, *_ = arguments
         return 0, 4 * out.shape[1] * (int(positions[:rows].sum()) + rows)
@@ -58,6 +61,9 @@ class _ClockedCpu:
             return result
 
         return call
+
+    def squeeze(self, words: Any) -> None:
+        _SQUEEZED_BYTES[words.ctypes.data] = self._cpu.squeeze(words)
 
     def record(self, calls: Callable[[], object]) -> Any:
         noted = self._noted = []

@@ -39,9 +39,16 @@ struct Queries {
 };
 
 struct Span {
+  Span() = default;
+  Span(const Attention& op, int row, int kv_head, int start) : start(start) {
+    for (int position = start; auto& page : pages) {
+      page = find_page(op, row, lesser(position, op.positions[row]), kv_head);
+      position += kPage;
+    }
+  }
+
   int start;
-  // The span's pages and the first of the next. Past the sequence's end, its last page repeats.
-  const Pair* pages[(kSpan + kPanel) / kPage];
+  const Pair* pages[kSpan / kPage];  // Past the sequence's end, its last page repeats.
 };
 
 // Counted from the start of a span, which they may reach beyond.
@@ -49,11 +56,13 @@ struct Keys {
   int first, end;
 };
 
+// Scores are powers of two, not of e.
 template <int Rows, bool Prefetch>
 TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Span& span, Keys keys,
                           float (&scores)[Rows][kSpan]) {
   constexpr int kVectors = tile_vectors(Rows), kWidth = kVectors * kLanes;
   const size_t to_values = page_pairs(op);
+  const float scale = op.scale * kLog2E;
   for (int key = keys.first; key < keys.end; key += kWidth) {
     const Pair* columns[kVectors];
     TM_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -61,25 +70,22 @@ TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Spa
     }
     Vec sums[Rows][kVectors] = {};
     accumulate(sums, queries, padded_dim(op), columns, kPage, op.head_dim / 2, [&](size_t pair) {
-      // Pages are scattered, so the hardware cannot guess them.
       for (int page = 0; Prefetch && page < ceil_div(kWidth, kPage); ++page) {
         prefetch(span.pages[key / kPage + page] + to_values + pair * kPage);
-        prefetch(span.pages[(key + kPanel) / kPage + page] + pair * kPage);
       }
     });
     TM_UNROLL for (int r = 0; r < Rows; ++r) {
-      TM_UNROLL for (int v = 0; v < kVectors; ++v) store(scores[r] + key + v * kLanes, sums[r][v]);
+      TM_UNROLL for (int v = 0; v < kVectors; ++v)
+          store(scores[r] + key + v * kLanes, sums[r][v] * scale);
     }
   }
 }
 
-// Turns a query's `visible` scores into weights, and the rest into zeros. Returns the factor
-// that brings what the query has summed so far to the new peak.
-TM_INLINE float soften(const Attention& op, float* scores, Keys visible, Keys keys, float& peak,
-                       Vec& total, Operand* weights) {
-  const float scale = (op.soft_cap ? op.soft_cap : op.scale) * kLog2E;
-  for (int key = keys.first; op.soft_cap && key < keys.end; key += kLanes) {
-    store(scores + key, tanh(load(scores + key) * (op.scale / op.soft_cap)));
+// Caps a query's scores, and hides those that are not `visible`.
+TM_INLINE void restrict_scores(const Attention& op, float* scores, Keys visible, Keys keys) {
+  const float cap = op.soft_cap * kLog2E;
+  for (int key = keys.first; cap && key < keys.end; key += kLanes) {
+    store(scores + key, tanh(load(scores + key) * (1 / cap)) * cap);
   }
   for (int key = keys.first; key < lesser(visible.first, keys.end); key += kLanes) {
     store(scores + key,
@@ -88,27 +94,60 @@ TM_INLINE float soften(const Attention& op, float* scores, Keys visible, Keys ke
   for (int key = greater(visible.end, 0) / kLanes * kLanes; key < keys.end; key += kLanes) {
     store(scores + key, lane_numbers() + key < visible.end ? load(scores + key) : splat(-INFINITY));
   }
-  Vec highest = splat(peak);
-  for (int key = keys.first; key < keys.end; key += kLanes) {
-    highest = greater(highest, load(scores + key));
+}
+
+// 2 ** x for x up to 0, no more precisely than an Operand can hold it.
+TM_INLINE Vec to_weight(Vec x) {
+#if defined(__AVX512BF16__)
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Vec power = splat(0.07706704f);  // A cubic, within one part in 10 ** 4.
+  for (float term : {0.22764499f, 0.69511679f, 1.f}) {
+    power = multiply_add(power, fraction, splat(term));
   }
-  const float new_peak = max_of(highest);
-  const Vec carry = exp2(splat((peak - new_peak) * scale));
-  Vec sum = total * carry;
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), power, x);
+#else
+  return exp2(x);
+#endif
+}
+
+// Turns scores into weights, all rows in step so that they hide each other's latency. `carries` get
+// the factors that bring what the queries have summed so far to their new peaks.
+template <int Rows>
+TM_INLINE void soften(const float (&scores)[Rows][kSpan], Keys keys, float* peaks, Vec* totals,
+                      Operand (&weights)[Rows][kSpan], float (&carries)[Rows]) {
+  Vec highest[Rows], sums[Rows];
+  TM_UNROLL for (int r = 0; r < Rows; ++r) highest[r] = splat(peaks[r]);
   for (int key = keys.first; key < keys.end; key += kLanes) {
-    const Vec weight = exp2((load(scores + key) - new_peak) * scale);
-    sum += weight;
-    store_operands(weights + key, weight);
+    TM_UNROLL for (int r = 0; r < Rows; ++r) highest[r] =
+        greater(highest[r], load(scores[r] + key));
   }
-  peak = new_peak;
-  total = sum;
-  return carry[0];
+  TM_UNROLL for (int r = 0; r < Rows; ++r) {
+    highest[r] = splat(max_of(highest[r]));
+    const Vec carry = to_weight(peaks[r] - highest[r]);
+    sums[r] = totals[r] * carry;
+    carries[r] = carry[0];
+    peaks[r] = highest[r][0];
+  }
+  for (int key = keys.first; key < keys.end; key += kLanes) {
+    TM_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec weight = to_weight(load(scores[r] + key) - highest[r]);
+      sums[r] += weight;
+      store_operands(weights[r] + key, weight);
+    }
+  }
+  TM_UNROLL for (int r = 0; r < Rows; ++r) totals[r] = sums[r];
+}
+
+TM_INLINE void fetch_keys(const Attention& op, const Span& span, int page) {
+  if (page > 0 && span.pages[page] == span.pages[page - 1]) return;
+  for (size_t at = 0; at < page_pairs(op); at += kStrip) prefetch(span.pages[page] + at);
 }
 
 // Adds the weighted values to the outputs, from dimension `first` on.
 template <int Rows, int Vectors = tile_vectors(Rows)>
 TM_INLINE void mix_values(const Attention& op, const Operand* weights, const float* carries,
-                          const Span& span, Keys keys, float* outputs, int first = 0) {
+                          const Span& span, const Span* next, Keys keys, float* outputs,
+                          int first = 0) {
   const int dim = padded_dim(op);
   for (; first + Vectors * kLanes <= dim; first += Vectors * kLanes) {
     Vec sums[Rows][Vectors];
@@ -122,6 +161,7 @@ TM_INLINE void mix_values(const Attention& op, const Operand* weights, const flo
       TM_UNROLL for (int v = 0; v < Vectors; ++v) {
         columns[v] = span.pages[key / kPage] + page_pairs(op) + first + v * kLanes;
       }
+      if (next && first == 0) fetch_keys(op, *next, key / kPage);
       const int pairs = ceil_div(lesser(kPage, keys.end - key), 2);
       accumulate(sums, weights + key, kSpan, columns, dim, pairs, [](size_t) {});
     }
@@ -132,13 +172,15 @@ TM_INLINE void mix_values(const Attention& op, const Operand* weights, const flo
     }
   }
   if constexpr (Vectors > 1) {
-    mix_values<Rows, Vectors / 2>(op, weights, carries, span, keys, outputs, first);
+    mix_values<Rows, Vectors / 2>(op, weights, carries, span, next, keys, outputs, first);
   }
 }
 
+// Pages are scattered, so the hardware cannot guess them. Unless they are `cached`, the values are
+// fetched while the keys are scored, and the keys of `next`, if any, while the values are mixed.
 template <int Rows>
 __attribute__((noinline)) void attend_tile(const Attention& op, const Queries& queries, int first,
-                                           const Span& span, bool cached) {
+                                           const Span& span, bool cached, const Span* next) {
   const auto visible = [&](int row) {
     const int end = queries.positions[first + row] + 1 - span.start;
     return Keys{end - op.window, end};
@@ -158,11 +200,11 @@ __attribute__((noinline)) void attend_tile(const Attention& op, const Queries& q
   } else {
     score_keys<Rows, true>(op, queries.operands + at, span, keys, scores);
   }
-  for (int r = 0; r < Rows; ++r) {
-    carries[r] = soften(op, scores[r], visible(r), keys, queries.peaks[first + r],
-                        queries.totals[first + r], weights[r]);
-  }
-  mix_values<Rows>(op, weights[0], carries, span, keys, queries.outputs + at);
+  for (int r = 0; r < Rows; ++r) restrict_scores(op, scores[r], visible(r), keys);
+  soften(scores, keys, queries.peaks + first, queries.totals + first, weights, carries);
+  mix_values<Rows>(op, weights[0], carries, span, next, keys, queries.outputs + at);
+  for (int page = ceil_div(keys.end, kPage); next && page < kSpan / kPage; ++page)
+    fetch_keys(op, *next, page);
 }
 
 // Whether two rows find a span's keys in the same pages.
@@ -181,31 +223,40 @@ struct Run {
   int count;
 };
 
-inline void attend_span(const Attention& op, Run run, int kv_head, const Queries& queries,
-                        int start) {
-  const int group = op.heads / op.kv_heads;
-  for (int first = 0, end; first < run.count; first = end) {
-    int furthest = run.rows[first];
-    for (end = first + 1; end < run.count; ++end) {
-      if (!share_span(op, run.rows[end - 1], run.rows[end], start)) break;
-      if (op.positions[run.rows[end]] > op.positions[furthest]) furthest = run.rows[end];
+inline int first_span(const Attention& op, int position) {
+  return greater(position + 1 - op.window, 0) / kSpan * kSpan;
+}
+
+// Consecutive rows of a run, which read one span together.
+struct Reading {
+  Span span;
+  int first, end;
+};
+
+// Calls body(reading) for all that a run reads, span by span.
+template <class Body>
+TM_INLINE void for_each_reading(const Attention& op, Run run, int kv_head, Body body) {
+  const auto earlier = [&](int row, int other) { return op.positions[row] < op.positions[other]; };
+  const auto [earliest, latest] = std::minmax_element(run.rows, run.rows + run.count, earlier);
+  for (int start = first_span(op, op.positions[*earliest]); start <= op.positions[*latest];
+       start += kSpan) {
+    for (int first = 0, end; first < run.count; first = end) {
+      for (end = first + 1; end < run.count; ++end) {
+        if (!share_span(op, run.rows[end - 1], run.rows[end], start)) break;
+      }
+      const int furthest = *std::max_element(run.rows + first, run.rows + end, earlier);
+      if (op.positions[furthest] >= start)
+        body(Reading{{op, furthest, kv_head, start}, first, end});
     }
-    const int last = op.positions[furthest];
-    if (last < start) continue;
-    Span span{start};
-    for (int position = start; auto& page : span.pages) {
-      page = find_page(op, furthest, lesser(position, last), kv_head);
-      position += kPage;
-    }
-    for_each_tile(first * group, end * group, [&]<int Rows>(int query) {
-      attend_tile<Rows>(op, queries, query, span, query > first * group);
-    });
   }
 }
 
-inline void attend_run(const Attention& op, Run run, int kv_head, std::byte* scratch) {
+// `after` is what this thread will probably read next.
+inline void attend_run(const Attention& op, Run run, int kv_head, const Span& after,
+                       std::byte* scratch) {
   const int group = op.heads / op.kv_heads, dim = padded_dim(op), count = run.count * group;
   const Queries queries(scratch, count, dim);
+  for (int i = 0; i < run.count; ++i) fetch_heads(op, run.rows[i], kv_head * group, group);
   for (int q = 0; q < count; ++q) {
     const int row = run.rows[q / group];
     float* output = queries.outputs + q * dim;
@@ -217,17 +268,25 @@ inline void attend_run(const Attention& op, Run run, int kv_head, std::byte* scr
     queries.positions[q] = op.positions[row];
   }
 
-  const auto [earliest, latest] = std::minmax_element(queries.positions, queries.positions + count);
-  const int first_key = greater(*earliest + 1 - op.window, 0);
-  for (int start = first_key / kSpan * kSpan; start <= *latest; start += kSpan) {
-    attend_span(op, run, kv_head, queries, start);
-  }
+  Reading due{};
+  const auto attend_due = [&](const Span& next) {
+    const int first = due.first * group, end = due.end * group;
+    for_each_tile(first, end, [&]<int Rows>(int query) {
+      attend_tile<Rows>(op, queries, query, due.span, query > first,
+                        query + Rows == end ? &next : nullptr);
+    });
+  };
+  for_each_reading(op, run, kv_head, [&](const Reading& reading) {
+    attend_due(reading.span);
+    due = reading;
+  });
+  attend_due(after);
 
   for (int q = 0; q < count; ++q) {
     const size_t head = size_t(run.rows[q / group]) * op.heads + kv_head * group + q % group;
-    const float scale = 1 / sum_of(queries.totals[q]);
+    const float share = 1 / sum_of(queries.totals[q]);
     for (int i = 0; i < op.head_dim; i += kLanes) {
-      store_some(op.out + head * op.head_dim + i, load(queries.outputs + q * dim + i) * scale,
+      store_some(op.out + head * op.head_dim + i, load(queries.outputs + q * dim + i) * share,
                  op.head_dim - i);
     }
   }
@@ -261,7 +320,10 @@ inline void attention(Pool& pool, const Attention& op, int rows) {
   // Head by head, so that runs with a common prefix find it in the processor's cache.
   pool.run(op.kv_heads * count, Queries::bytes(longest * (op.heads / op.kv_heads), padded_dim(op)),
            [&](int task, std::byte* scratch) {
-             attend_run(op, runs[task % count], task / count, scratch);
+             const int row = runs[(task + 1) % count].rows[0];
+             const Span after(op, row, (task + 1) / count % op.kv_heads,
+                              first_span(op, op.positions[row]));
+             attend_run(op, runs[task % count], task / count, after, scratch);
            });
 }
 

@@ -100,13 +100,13 @@ void grouped_linear(Pool& pool, const Sorted& sorted, const Matrix* matrices, co
     operands.write(matrices[sorted.by_slot[slot]->expert], slot, input(slot));
   });
   const int panels = count_panels(like);
-  pool.run(sorted.band_count * panels, 0, [&](int task, std::byte*) {
+  pool.run(sorted.band_count * panels, kBandScratchBytes, [&](int task, std::byte* scratch) {
     const Band band = sorted.bands[task / panels];
     Linear op = like;
     op.weight = matrices[band.expert];
     op.out += size_t(band.first) * op.outputs;
     const Operands own{operands.start + band.first * operands.stride, operands.stride};
-    band_kernel(op.weight)(op, own, task % panels, 0, band.rows);
+    multiply_band(op, own, task % panels, 0, band.rows, scratch);
   });
 }
 

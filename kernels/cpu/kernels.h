@@ -16,7 +16,8 @@ using Bf16 = uint16_t;
 using Pair = uint32_t;
 
 // A packed matrix is [strip][input pair][kStrip columns], so that each strip is one stream in
-// memory. Strips come in whole panels, padded with zeros.
+// memory. Strips come in whole panels, padded with zeros. A bf16 panel may then be squeezed:
+// see squeezed_panel.h.
 constexpr int kStrip = 16;
 constexpr int kPanel = 64;
 constexpr size_t kLine = kStrip * sizeof(Pair);  // A strip's bytes for one pair of inputs.
@@ -42,6 +43,9 @@ struct Matrix {
   constexpr int group_words() const { return 1 + group * bits / 32; }
   constexpr int column_words() const {
     return bits == 16 ? ceil_div(depth, 2) : groups() * group_words();
+  }
+  constexpr const Pair* panel(size_t index) const {
+    return words + index * column_words() * kPanel;
   }
 };
 
@@ -189,6 +193,7 @@ struct Score {
 // The kernels for one instruction set. Each takes the number of rows last.
 struct Path {
   void (*linear)(Pool&, const Linear&, int);
+  size_t (*squeeze)(Pool&, Pair* packed, int pairs, int panels);  // Returns the bytes in use.
   void (*quantize)(Pool&, const Quantize&, int);
   void (*experts)(Pool&, const Experts&, int);
   void (*pointwise)(Pool&, const Pointwise&, int);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rows.h"
+#include "tile.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -19,6 +20,13 @@ TM_INLINE Pair* find_page(const Attention& op, size_t row, int position, int kv_
 // Heads are numbered through the queries, then the keys, then the values.
 TM_INLINE const float* find_head(const Attention& op, size_t row, int head) {
   return op.qkv + (row * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+}
+
+// Another core may have written them, and a row's heads are too short a run for the hardware.
+TM_INLINE void fetch_heads(const Attention& op, size_t row, int first, int count) {
+  for (size_t at = 0; at < count * op.head_dim * sizeof(float); at += kLine) {
+    prefetch(beyond(find_head(op, row, first), at));
+  }
 }
 
 TM_INLINE void rotate(const Attention& op, size_t row, int head, float* out) {
@@ -43,6 +51,7 @@ inline void write_kv(Pool& pool, const Attention& op, int rows) {
     // left beside a sequence's newest token could be NaN, so it is cleared.
     const bool newest = row + 1 == size_t(rows) || op.tables[row + 1] != op.tables[row];
     const bool clear_next = newest && slot % 2 == 0;
+    if (row + 1 < size_t(rows)) fetch_heads(op, row + 1, op.heads, 2 * op.kv_heads);
     for (int head = 0; head < op.kv_heads; ++head) {
       Pair* keys = find_page(op, row, position, head);
       rotate(op, row, op.heads + head, key);

@@ -5,28 +5,54 @@
 #include "lora.h"
 #include "pointwise.h"
 #include "rows.h"
-#include "tile.h"
+#include "squeezed_tile.h"
 
 namespace tokenmill::TM_PATH {
 
-// Turns one row of a panel's sums into outputs.
-__attribute__((noinline)) inline void finish_row(const Linear& op, float* sums, size_t row,
-                                                 int panel) {
-  if (op.lora) expand(op, sums, row, panel);
-  if (op.bias) {
-    for (int i = 0; i < kPanel; i += kLanes) {
-      store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
+// Where a row's share of a panel's outputs goes.
+struct Outputs {
+  TM_INLINE Outputs(const Linear& op, size_t row, int panel) {
+    const int width = op.gated ? kPanel / 2 : kPanel;
+    at = row * op.outputs + panel * width;
+    count = lesser(width, op.outputs - panel * width);
+  }
+
+  size_t at;
+  int count;
+};
+
+// Asks for all that `finish_rows` will touch. Rows lie too far apart for the hardware to guess.
+TM_INLINE void prepare_finish(const Linear& op, int panel, int first, int rows) {
+  if (op.lora) fetch_pieces(op, panel, first, rows);
+  for (int row = first; row < first + rows; ++row) {
+    const Outputs outputs(op, row, panel);
+    for (size_t at = outputs.at; at < outputs.at + outputs.count; at += kStrip) {
+      prefetch(op.out + at);
+      if (op.residual) prefetch(op.residual + at);
     }
   }
-  const int width = op.gated ? kPanel / 2 : kPanel;
-  const int count = lesser(width, op.outputs - panel * width);
-  const size_t at = row * op.outputs + panel * width;
-  for (int i = 0; i < count; i += kLanes) {
-    const float* own = sums + i + (op.gated ? i / kStrip * kStrip : 0);
-    Vec value = activate(op.activation, load(own));
-    if (op.gated) value *= load(own + kStrip);
-    if (op.residual) value += load_some(op.residual + at + i, count - i);
-    store_some(op.out + at + i, value, count - i);
+}
+
+// Turns a tile's sums, [row][kPanel], into outputs.
+__attribute__((noinline)) inline void finish_rows(const Linear& shared, float* sums, int panel,
+                                                  int first, int rows) {
+  const Linear op = shared;  // So that no store can change it.
+  for (int row = first; row < first + rows; ++row, sums += kPanel) {
+    if (op.lora) expand(shared, sums, row, panel);
+    for (int i = 0; op.bias && i < kPanel; i += kLanes) {
+      store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
+    }
+    const auto [at, count] = Outputs(op, row, panel);
+    const auto finish = [&](int i, int left) __attribute__((always_inline)) {
+      const float* own = sums + i + (op.gated ? i / kStrip * kStrip : 0);
+      Vec value = activate(op.activation, load(own));
+      if (op.gated) value *= load(own + kStrip);
+      if (op.residual) value += load_some(op.residual + at + i, left);
+      store_some(op.out + at + i, value, left);
+    };
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) finish(i, kLanes);
+    if (i < count) finish(i, count - i);
   }
 }
 
@@ -73,7 +99,7 @@ struct Stretch {
 
 template <int Rows, int Bits, Fetch Fetching>
 __attribute__((noinline)) void linear_tile(float* results, const std::byte* left, size_t stride,
-                                           const Matrix& matrix, Stretch stretch) {
+                                           const Matrix& matrix, const Stretch& stretch) {
   constexpr int kVectors = Bits == 16 ? tile_vectors(Rows) : integer_tile_vectors(Rows);
   const size_t strip = size_t(matrix.column_words()) * kStrip;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
@@ -90,18 +116,8 @@ __attribute__((noinline)) void linear_tile(float* results, const std::byte* left
       }
     };
     if constexpr (Bits == 16) {
-      Vec sums[Rows][kVectors];
-      const auto each_sum = [&](auto body) __attribute__((always_inline)) {
-        TM_UNROLL for (int r = 0; r < Rows; ++r) {
-          TM_UNROLL for (int v = 0; v < kVectors; ++v) {
-            body(sums[r][v], results + r * kPanel + column + v * kLanes);
-          }
-        }
-      };
-      each_sum([](Vec& sum, float* kept) { sum = load(kept); });
-      accumulate(sums, reinterpret_cast<const Operand*>(left), stride / sizeof(Operand), columns,
-                 kStrip, stretch.words, fetch);
-      each_sum([](Vec& sum, float* kept) { store(kept, sum); });
+      accumulate_into<Rows>(results + column, reinterpret_cast<const Operand*>(left),
+                            stride / sizeof(Operand), columns, kStrip, stretch.words, fetch);
     } else {
       accumulate_groups<Bits, Rows>(results + column, left, stride, columns, matrix, stretch.words,
                                     fetch);
@@ -124,7 +140,7 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
   std::memset(results, 0, rows * sizeof results[0]);
   for (int unit = 0; unit < units; unit += step) {
     const int word = unit * unit_words, count = lesser(step, units - unit) * unit_words;
-    const Pair* weights = matrix.words + size_t(panel) * words * kPanel + size_t(word) * kStrip;
+    const Pair* weights = matrix.panel(panel) + size_t(word) * kStrip;
     const bool last = unit + step >= units;
     const size_t next = last ? size_t(words) * (kPanel / kStrip) - word : count;
     for_each_tile(0, rows, [&]<int Rows>(int row) {
@@ -139,15 +155,55 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
                         : linear_tile<Rows, Bits, Fetch::kNext>;
         }
       }
-      if (last && op.lora) fetch_pieces(op, panel, first + row, Rows);
+      if (last) prepare_finish(op, panel, first + row, Rows);
       tile(results[row], left, operands.stride, matrix, stretch);
-      for (int r = row; last && r < row + Rows; ++r) finish_row(op, results[r], first + r, panel);
+      if (last) finish_rows(op, results[row], panel, first + row, Rows);
     });
   }
 }
 
-inline auto band_kernel(const Matrix& matrix) {
-  return matrix.bits == 16 ? linear_band<16> : matrix.bits == 8 ? linear_band<8> : linear_band<4>;
+// What is expanded for a tile alone stays in the first-level cache.
+constexpr int kShortStretch = 96;
+constexpr size_t kBandScratchBytes = kStretch * kPanel * sizeof(Bf16);
+
+inline void squeezed_band(const Linear& op, const Operands& operands, int panel, int first,
+                          int rows, Pair* expanded) {
+  const int pairs = op.weight.column_words();
+  const Pair* start = op.weight.panel(panel);
+  const int step =
+      ceil_div(pairs, ceil_div(2 * pairs, rows > kTileRows ? kStretch : kShortStretch));
+  Expander expander(Squeezed(start, pairs));
+
+  alignas(64) float results[kRowsPerTask][kPanel];
+  std::memset(results, 0, rows * sizeof results[0]);
+  for (int pair = 0; pair < pairs; pair += step) {
+    const int count = lesser(step, pairs - pair);
+    const bool last = pair + step >= pairs;
+    const void* next = last ? start + size_t(pairs) * kPanel
+                            : beyond(expander.source(), count * kSqueezedPairBytes);
+    for_each_tile(0, rows, [&]<int Rows>(int row) {
+      const auto* left =
+          reinterpret_cast<const Operand*>(operands.start + (first + row) * operands.stride);
+      const Upcoming upcoming{
+          beyond(next, step * kSqueezedPairBytes * row / rows),
+          size_t(ceil_div(step * kSqueezedPairBytes * Rows, count * rows * kPasses<Rows>))};
+      auto tile = squeezed_tile<Rows, true>;
+      if constexpr (2 * Rows >= kTileRows) tile = row == 0 ? tile : squeezed_tile<Rows, false>;
+      if (last) prepare_finish(op, panel, first + row, Rows);
+      tile(results[row], left + 2 * pair, operands.stride / sizeof(Operand), expanded, count,
+           expander, upcoming);
+      if (last) finish_rows(op, results[row], panel, first + row, Rows);
+    });
+  }
+}
+
+// `scratch` has kBandScratchBytes.
+inline void multiply_band(const Linear& op, const Operands& operands, int panel, int first,
+                          int rows, std::byte* scratch) {
+  if (op.weight.bits == 8) return linear_band<8>(op, operands, panel, first, rows);
+  if (op.weight.bits == 4) return linear_band<4>(op, operands, panel, first, rows);
+  if (!Squeezed::marks(op.weight, panel)) return linear_band<16>(op, operands, panel, first, rows);
+  squeezed_band(op, operands, panel, first, rows, reinterpret_cast<Pair*>(scratch));
 }
 
 inline int count_panels(const Linear& op) {
@@ -155,12 +211,11 @@ inline int count_panels(const Linear& op) {
 }
 
 inline void multiply(Pool& pool, const Linear& op, const Operands& operands, int rows) {
-  const auto band = band_kernel(op.weight);
   const int panels = count_panels(op), bands = ceil_div(rows, kRowsPerTask);
   const int band_rows = round_up(ceil_div(rows, bands), kTileRows);
-  pool.run(panels * bands, 0, [&](int task, std::byte*) {
+  pool.run(panels * bands, kBandScratchBytes, [&](int task, std::byte* scratch) {
     const int first = task % bands * band_rows;
-    band(op, operands, task / bands, first, lesser(band_rows, rows - first));
+    multiply_band(op, operands, task / bands, first, lesser(band_rows, rows - first), scratch);
   });
 }
 

@@ -30,6 +30,7 @@ NB_MODULE(cpu, m) {
       .def("progress", &Cpu::progress)
       .def("record", &Cpu::record, "calls"_a)
       .def("pack", bindings::pack, exact("packed"), exact("source"), exact("columns"))
+      .def("squeeze", bindings::squeeze, exact("packed"))
       .def("quantize", bindings::quantize, exact("levels"), exact("scales"), exact("zeros"),
            exact("source"), "bits"_a, "group"_a)
       .def("pack_levels", bindings::pack_levels, exact("packed"), exact("levels"), exact("scales"),

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "pool.h"
+#include "squeezed_panel.h"
 
 namespace tokenmill {
 namespace {
@@ -27,6 +28,25 @@ void pack_levels(Pair* to, const uint8_t* levels, int count) {
   }
 }
 
+void unpack_squeezed(const Matrix& matrix, float* out, int column) {
+  const Squeezed panel(matrix.panel(column / kPanel), matrix.column_words());
+  const int strip = column % kPanel / kStrip;
+  const auto weight = [&](int input, int high) {
+    const int in_strip = column % kStrip * 2 + input % 2;
+    const uint8_t* byte = panel.pairs + input / 2 * kSqueezedPairBytes + in_strip / 8 * 16 +
+                          strip % 2 * 8 + in_strip % 8;
+    if (high < 0) high = high_byte(byte[2 * kLine] >> strip / 2 * 4, panel.base);
+    return std::bit_cast<float>(Pair(high) << 24 | Pair(byte[strip / 2 * kLine]) << 16);
+  };
+  for (int i = 0; i < matrix.depth; ++i) out[i] = weight(i, -1);
+  for (int i = 0; i < panel.patch_count; ++i) {
+    const Patch patch{panel.patches[i]};
+    const int input = 2 * patch.pair() + patch.place() % 2;
+    if (patch.place() / 2 == column % kPanel && input < matrix.depth)
+      out[input] = weight(input, patch.high());
+  }
+}
+
 }  // namespace
 
 void pack(Pool& pool, Pair* packed, const std::byte* source, const int32_t* columns, int inputs,
@@ -45,6 +65,7 @@ void pack(Pool& pool, Pair* packed, const std::byte* source, const int32_t* colu
         if (inputs % 2 == 1 && end == inputs / 2) {
           std::memcpy(to + end * kStrip, from + end * sizeof(Pair), sizeof(Bf16));
         }
+        if (first == 0 && *to == Squeezed::kMark) ++*to;  // Another NaN.
       }
     }
   });
@@ -73,6 +94,11 @@ void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
 void unpack(const Matrix& matrix, float* out, const int32_t* columns, int rows) {
   const int bits = matrix.bits, per_word = 32 / bits;
   for (size_t row = 0; row < size_t(rows); ++row) {
+    if (Squeezed::marks(matrix, columns[row] / kPanel)) {
+      unpack_squeezed(matrix, out, columns[row]);
+      out += matrix.depth;
+      continue;
+    }
     const Pair* from = matrix.words + column_start(columns[row], matrix.column_words());
     for (int i = 0; i < matrix.depth; ++i, ++out) {
       if (bits == 16) {

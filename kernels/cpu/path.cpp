@@ -9,7 +9,7 @@
 
 namespace tokenmill::TM_PATH {
 
-extern const Path path{linear,    quantize,  experts, pointwise, norm,
-                       head_norm, attention, sample,  score};
+extern const Path path{linear, squeeze,   quantize,  experts, pointwise,
+                       norm,   head_norm, attention, sample,  score};
 
 }  // namespace tokenmill::TM_PATH

@@ -1,12 +1,18 @@
 // Vectors of TM_LANES floats, and the arithmetic that differs between instruction sets.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <initializer_list>
 
 #if defined(__x86_64__)
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own intrinsics.
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -24,6 +30,8 @@ constexpr float kLog2E = 1.44269504088896341f;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Pairs = Pair __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 TM_INLINE T lesser(T a, T b) {

@@ -11,7 +11,7 @@ constexpr int kTileRows = kLanes == 4 ? 4 : 6;
 constexpr int tile_vectors(int rows) { return kLanes == 16 || rows == 2 ? 4 : rows == 1 ? 8 : 2; }
 
 // Left to choose, GCC writes the result over a factor, and then moves and spills the sums.
-TM_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+TM_INLINE void fuse_into(Vec& sum, Vec a, Vec b) {
 #if TM_LANES == 16
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -47,14 +47,27 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
       }
       TM_UNROLL for (int row = 0; row < Rows; ++row) {
         const Vec value = splat(left[row * left_stride + 2 * pair + half]);
-        TM_UNROLL for (int v = 0; v < Vectors; ++v) {
-          add_product(sums[row][v], columns[v], value);
-        }
+        TM_UNROLL for (int v = 0; v < Vectors; ++v) { fuse_into(sums[row][v], columns[v], value); }
       }
       // Loading the columns again is cheaper than the spills that keeping them would cause.
       asm volatile("" ::: "memory");
     }
 #endif
+  }
+}
+
+// The same, for sums that are kept between calls as [row][kPanel].
+template <int Rows, int Vectors, class EachPair>
+TM_INLINE void accumulate_into(float* kept, const Operand* left, size_t left_stride,
+                               const Pair* const (&right)[Vectors], size_t right_stride, int pairs,
+                               EachPair each_pair) {
+  Vec sums[Rows][Vectors];
+  TM_UNROLL for (int r = 0; r < Rows; ++r) {
+    TM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(kept + r * kPanel + v * kLanes);
+  }
+  accumulate(sums, left, left_stride, right, right_stride, pairs, each_pair);
+  TM_UNROLL for (int r = 0; r < Rows; ++r) {
+    TM_UNROLL for (int v = 0; v < Vectors; ++v) store(kept + r * kPanel + v * kLanes, sums[r][v]);
   }
 }
 

@@ -51,6 +51,14 @@ inline void pack(Cpu& cpu, Packed packed, Array<const Bf16, 2> source, Indices c
                   columns.data(), inputs, rows);
 }
 
+inline size_t squeeze(Cpu& cpu, Packed packed) {
+  require(size(packed) % (kPanel / kStrip) == 0 && size(packed, 2) == kStrip,
+          "the packed matrix is not made of whole panels");
+  nb::gil_scoped_release released;
+  return cpu.path->squeeze(*cpu.pool, packed.data(), size(packed, 1),
+                           size(packed) / (kPanel / kStrip));
+}
+
 inline void quantize(Cpu& cpu, Array<uint8_t, 2> levels, OutRows scales, Array<uint8_t, 2> zeros,
                      Array<const Bf16, 2> source, int bits, int group) {
   require_format(bits, group);
@@ -76,7 +84,7 @@ inline void embed(Cpu& cpu, OutRows out, Indices tokens, const MatrixFields& tab
   const Matrix matrix = to_matrix(table, size(out, 1));
   require(!matrix.order, "an embedding cannot be reordered");
   require(size(tokens) == size(out), "each row needs one token");
-  require(vocab <= columns_of(table), "the packed matrix has too few columns");
+  require(vocab <= columns_of(table) / kPanel * kPanel, "the packed matrix has too few columns");
   cpu.submit(size(out), [to = out.data(), ids = tokens.data(), matrix, vocab](int rows) {
     require_below(ids, rows, vocab, "a token is outside the vocabulary");
     unpack(matrix, to, ids, rows);

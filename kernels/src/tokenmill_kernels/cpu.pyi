@@ -50,6 +50,12 @@ class Cpu:
     def pack(self, packed: _Words, source: NDArray[np.uint16], columns: _Ints) -> None:
         """Write bf16 rows into columns of a zeroed [strips, input pairs, STRIP] matrix."""
 
+    def squeeze(self, packed: _Words) -> int:
+        """Recode a finished bf16 matrix in place, so that a product reads a quarter less of it.
+
+        No result changes. Returns the bytes that are still in use.
+        """
+
     def quantize(
         self,
         levels: _Bytes,

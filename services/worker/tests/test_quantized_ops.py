@@ -29,6 +29,17 @@ def rows_of(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
+def whole_steps(rows, inputs):
+    """Inputs that lose nothing in 8 bits, so that every path can be held to a tight bound."""
+    steps = np.random.default_rng([rows, inputs]).integers(-127, 128, (rows, inputs))
+    steps[:, ::16], steps[:, 6::16], steps[:, -1] = 127, -127, 127
+    return (steps / 64).astype(np.float32)
+
+
+def relative_error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
 def run(ops, layer, *inputs):
     return ops.download(layer(*map(ops.upload, inputs)))
 
@@ -40,7 +51,7 @@ def test_linear_and_gated_linear_in_odd_sizes(native, reference, bits, group):
             Projection(quantized(outputs, inputs, bits, group, seed=seed), rows_of(outputs))
             for seed in (0, 1)
         ]
-        x, residual = rows_of(rows, inputs), rows_of(rows, 2 * outputs)
+        x, residual = whole_steps(rows, inputs), rows_of(rows, 2 * outputs)
         got, expected = (run(ops, ops.linear(*parts), x, residual) for ops in (native, reference))
         assert_allclose(got, expected, atol=2e-4)
         got, expected = (
@@ -51,7 +62,7 @@ def test_linear_and_gated_linear_in_odd_sizes(native, reference, bits, group):
 
 def test_inputs_in_another_order(native, reference):
     order = np.random.default_rng(0).permutation(np.arange(96, dtype=np.int32) % 80)
-    part, x = Projection(quantized(20, 80, 4, 32, order)), rows_of(3, 80)
+    part, x = Projection(quantized(20, 80, 4, 32, order)), np.sign(rows_of(3, 80))
     got, expected = (run(ops, ops.linear(part), x) for ops in (native, reference))
     assert_allclose(got, expected, atol=2e-4)
     with pytest.raises(ValueError, match="out of range"):
@@ -62,7 +73,21 @@ def test_the_largest_sums_do_not_overflow(native):
     levels, one = np.full((1, 256), 255, np.uint8), np.ones((1, 1), np.float32)
     layer = native.linear(Projection(Quantized(levels, one, np.zeros((1, 1), "u1"), 8, 256, 256)))
     x = np.array([[1] * 256, [-1] * 256, [0] * 256], np.float32)
-    assert_allclose(layer(x)[:, 0], [255 * 256, -255 * 256, 0], rtol=1e-6)
+    assert_allclose(layer(x)[:, 0], [255 * 256, -255 * 256, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("bits", "group"), FORMATS)
+def test_rounding_the_inputs_costs_under_a_hundredth(native, bits, group):
+    weight, x = quantized(40, 700, bits, group), rows_of(9, 700)
+    assert relative_error(native.linear(Projection(weight))(x), x @ weight.dequantized().T) < 0.01
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_large_input_at_any_place_leaves_its_neighbours_their_precision(native, bits):
+    weight, large = quantized(40, 64, bits, 64), 300 * np.diag(np.resize(np.float32([1, -1]), 64))
+    x, widened = rows_of(64, 64), weight.dequantized().T
+    rest = native.linear(Projection(weight))(x + large) - large @ widened
+    assert relative_error(rest, x @ widened) < 0.01
 
 
 def test_a_huge_input_costs_only_its_own_group_any_precision(native):

@@ -61,4 +61,6 @@ def _pack(
             cpu.pack(words, np.ascontiguousarray(weight, ml_dtypes.bfloat16).view(np.uint16), where)
         if own_bias is not None:
             bias[where] = own_bias
+    if bits == 16:
+        cpu.squeeze(words)
     return PackedMatrix(words, bits, group, order), bias if bias.any() else None

@@ -1,0 +1,54 @@
+// The product with a squeezed panel. A band's first tile expands the weights just ahead of its own
+// sums, in the units that those leave idle, and the other tiles read what it wrote.
+#pragma once
+
+#include "squeeze.h"
+#include "tile.h"
+
+namespace tokenmill::TM_PATH {
+
+// Far enough that a patch has reached the cache before its line is loaded.
+constexpr int kPairsAhead = 8;
+
+// Bytes to fetch, spread evenly over the arithmetic.
+struct Upcoming {
+  const void* start;
+  size_t pace;  // For each pair of each pass of a tile.
+};
+
+template <int Rows>
+constexpr int kPasses = kPanel / kLanes / tile_vectors(Rows);
+
+template <int Rows, bool Expands>
+__attribute__((noinline)) void squeezed_tile(float* results, const Operand* left, size_t stride,
+                                             Pair* weights, int pairs, Expander& shared,
+                                             Upcoming upcoming) {
+  constexpr int kVectors = tile_vectors(Rows);
+  const auto pass = [&](int column, auto each_pair) __attribute__((always_inline)) {
+    const Pair* columns[kVectors];
+    TM_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = weights + column + v * kLanes;
+    accumulate_into<Rows>(results + column, left, stride, columns, kPanel, pairs, each_pair);
+  };
+  const auto fetch = [&](int lines) __attribute__((always_inline)) {
+    TM_UNROLL for (int line = 0; line < lines; ++line)
+        prefetch(beyond(upcoming.start, line * kLine));
+    upcoming.start = beyond(upcoming.start, upcoming.pace);
+  };
+  if constexpr (Expands) {
+    Expander expander = shared;  // A copy can stay in registers.
+    for (int pair = 0; pair < lesser(kPairsAhead, pairs); ++pair) {
+      expander.next(weights + pair * kPanel);
+    }
+    pass(0, [&](size_t pair) __attribute__((always_inline)) {
+      fetch(3);
+      if (pair + kPairsAhead < size_t(pairs))
+        expander.next(weights + (pair + kPairsAhead) * kPanel);
+    });
+    shared = expander;
+  }
+  for (int column = Expands * kVectors * kLanes; column < kPanel; column += kVectors * kLanes) {
+    pass(column, [&](size_t) __attribute__((always_inline)) { fetch(2); });
+  }
+}
+
+}  // namespace tokenmill::TM_PATH
