@@ -113,8 +113,8 @@ TM_INLINE Vec to_weight(Vec x) {
 // Turns scores into weights, all rows in step so that they hide each other's latency. `carries` get
 // the factors that bring what the queries have summed so far to their new peaks.
 template <int Rows>
-TM_INLINE void soften(const float (&scores)[Rows][kSpan], Keys keys, float* peaks, Vec* totals,
-                      Operand (&weights)[Rows][kSpan], float (&carries)[Rows]) {
+TM_INLINE void soften(const float (*scores)[kSpan], Keys keys, float* peaks, Vec* totals,
+                      Operand (*weights)[kSpan], float* carries) {
   Vec highest[Rows], sums[Rows];
   TM_UNROLL for (int r = 0; r < Rows; ++r) highest[r] = splat(peaks[r]);
   for (int key = keys.first; key < keys.end; key += kLanes) {
@@ -201,7 +201,11 @@ __attribute__((noinline)) void attend_tile(const Attention& op, const Queries& q
     score_keys<Rows, true>(op, queries.operands + at, span, keys, scores);
   }
   for (int r = 0; r < Rows; ++r) restrict_scores(op, scores[r], visible(r), keys);
-  soften(scores, keys, queries.peaks + first, queries.totals + first, weights, carries);
+  constexpr int kInStep = kLanes == 16 ? Rows : 1;  // Narrower paths lack the registers.
+  for (int r = 0; r < Rows; r += kInStep) {
+    soften<kInStep>(scores + r, keys, queries.peaks + first + r, queries.totals + first + r,
+                    weights + r, carries + r);
+  }
   mix_values<Rows>(op, weights[0], carries, span, next, keys, queries.outputs + at);
   for (int page = ceil_div(keys.end, kPage); next && page < kSpan / kPage; ++page)
     fetch_keys(op, *next, page);

@@ -16,13 +16,9 @@ TM_INLINE Halves join(Bytes lows, Bytes highs, bool last) {
 #if TM_LANES == 16
   const auto low = __m512i(lows), high = __m512i(highs);
   return Halves(last ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high));
-#elif TM_LANES == 8
+#else
   const auto low = __m256i(lows), high = __m256i(highs);
   return Halves(last ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high));
-#else
-  Halves joined{};
-  for (int i = 0; i < 8; ++i) joined[i] = lows[8 * last + i] | highs[8 * last + i] << 8;
-  return joined;
 #endif
 }
 
@@ -30,12 +26,8 @@ TM_INLINE Halves join(Bytes lows, Bytes highs, bool last) {
 TM_INLINE Bytes narrow(Halves first, Halves last) {
 #if TM_LANES == 16
   return Bytes(_mm512_packus_epi16(__m512i(first), __m512i(last)));
-#elif TM_LANES == 8
-  return Bytes(_mm256_packus_epi16(__m256i(first), __m256i(last)));
 #else
-  Bytes narrowed{};
-  for (int i = 0; i < 8; ++i) narrowed[i] = first[i], narrowed[8 + i] = last[i];
-  return narrowed;
+  return Bytes(_mm256_packus_epi16(__m256i(first), __m256i(last)));
 #endif
 }
 
@@ -73,10 +65,8 @@ class Expander {
   TM_INLINE Bytes look_up(Bytes codes) const {
 #if TM_LANES == 16
     return Bytes(_mm512_shuffle_epi8(__m512i(highs_), __m512i(codes)));
-#elif TM_LANES == 8
-    return Bytes(_mm256_shuffle_epi8(__m256i(highs_), __m256i(codes)));
 #else
-    return (codes & 7) + highs_[0] + ((codes & 8) << 4);
+    return Bytes(_mm256_shuffle_epi8(__m256i(highs_), __m256i(codes)));
 #endif
   }
 

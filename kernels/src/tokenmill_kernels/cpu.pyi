@@ -53,7 +53,8 @@ class Cpu:
     def squeeze(self, packed: _Words) -> int:
         """Recode a finished bf16 matrix in place, so that a product reads a quarter less of it.
 
-        No result changes. Returns the bytes that are still in use.
+        No result changes. Returns the bytes that are still in use. The portable kernels neither
+        make such a matrix nor read one.
         """
 
     def quantize(

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 kernels = pytest.importorskip("tokenmill_kernels.cpu")
 MARK = 0xFFA5FFC3
+pytestmark = pytest.mark.parametrize("isa", kernels.instruction_sets()[:-1])  # All but portable.
 
 
 def weights(outputs, inputs, strays=(), share=0.002):

@@ -2,8 +2,8 @@
 // sums, in the units that those leave idle, and the other tiles read what it wrote.
 #pragma once
 
+#include "band.h"
 #include "squeeze.h"
-#include "tile.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -48,6 +48,40 @@ __attribute__((noinline)) void squeezed_tile(float* results, const Operand* left
   }
   for (int column = Expands * kVectors * kLanes; column < kPanel; column += kVectors * kLanes) {
     pass(column, [&](size_t) __attribute__((always_inline)) { fetch(2); });
+  }
+}
+
+// What is expanded for a tile alone stays in the first-level cache.
+constexpr int kShortStretch = 96;
+
+inline void squeezed_band(const Linear& op, const Operands& operands, int panel, int first,
+                          int rows, Pair* expanded) {
+  const int pairs = op.weight.column_words();
+  const Pair* start = op.weight.panel(panel);
+  const int step =
+      ceil_div(pairs, ceil_div(2 * pairs, rows > kTileRows ? kStretch : kShortStretch));
+  Expander expander(Squeezed(start, pairs));
+
+  alignas(64) float results[kRowsPerTask][kPanel];
+  std::memset(results, 0, rows * sizeof results[0]);
+  for (int pair = 0; pair < pairs; pair += step) {
+    const int count = lesser(step, pairs - pair);
+    const bool last = pair + step >= pairs;
+    const void* next = last ? start + size_t(pairs) * kPanel
+                            : beyond(expander.source(), count * kSqueezedPairBytes);
+    for_each_tile(0, rows, [&]<int Rows>(int row) {
+      const auto* left =
+          reinterpret_cast<const Operand*>(operands.start + (first + row) * operands.stride);
+      const Upcoming upcoming{
+          beyond(next, step * kSqueezedPairBytes * row / rows),
+          size_t(ceil_div(step * kSqueezedPairBytes * Rows, count * rows * kPasses<Rows>))};
+      auto tile = squeezed_tile<Rows, true>;
+      if constexpr (2 * Rows >= kTileRows) tile = row == 0 ? tile : squeezed_tile<Rows, false>;
+      if (last) prepare_finish(op, panel, first + row, Rows);
+      tile(results[row], left + 2 * pair, operands.stride / sizeof(Operand), expanded, count,
+           expander, upcoming);
+      if (last) finish_rows(op, results[row], panel, first + row, Rows);
+    });
   }
 }
 

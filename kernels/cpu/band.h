@@ -1,0 +1,115 @@
+// A band of rows times one panel of a plain or quantised matrix.
+#pragma once
+
+#include "finish.h"
+#include "integer_tile.h"
+
+namespace tokenmill::TM_PATH {
+
+// A matrix's left side, in the form that its tiles read.
+struct Operands {
+  static size_t row_bytes(const Matrix& matrix) {
+    const int bytes = matrix.bits == 16 ? round_up(matrix.depth, kStrip) * sizeof(Operand)
+                                        : matrix.groups() * group_bytes(matrix);
+    // The extra cache line keeps rows whose size is a power of two out of one cache set.
+    return round_up(bytes, 32) + 64;
+  }
+
+  void write(const Matrix& matrix, size_t row, const float* from) const {
+    if (matrix.bits != 16) return to_integer_operands(start + row * stride, from, matrix);
+    to_operands(reinterpret_cast<Operand*>(start + row * stride), from, matrix.depth,
+                round_up(matrix.depth, kStrip));
+  }
+
+  std::byte* start;
+  size_t stride;
+};
+
+constexpr int kRowsPerTask = 8 * kTileRows;
+
+// A panel is taken a stretch of about this many inputs at a time, which stays in the second-level
+// cache while a band's tiles pass over it. The sums carry over, so their order does not change.
+constexpr int kStretch = 1024;
+constexpr size_t kSmallPanelBytes = 320 << 10;  // So small that it stays there whole.
+
+enum class Fetch {
+  kOwn,   // A tile alone only streams, and looks kLinesAhead.
+  kNext,  // Tiles fetch the next stretch between them, so that arithmetic and traffic overlap.
+  kNone,  // An earlier band has left the weights in the cache.
+};
+constexpr int kLinesAhead = 12;
+
+// A stretch of a panel, and a tile's share of fetching the next one.
+struct Stretch {
+  const Pair* weights;
+  int words;
+  size_t ahead;  // In bytes from a column's start. It may lead past the matrix.
+  size_t pace;   // In bytes for each word.
+};
+
+template <int Rows, int Bits, Fetch Fetching>
+__attribute__((noinline)) void linear_tile(float* results, const std::byte* left, size_t stride,
+                                           const Matrix& matrix, const Stretch& stretch) {
+  constexpr int kVectors = Bits == 16 ? tile_vectors(Rows) : integer_tile_vectors(Rows);
+  const size_t strip = size_t(matrix.column_words()) * kStrip;
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    const Pair* columns[kVectors];
+    TM_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int own = column + v * kLanes;
+      columns[v] = stretch.weights + own / kStrip * strip + own % kStrip;
+    }
+    const auto fetch = [&](size_t word) __attribute__((always_inline)) {
+      TM_UNROLL for (int v = 0; v < kVectors; v += kStrip / kLanes) {
+        if (Fetching == Fetch::kOwn) prefetch<1>(beyond(columns[v], (word + kLinesAhead) * kLine));
+        if (Fetching == Fetch::kNext)
+          prefetch(beyond(columns[v], stretch.ahead + word * stretch.pace));
+      }
+    };
+    if constexpr (Bits == 16) {
+      accumulate_into<Rows>(results + column, reinterpret_cast<const Operand*>(left),
+                            stride / sizeof(Operand), columns, kStrip, stretch.words, fetch);
+    } else {
+      accumulate_groups<Bits, Rows>(results + column, left, stride, columns, matrix, stretch.words,
+                                    fetch);
+    }
+  }
+}
+
+// One panel's outputs for up to kRowsPerTask rows.
+template <int Bits>
+void linear_band(const Linear& op, const Operands& operands, int panel, int first, int rows) {
+  const Matrix& matrix = op.weight;
+  // Stretches end between pairs, or between groups.
+  const int unit_words = Bits == 16 ? 1 : matrix.group_words();
+  const size_t unit_bytes = Bits == 16 ? 2 * sizeof(Operand) : group_bytes(matrix);
+  const int words = matrix.column_words(), units = words / unit_words;
+  const int step = ceil_div(units, ceil_div(matrix.depth, kStretch));
+  const bool cached = first > 0 && size_t(words) * kPanel * sizeof(Pair) <= kSmallPanelBytes;
+
+  alignas(64) float results[kRowsPerTask][kPanel];
+  std::memset(results, 0, rows * sizeof results[0]);
+  for (int unit = 0; unit < units; unit += step) {
+    const int word = unit * unit_words, count = lesser(step, units - unit) * unit_words;
+    const Pair* weights = matrix.panel(panel) + size_t(word) * kStrip;
+    const bool last = unit + step >= units;
+    const size_t next = last ? size_t(words) * (kPanel / kStrip) - word : count;
+    for_each_tile(0, rows, [&]<int Rows>(int row) {
+      const std::byte* left = operands.start + (first + row) * operands.stride + unit * unit_bytes;
+      const Stretch stretch{weights, count, (next + count * row / rows) * kLine,
+                            size_t(ceil_div(kLine * Rows, rows))};
+      auto tile = linear_tile<Rows, Bits, Fetch::kOwn>;
+      // Of more rows than one tile holds, every tile has at least half as many.
+      if constexpr (2 * Rows >= kTileRows) {
+        if (rows > Rows) {
+          tile = cached ? linear_tile<Rows, Bits, Fetch::kNone>
+                        : linear_tile<Rows, Bits, Fetch::kNext>;
+        }
+      }
+      if (last) prepare_finish(op, panel, first + row, Rows);
+      tile(results[row], left, operands.stride, matrix, stretch);
+      if (last) finish_rows(op, results[row], panel, first + row, Rows);
+    });
+  }
+}
+
+}  // namespace tokenmill::TM_PATH

@@ -1,0 +1,57 @@
+// Turning a tile's sums into outputs: adapters, the bias, the activation and the residual.
+#pragma once
+
+#include "lora.h"
+#include "pointwise.h"
+#include "tile.h"
+
+namespace tokenmill::TM_PATH {
+
+// Where a row's share of a panel's outputs goes.
+struct Outputs {
+  TM_INLINE Outputs(const Linear& op, size_t row, int panel) {
+    const int width = op.gated ? kPanel / 2 : kPanel;
+    at = row * op.outputs + panel * width;
+    count = lesser(width, op.outputs - panel * width);
+  }
+
+  size_t at;
+  int count;
+};
+
+// Asks for all that `finish_rows` will touch. Rows lie too far apart for the hardware to guess.
+TM_INLINE void prepare_finish(const Linear& op, int panel, int first, int rows) {
+  if (op.lora) fetch_pieces(op, panel, first, rows);
+  for (int row = first; row < first + rows; ++row) {
+    const Outputs outputs(op, row, panel);
+    for (size_t at = outputs.at; at < outputs.at + outputs.count; at += kStrip) {
+      prefetch(op.out + at);
+      if (op.residual) prefetch(op.residual + at);
+    }
+  }
+}
+
+// Turns a tile's sums, [row][kPanel], into outputs.
+__attribute__((noinline)) inline void finish_rows(const Linear& shared, float* sums, int panel,
+                                                  int first, int rows) {
+  const Linear op = shared;  // So that no store can change it.
+  for (int row = first; row < first + rows; ++row, sums += kPanel) {
+    if (op.lora) expand(shared, sums, row, panel);
+    for (int i = 0; op.bias && i < kPanel; i += kLanes) {
+      store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
+    }
+    const auto [at, count] = Outputs(op, row, panel);
+    const auto finish = [&](int i, int left) __attribute__((always_inline)) {
+      const float* own = sums + i + (op.gated ? i / kStrip * kStrip : 0);
+      Vec value = activate(op.activation, load(own));
+      if (op.gated) value *= load(own + kStrip);
+      if (op.residual) value += load_some(op.residual + at + i, left);
+      store_some(op.out + at + i, value, left);
+    };
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) finish(i, kLanes);
+    if (i < count) finish(i, count - i);
+  }
+}
+
+}  // namespace tokenmill::TM_PATH
