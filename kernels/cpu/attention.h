@@ -62,7 +62,6 @@ TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Spa
                           float (&scores)[Rows][kSpan]) {
   constexpr int kVectors = tile_vectors(Rows), kWidth = kVectors * kLanes;
   const size_t to_values = page_pairs(op);
-  const float scale = op.scale * kLog2E;
   for (int key = keys.first; key < keys.end; key += kWidth) {
     const Pair* columns[kVectors];
     TM_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -74,6 +73,7 @@ TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Spa
         prefetch(span.pages[key / kPage + page] + to_values + pair * kPage);
       }
     });
+    const float scale = op.scale * kLog2E;  // Not earlier: the sums need every register.
     TM_UNROLL for (int r = 0; r < Rows; ++r) {
       TM_UNROLL for (int v = 0; v < kVectors; ++v)
           store(scores[r] + key + v * kLanes, sums[r][v] * scale);

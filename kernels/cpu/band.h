@@ -25,17 +25,15 @@ struct Operands {
   size_t stride;
 };
 
-constexpr int kRowsPerTask = 8 * kTileRows;
+constexpr int kRowsPerTask = 22 * kTileRows;
 
 // A panel is taken a stretch of about this many inputs at a time, which stays in the second-level
 // cache while a band's tiles pass over it. The sums carry over, so their order does not change.
 constexpr int kStretch = 1024;
-constexpr size_t kSmallPanelBytes = 320 << 10;  // So small that it stays there whole.
 
 enum class Fetch {
   kOwn,   // A tile alone only streams, and looks kLinesAhead.
   kNext,  // Tiles fetch the next stretch between them, so that arithmetic and traffic overlap.
-  kNone,  // An earlier band has left the weights in the cache.
 };
 constexpr int kLinesAhead = 12;
 
@@ -84,7 +82,6 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
   const size_t unit_bytes = Bits == 16 ? 2 * sizeof(Operand) : group_bytes(matrix);
   const int words = matrix.column_words(), units = words / unit_words;
   const int step = ceil_div(units, ceil_div(matrix.depth, kStretch));
-  const bool cached = first > 0 && size_t(words) * kPanel * sizeof(Pair) <= kSmallPanelBytes;
 
   alignas(64) float results[kRowsPerTask][kPanel];
   std::memset(results, 0, rows * sizeof results[0]);
@@ -100,10 +97,7 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
       auto tile = linear_tile<Rows, Bits, Fetch::kOwn>;
       // Of more rows than one tile holds, every tile has at least half as many.
       if constexpr (2 * Rows >= kTileRows) {
-        if (rows > Rows) {
-          tile = cached ? linear_tile<Rows, Bits, Fetch::kNone>
-                        : linear_tile<Rows, Bits, Fetch::kNext>;
-        }
+        if (rows > Rows) tile = linear_tile<Rows, Bits, Fetch::kNext>;
       }
       if (last) prepare_finish(op, panel, first + row, Rows);
       tile(results[row], left, operands.stride, matrix, stretch);

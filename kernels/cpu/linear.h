@@ -35,13 +35,18 @@ inline int count_panels(const Linear& op) {
   return ceil_div(op.outputs, op.gated ? kPanel / 2 : kPanel);
 }
 
+// Band by band, so that a thread's rows stay in its own cache, from one layer to the next too.
 inline void multiply(Pool& pool, const Linear& op, const Operands& operands, int rows) {
-  const int panels = count_panels(op), bands = ceil_div(rows, kRowsPerTask);
-  const int band_rows = round_up(ceil_div(rows, bands), kTileRows);
-  pool.run(panels * bands, kBandScratchBytes, [&](int task, std::byte* scratch) {
-    const int first = task % bands * band_rows;
-    multiply_band(op, operands, task / bands, first, lesser(band_rows, rows - first), scratch);
-  });
+  const int panels = count_panels(op);
+  // Each band reads the whole matrix, so they are tall unless that leaves a thread short of tasks.
+  const int wanted = lesser(ceil_div(4 * pool.threads(), panels), ceil_div(rows, 8 * kTileRows));
+  const int band_rows =
+      round_up(ceil_div(rows, greater(wanted, ceil_div(rows, kRowsPerTask))), kTileRows);
+  pool.run(
+      panels * ceil_div(rows, band_rows), kBandScratchBytes, [&](int task, std::byte* scratch) {
+        const int first = task / panels * band_rows;
+        multiply_band(op, operands, task % panels, first, lesser(band_rows, rows - first), scratch);
+      });
 }
 
 inline void adapted_linear(Pool& pool, Linear op, int rows) {

@@ -14,8 +14,20 @@ constexpr int tile_vectors(int rows) { return kLanes == 16 || rows == 2 ? 4 : ro
 TM_INLINE void fuse_into(Vec& sum, Vec a, Vec b) {
 #if TM_LANES == 16
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif TM_LANES == 8
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else
   sum = multiply_add(a, b, sum);
+#endif
+}
+
+TM_INLINE Pairs high_halves(Pairs both) {
+  static constexpr Pairs kMask = Pairs{} + 0xffff0000u;
+#if TM_LANES == 8
+  asm("vpand %1, %0, %0" : "+x"(both) : "m"(kMask));  // There is no register to spare for it.
+  return both;
+#else
+  return both & kMask;
 #endif
 }
 
@@ -43,7 +55,7 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
       Vec columns[Vectors];
       TM_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Pairs both = load<Pairs>(right[v] + pair * right_stride);
-        columns[v] = Vec(half == 0 ? both << 16 : both & 0xffff0000u);
+        columns[v] = Vec(half == 0 ? both << 16 : high_halves(both));
       }
       TM_UNROLL for (int row = 0; row < Rows; ++row) {
         const Vec value = splat(left[row * left_stride + 2 * pair + half]);
