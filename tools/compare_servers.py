@@ -146,9 +146,9 @@ def main() -> None:
         "share", "of bandwidth", "of arithmetic", *(f"time in {k}" for k in KINDS), "outside"
     )
     for own in ours:
-        for name, (*times, read, flops) in own.kernels.items():
-            shares = (read / bandwidth, flops / arithmetic, *times, 1 - sum(times))
-            print_row(f"{own.name}, {name}", *(f"{share:.0%}" for share in shares))
+        for name, (*times, read, flops, counting) in own.kernels.items():
+            shares = (read / bandwidth, flops / arithmetic, *times, 1 - sum(times) - counting)
+            print_row(f"{own.name}, {name}", *(f"{share:.1%}" for share in shares))
     if arguments.chart:
         draw_chart(ours + peers, workloads, arguments.chart)
 

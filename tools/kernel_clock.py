@@ -14,7 +14,7 @@ from tokenmill_protocol.process import Child
 
 VARIABLE = "KERNEL_CLOCK_FILE"
 KINDS = ("matrices", "attention", "sampling", "other kernels")
-COUNTS = ("bytes", "flops")
+COUNTS = ("bytes", "flops", "seconds spent counting")
 _KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "sample": 2, "score": 2}
 # What is read of each squeezed matrix, by its address.
 _SQUEEZED_BYTES: dict[int, int] = {}
@@ -56,8 +56,10 @@ class _ClockedCpu:
                 return self._noted.append((name, arguments))
             start = time.perf_counter()
             result = getattr(self._cpu, name)(*arguments)
-            self._totals[_KIND_OF.get(name, 3)] += time.perf_counter() - start
-            self._totals[len(KINDS) :] += _work(name, arguments, len(arguments[0]))
+            end = time.perf_counter()
+            self._totals[_KIND_OF.get(name, 3)] += end - start
+            self._totals[len(KINDS) : -1] += _work(name, arguments, len(arguments[0]))
+            self._totals[-1] += time.perf_counter() - end
             return result
 
         return call
@@ -85,7 +87,8 @@ class _ClockedCpu:
                     seconds[kind] += (now := time.perf_counter()) - last
                     last = now
                 flops = per_row[1] * rows + len(attending) * _work(*attending[0], rows)[1]
-                self._totals += (*seconds, per_row[0], flops)
+                self._totals[:-1] += (*seconds, per_row[0], flops)
+                self._totals[-1] += time.perf_counter() - last
 
         return Recording
 

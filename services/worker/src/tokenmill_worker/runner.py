@@ -201,7 +201,8 @@ class Runner(Generic[Tensor]):
                     job.prompt_logprobs.append(score)
 
     def use_idle_time(self, wait_for_work: Callable[[int], object]) -> None:
-        self._grammars.index_if_idle(wait_for_work)
+        if not self._held:
+            self._grammars.index_if_idle(wait_for_work)
 
     def _wait_for_grammars(self, sampling: list[_Job], chunks: int) -> None:
         grammars = [grammar for job in sampling if (grammar := job.sampler.grammar)]
