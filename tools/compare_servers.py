@@ -9,9 +9,10 @@ A peer is a command, or the port of a server that is already running.
 
 import argparse
 import asyncio
+import contextlib
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,33 +44,52 @@ def machine_limits() -> tuple[float, float]:
     return float(bandwidth) * 1e9, float(arithmetic) * 1e9
 
 
-def run_workloads(result: Result, url: str, workloads: Workloads, totals: Any = None) -> None:
-    asyncio.run(drive(url, WARM_UP))
-    for name, work in workloads.items():
-        before = None if totals is None else totals.copy()
-        tokens, seconds = 0, 0.0
-        while not tokens or seconds < work.least_seconds:
-            run = asyncio.run(drive(url, work))
-            tokens += sum((reply.usage or {})[work.counted] for reply in run.replies)
-            seconds += run.seconds
-        result.figures[name] = tokens / seconds
-        if totals is not None:
-            result.kernels[name] = (totals - before) / seconds
+@dataclass
+class Contender:
+    result: Result
+    url: str
+    server: Running | None = None
+    totals: Any = None
 
 
-def measure(name: str, server: Running, workloads: Workloads, totals: Any = None) -> Result:
-    result = Result(name, {START[0]: server.ready_seconds, START[1]: server.memory_gib()})
-    run_workloads(result, server.url, workloads, totals)
-    result.figures[START[2]] = server.memory_gib()
-    return result
+@contextlib.contextmanager
+def enter(entry: str, ours: bool) -> Iterator[Contender]:
+    name, _, how = entry.partition("=")
+    if not ours and how.isdigit():
+        yield Contender(Result(name), f"http://127.0.0.1:{how}")
+        return
+    with clocked(how) if ours else started(how) as running:
+        server, totals = running if ours else (running, None)
+        figures = {START[0]: server.ready_seconds, START[1]: server.memory_gib()}
+        yield Contender(Result(name, figures), server.url, server, totals)
 
 
-def measure_peer(name: str, how: str, workloads: Workloads) -> Result:
-    if how.isdigit():
-        run_workloads(result := Result(name), f"http://127.0.0.1:{how}", workloads)
-        return result
-    with started(how) as server:
-        return measure(name, server, workloads)
+def take_turns(contenders: list[Contender], name: str, work: Workload, least: float) -> None:
+    """Whoever has run for the shortest time goes next, so that all meet the same conditions."""
+    tokens, seconds = [0] * len(contenders), [0.0] * len(contenders)
+    before = [None if each.totals is None else each.totals.copy() for each in contenders]
+    while not all(tokens) or min(seconds) < least:
+        turn = seconds.index(min(seconds))
+        run = asyncio.run(drive(contenders[turn].url, work))
+        tokens[turn] += sum((reply.usage or {})[work.counted] for reply in run.replies)
+        seconds[turn] += run.seconds
+    for each, count, spent, earlier in zip(contenders, tokens, seconds, before, strict=True):
+        each.result.figures[name] = count / spent
+        if earlier is not None:
+            each.result.kernels[name] = (each.totals - earlier) / spent
+
+
+def measure(entries: list[tuple[str, bool]], workloads: Workloads, least: float) -> list[Result]:
+    with contextlib.ExitStack() as stack:
+        contenders = [stack.enter_context(enter(*entry)) for entry in entries]
+        for each in contenders:
+            asyncio.run(drive(each.url, WARM_UP))
+        for name, work in workloads.items():
+            take_turns(contenders, name, work, least)
+        for each in contenders:
+            if each.server:
+                each.result.figures[START[2]] = each.server.memory_gib()
+    return [each.result for each in contenders]
 
 
 def print_row(*cells: object) -> None:
@@ -117,10 +137,12 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=30, help="repeat a workload until it has run this long"
     )
+    parser.add_argument(
+        "--in-turns", action="store_true", help="keep all servers up, and load one at a time"
+    )
     parser.add_argument("--chart", metavar="FILE")
     arguments = parser.parse_args()
-    ours, least = [], arguments.seconds
-    workloads = {n: replace(WORKLOADS[n], least_seconds=least) for n in arguments.workloads}
+    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
     if arguments.one_wave:
         workloads = {name: replace(work, requests=work.at_once) for name, work in workloads.items()}
 
@@ -128,13 +150,14 @@ def main() -> None:
     print(f"This machine reads {bandwidth / 1e9:.1f} GB/s and does {arithmetic / 1e9:.0f} GFLOP/s.")
     columns = [*workloads, *START]
     print_head("server", *columns)
-    for name, _, flags in (entry.partition("=") for entry in arguments.ours or ["tokenmill="]):
-        with clocked(flags) as (server, totals):
-            ours.append(print_figures(measure(name, server, workloads, totals), columns))
-    peers = [
-        print_figures(measure_peer(name, how, workloads), columns)
-        for name, _, how in (entry.partition("=") for entry in arguments.peer)
+    entries = [(entry, True) for entry in arguments.ours or ["tokenmill="]]
+    entries += [(entry, False) for entry in arguments.peer]
+    results = [
+        print_figures(result, columns)
+        for group in ([entries] if arguments.in_turns else [[entry] for entry in entries])
+        for result in measure(group, workloads, arguments.seconds)
     ]
+    ours, peers = [r for r in results if r.kernels], [r for r in results if not r.kernels]
 
     if peers:
         print_head("ratio", *workloads)

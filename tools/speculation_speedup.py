@@ -78,6 +78,7 @@ def main() -> None:
             # In turns, so that a change in the machine's speed falls on both alike.
             for first in range(0, arguments.rounds * len(prompts), at_once):
                 some = (arguments.rounds * prompts)[first : first + at_once]
+                fields["cache_salt"] = f"{task} {first}"  # So that every round reads its prompts.
                 slow, expected = asyncio.run(ask(plain.url, some, first, **fields))
                 fast, answers = asyncio.run(ask(guessing.url, some, first, **fields))
                 if answers != expected:

@@ -37,7 +37,6 @@ class Workload:
     shared_prefix: int = 0
     fields: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
     counted: str = "completion_tokens"
-    least_seconds: float = 0
 
 
 WORKLOADS = {
