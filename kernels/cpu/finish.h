@@ -40,7 +40,9 @@ __attribute__((noinline)) inline void finish_rows(const Linear& shared, float* s
     for (int i = 0; op.bias && i < kPanel; i += kLanes) {
       store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
     }
-    const auto [at, count] = Outputs(op, row, panel);
+    const Outputs outputs(op, row, panel);
+    const size_t at = outputs.at;
+    const int count = outputs.count;
     const auto finish = [&](int i, int left) __attribute__((always_inline)) {
       const float* own = sums + i + (op.gated ? i / kStrip * kStrip : 0);
       Vec value = activate(op.activation, load(own));

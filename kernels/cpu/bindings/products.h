@@ -29,6 +29,7 @@ inline void linear(Cpu& cpu, OutRows out, Rows in, const MatrixFields& weight,
                    const std::optional<LoraFields>& adapters) {
   const int inputs = size(in, 1), outputs = size(out, 1);
   require(size(out) == size(in), "the input and the output differ in rows");
+  require(outputs > 0, "there are no outputs");
   require(!bias || size(*bias) == columns_of(weight),
           "the bias needs one value for each packed column");
   const Linear op{.in = in.data(),

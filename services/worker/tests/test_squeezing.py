@@ -84,6 +84,12 @@ def test_a_forged_panel_leads_nowhere_outside_it(isa, patches):
     assert not rows(cpu, words, 32).any()
 
 
+def test_a_matrix_with_no_columns_is_refused(isa):
+    words, x = np.zeros((0, 16, kernels.STRIP), np.uint32), np.ones((1, 32), np.float32)
+    with pytest.raises(ValueError, match="no outputs"):
+        product(kernels.Cpu(isa, 1), words, x)
+
+
 def test_part_of_a_panel_is_refused(isa):
     with pytest.raises(ValueError, match="whole panels"):
         kernels.Cpu(isa, 1).squeeze(np.zeros((3, 16, kernels.STRIP), np.uint32))

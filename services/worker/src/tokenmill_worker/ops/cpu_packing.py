@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
 from tokenmill_worker.ops.arena import Arena
 from tokenmill_worker.ops.interface import Floats, Ints, Projection
-from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.ops.quantized import Quantized, row_bytes
 
 
 class PackedMatrix(NamedTuple):
@@ -45,7 +45,7 @@ def _pack(
     width = (int(columns[-1][-1]) // PANEL + 1) * PANEL
     if isinstance(first := parts[0].weight, Quantized):
         bits, group, order = first.bits, first.group, first.order
-        depth = first.scales.shape[1] * (1 + group * bits // 32)
+        depth = row_bytes(first.levels.shape[1], bits, group) // 4
     else:
         bits, group, order, depth = 16, 0, None, (first.shape[1] + 1) // 2
     words = arena.zeros((width // STRIP, depth, STRIP), np.uint32)

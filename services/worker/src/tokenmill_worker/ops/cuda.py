@@ -21,6 +21,7 @@ from tokenmill_worker.distributed.nccl import Nccl, find_library
 from tokenmill_worker.distributed.nccl_communicator import NcclGroups
 from tokenmill_worker.ops.cuda_bounds import DRAWN_TOKENS, check_draws, require_within
 from tokenmill_worker.ops.cuda_graphs import StepGraphs
+from tokenmill_worker.ops.cuda_places import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda_slots import CudaSlots
 from tokenmill_worker.ops.interface import (
     Activation,
@@ -44,10 +45,6 @@ from tokenmill_worker.ops.quantized import Quantized
 # Pinned memory is never given back, so weights pass through it in pieces.
 _STAGED_BYTES = 32 << 20
 
-_WHOLE = [slice(None)]
-# So that one tile holds both factors of its outputs.
-_ALTERNATING = [slice(0, None, 2), slice(1, None, 2)]
-
 
 class CudaOps:
     threads = 1
@@ -65,7 +62,7 @@ class CudaOps:
         self._drawn_end = 0
 
     def embedding(self, weight: Matrix) -> Embedding[Tensor]:
-        table = self._stack([weight], _WHOLE)
+        table = self._stack([weight], WHOLE)
         if isinstance(table, packed.Packed):
             lookup = partial(packed.look_up, self._gpu, table, drawn=self._drawn)
         else:
@@ -73,18 +70,17 @@ class CudaOps:
         return Embedding(lookup, self.matmul(self._gpu, table, None, gated=False))
 
     def linear(self, *parts: Projection) -> Linear[Tensor]:
-        ends = np.cumsum([len(part.weight) for part in parts]).tolist()
-        return self._fuse(parts, list(map(slice, [0, *ends], ends)), gated=False)
+        return self._fuse(parts, side_by_side(parts), gated=False)
 
     def activated_linear(self, activation: Activation, *parts: Projection) -> Linear[Tensor]:
         gated = len(parts) > 1
-        return self._fuse(parts, _ALTERNATING if gated else _WHOLE, gated, activation)
+        return self._fuse(parts, ALTERNATING if gated else WHOLE, gated, activation)
 
     def experts(
         self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
     ) -> Linear[Tensor]:
         weights = [
-            (self._stack([gate, up], _ALTERNATING), self._stack([down], _WHOLE))
+            (self._stack([gate, up], ALTERNATING), self._stack([down], WHOLE))
             for gate, up, down in experts
         ]
         route = self.linear(Projection(router))

@@ -9,6 +9,7 @@ from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.lora import TILE, LowRank, RowTiles
 from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker.ops.cuda_bounds import require_within
+from tokenmill_worker.ops.cuda_places import ALTERNATING, side_by_side
 from tokenmill_worker.ops.interface import Activation, Adapted, Ints, Linear, Projection, Update
 
 
@@ -33,11 +34,9 @@ class CudaSlots:
 
     def linear(self, activation: Activation | None, *parts: Projection) -> Adapted[Tensor]:
         gated = bool(activation) and len(parts) > 1
-        gpu, ends = self._gpu, np.cumsum([len(part.weight) for part in parts]).tolist()
-        places = list(map(slice, [0, *ends], ends))
-        if gated:
-            places = [slice(0, None, 2), slice(1, None, 2)]
-        product, shape = self._fuse(parts, places, False), (ends[-1], parts[0].weight.shape[1])
+        gpu, places = self._gpu, ALTERNATING if gated else side_by_side(parts)
+        product = self._fuse(parts, places, False)
+        shape = sum(len(part.weight) for part in parts), parts[0].weight.shape[1]
         low_rank = LowRank(gpu, self._tiles, shape, places, self._max_rank)
 
         def store(slot: int, updates: Sequence[Update | None]) -> None:

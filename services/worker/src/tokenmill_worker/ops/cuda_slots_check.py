@@ -7,6 +7,7 @@ import torch
 
 from tokenmill_kernels.cuda.cases import Matrix
 from tokenmill_protocol.messages import NO_SLOT
+from tokenmill_worker.ops.cuda_variations import worst_error
 from tokenmill_worker.ops.interface import Floats, Ops, Projection, Update
 from tokenmill_worker.ops.reference import ReferenceOps
 
@@ -16,10 +17,9 @@ _SLOTS = np.array([1, NO_SLOT, 0, 1], np.int32)
 
 
 def adapters_error(ops: Ops[Any], matrix: Matrix, max_rank: int) -> float:
-    """That of the worst row, relative to its norm."""
     reference = ReferenceOps("float32", torch.get_num_threads())
     got, expected = (_run(backend, matrix, max_rank) for backend in (ops, reference))
-    return float((np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
+    return worst_error(got, expected)
 
 
 def _run(ops: Ops[Any], matrix: Matrix, max_rank: int) -> Floats:

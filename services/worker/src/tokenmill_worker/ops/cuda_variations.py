@@ -33,15 +33,18 @@ def check_variations(
     for name, make, rows in _variations(spec, block_size):
         ours, expected = make(ops), make(reference)(rows)
         got = ours(rows)
-        error = float(
-            (np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-        )
+        error = worst_error(got, expected)
         yield Finding(name, error, error <= allowed, np.array_equal(ours(1), got[-1:]))
 
 
+def worst_error(got: Floats, expected: Floats) -> float:
+    """That of the worst row, relative to its norm."""
+    return float((np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
+
+
 def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
-    width, heads, normal = spec.width, spec.heads, _normal
-    x, qkv = normal(3, width), normal(3, (heads.queries + 2 * heads.keys) * heads.dim)
+    width, heads = spec.width, spec.heads
+    x, qkv = _normal(3, width), _normal(3, (heads.queries + 2 * heads.keys) * heads.dim)
     names = spec.layouts[0] if spec.layouts else None
 
     def rowwise(name: str, given: Floats, make: Callable[[Ops[Any]], Any]) -> _Variation:
@@ -52,7 +55,7 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
     if spec.norm == "layer":
         yield rowwise("layer_norm", x + 1, lambda ops: ops.layer_norm(x[0], x[1], 1e-5))
     if names and names.query_and_key_norms:
-        gains = normal(2, heads.dim)
+        gains = _normal(2, heads.dim)
         yield rowwise("head_norm", qkv, lambda ops: ops.head_norm(heads, gains[0], gains[1], 1e-5))
     if spec.embedding_scale != 1 or (names and (names.positions or names.output_norms)):
         yield rowwise(
@@ -60,7 +63,7 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         )
     if experts := spec.experts:
         # Enough rows for the wider tile.
-        given = normal(16 * experts.count // experts.routing.chosen + 1, _shrunk(width))
+        given = _normal(16 * experts.count // experts.routing.chosen + 1, _shrunk(width))
         formats = {
             (p.bits, p.group, p.reordered) for p, _ in spec.packings if p.role.startswith("expert")
         }
