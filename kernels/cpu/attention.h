@@ -9,12 +9,11 @@
 #include <numeric>
 
 #include "kv_cache.h"
-#include "pointwise.h"
+#include "softmax.h"
 #include "tile.h"
 
 namespace tokenmill::TM_PATH {
 
-constexpr int kSpan = 256;
 constexpr int kQueriesPerTask = 16 * kTileRows;
 
 // The running state of all the query heads of one KV head, for a run of rows.
@@ -51,11 +50,6 @@ struct Span {
   const Pair* pages[kSpan / kPage];  // Past the sequence's end, its last page repeats.
 };
 
-// Counted from the start of a span, which they may reach beyond.
-struct Keys {
-  int first, end;
-};
-
 // Scores are powers of two, not of e.
 template <int Rows, bool Prefetch>
 TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Span& span, Keys keys,
@@ -79,63 +73,6 @@ TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Spa
           store(scores[r] + key + v * kLanes, sums[r][v] * scale);
     }
   }
-}
-
-// Caps a query's scores, and hides those that are not `visible`.
-TM_INLINE void restrict_scores(const Attention& op, float* scores, Keys visible, Keys keys) {
-  const float cap = op.soft_cap * kLog2E;
-  for (int key = keys.first; cap && key < keys.end; key += kLanes) {
-    store(scores + key, tanh(load(scores + key) * (1 / cap)) * cap);
-  }
-  for (int key = keys.first; key < lesser(visible.first, keys.end); key += kLanes) {
-    store(scores + key,
-          lane_numbers() + key < visible.first ? splat(-INFINITY) : load(scores + key));
-  }
-  for (int key = greater(visible.end, 0) / kLanes * kLanes; key < keys.end; key += kLanes) {
-    store(scores + key, lane_numbers() + key < visible.end ? load(scores + key) : splat(-INFINITY));
-  }
-}
-
-// 2 ** x for x up to 0, no more precisely than an Operand can hold it.
-TM_INLINE Vec to_weight(Vec x) {
-#if defined(__AVX512BF16__)
-  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  Vec power = splat(0.07706704f);  // A cubic, within one part in 10 ** 4.
-  for (float term : {0.22764499f, 0.69511679f, 1.f}) {
-    power = multiply_add(power, fraction, splat(term));
-  }
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), power, x);
-#else
-  return exp2(x);
-#endif
-}
-
-// Turns scores into weights, all rows in step so that they hide each other's latency. `carries` get
-// the factors that bring what the queries have summed so far to their new peaks.
-template <int Rows>
-TM_INLINE void soften(const float (*scores)[kSpan], Keys keys, float* peaks, Vec* totals,
-                      Operand (*weights)[kSpan], float* carries) {
-  Vec highest[Rows], sums[Rows];
-  TM_UNROLL for (int r = 0; r < Rows; ++r) highest[r] = splat(peaks[r]);
-  for (int key = keys.first; key < keys.end; key += kLanes) {
-    TM_UNROLL for (int r = 0; r < Rows; ++r) highest[r] =
-        greater(highest[r], load(scores[r] + key));
-  }
-  TM_UNROLL for (int r = 0; r < Rows; ++r) {
-    highest[r] = splat(max_of(highest[r]));
-    const Vec carry = to_weight(peaks[r] - highest[r]);
-    sums[r] = totals[r] * carry;
-    carries[r] = carry[0];
-    peaks[r] = highest[r][0];
-  }
-  for (int key = keys.first; key < keys.end; key += kLanes) {
-    TM_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec weight = to_weight(load(scores[r] + key) - highest[r]);
-      sums[r] += weight;
-      store_operands(weights[r] + key, weight);
-    }
-  }
-  TM_UNROLL for (int r = 0; r < Rows; ++r) totals[r] = sums[r];
 }
 
 TM_INLINE void fetch_keys(const Attention& op, const Span& span, int page) {
@@ -270,6 +207,11 @@ inline void attend_run(const Attention& op, Run run, int kv_head, const Span& af
     queries.totals[q] = Vec{};
     queries.peaks[q] = -1e30f;  // Finite, since a span may lie wholly before a query's window.
     queries.positions[q] = op.positions[row];
+  }
+
+  for (int i = 0; i < run.count; ++i) {
+    const float* out = op.out + (size_t(run.rows[i]) * op.heads + kv_head * group) * op.head_dim;
+    for (int at = 0; at < group * op.head_dim; at += kStrip) prefetch(out + at);
   }
 
   Reading due{};

@@ -28,6 +28,22 @@ void pack_levels(Pair* to, const uint8_t* levels, int count) {
   }
 }
 
+void unpack_column(const Matrix& matrix, float* out, int column) {
+  const int bits = matrix.bits, per_word = 32 / bits;
+  const Pair* from = matrix.words + column_start(column, matrix.column_words());
+  for (int i = 0; i < matrix.depth; ++i) {
+    if (bits == 16) {
+      const Pair pair = from[i / 2 * kStrip];
+      out[i] = std::bit_cast<float>(i % 2 == 0 ? pair << 16 : pair & 0xffff0000u);
+      continue;
+    }
+    const Pair* group = from + i / matrix.group * matrix.group_words() * kStrip;
+    const Pair word = group[(1 + i % matrix.group / per_word) * kStrip];
+    const int level = word >> place(i % per_word, bits) & ((1 << bits) - 1);
+    out[i] = (level - int(*group & kZeroBits)) * std::bit_cast<float>(*group & ~kZeroBits);
+  }
+}
+
 void unpack_squeezed(const Matrix& matrix, float* out, int column) {
   const Squeezed panel(matrix.panel(column / kPanel), matrix.column_words());
   const int strip = column % kPanel / kStrip;
@@ -91,27 +107,12 @@ void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
   });
 }
 
-void unpack(const Matrix& matrix, float* out, const int32_t* columns, int rows) {
-  const int bits = matrix.bits, per_word = 32 / bits;
-  for (size_t row = 0; row < size_t(rows); ++row) {
-    if (Squeezed::marks(matrix, columns[row] / kPanel)) {
-      unpack_squeezed(matrix, out, columns[row]);
-      out += matrix.depth;
-      continue;
-    }
-    const Pair* from = matrix.words + column_start(columns[row], matrix.column_words());
-    for (int i = 0; i < matrix.depth; ++i, ++out) {
-      if (bits == 16) {
-        const Pair pair = from[i / 2 * kStrip];
-        *out = std::bit_cast<float>(i % 2 == 0 ? pair << 16 : pair & 0xffff0000u);
-        continue;
-      }
-      const Pair* group = from + i / matrix.group * matrix.group_words() * kStrip;
-      const Pair word = group[(1 + i % matrix.group / per_word) * kStrip];
-      const int level = word >> place(i % per_word, bits) & ((1 << bits) - 1);
-      *out = (level - int(*group & kZeroBits)) * std::bit_cast<float>(*group & ~kZeroBits);
-    }
-  }
+void unpack(Pool& pool, const Matrix& matrix, float* out, const int32_t* columns, int rows) {
+  pool.run(rows, 0, [&](int row, std::byte*) {
+    const bool squeezed = Squeezed::marks(matrix, columns[row] / kPanel);
+    (squeezed ? unpack_squeezed : unpack_column)(matrix, out + size_t(row) * matrix.depth,
+                                                 columns[row]);
+  });
 }
 
 }  // namespace tokenmill

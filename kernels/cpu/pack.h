@@ -14,6 +14,6 @@ void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
           const int32_t* columns, int rows);
 
 // The reverse, in float. So a tied embedding and output layer need only one copy.
-void unpack(const Matrix& matrix, float* out, const int32_t* columns, int rows);
+void unpack(Pool& pool, const Matrix& matrix, float* out, const int32_t* columns, int rows);
 
 }  // namespace tokenmill

@@ -85,9 +85,10 @@ inline void embed(Cpu& cpu, OutRows out, Indices tokens, const MatrixFields& tab
   require(!matrix.order, "an embedding cannot be reordered");
   require(size(tokens) == size(out), "each row needs one token");
   require(vocab <= columns_of(table) / kPanel * kPanel, "the packed matrix has too few columns");
-  cpu.submit(size(out), [to = out.data(), ids = tokens.data(), matrix, vocab](int rows) {
+  cpu.submit(size(out), [to = out.data(), ids = tokens.data(), matrix, vocab,
+                         pool = cpu.pool.get()](int rows) {
     require_below(ids, rows, vocab, "a token is outside the vocabulary");
-    unpack(matrix, to, ids, rows);
+    unpack(*pool, matrix, to, ids, rows);
   });
 }
 
