@@ -18,7 +18,7 @@ from tokenmill_worker.memory_plan import (
     plan_memory,
     plan_trial,
 )
-from tokenmill_worker.models.decoder import Network
+from tokenmill_worker.models.decoder import Decoder, Network
 from tokenmill_worker.models.loader import allocate_attention
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import DecoderSpec
@@ -32,6 +32,8 @@ class Model(NamedTuple):
     logits: Callable[[Any], Any] | None
     plan: MemoryPlan
     draft: "Model | None" = None
+    fill_cache: Callable[[Batch[Ints]], Any] | None = None
+    """A cheaper `forward`, for a step from which no logits are taken."""
 
 
 class Draft(NamedTuple):
@@ -106,7 +108,13 @@ def _assemble(
         return Model(eager(ops, forward), decoder.logits, plan)
     sequences = min(config.scheduler.max_num_seqs, plan.max_step_tokens)
     tables = sequences * math.ceil(plan.max_model_len / block_size)
-    return Model(ops.record(forward, plan.max_step_tokens, tables), decoder.logits, plan)
+    record = partial(ops.record, max_rows=plan.max_step_tokens, max_blocks=tables)
+    model = Model(record(forward), decoder.logits, plan)
+    # On a GPU a second recording would double the graphs, and other ranks could not follow it.
+    on_cpu = ops.kernel_path.startswith("cpu") and config.parallel.world_size == 1
+    if on_cpu and isinstance(decoder, Decoder):
+        return model._replace(fill_cache=record(partial(decoder.forward, attention, outputs=False)))
+    return model
 
 
 def _rehearse(model: Model, ops: Ops[Any], block_size: int) -> Model:

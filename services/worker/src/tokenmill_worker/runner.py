@@ -99,10 +99,12 @@ class Runner(Generic[Tensor]):
         speculator: Speculator | None = None,
         announce: Callable[[list[Outcome]], None] | None = None,
         adapters: Adapters[Tensor] | None = None,
+        fill_cache: Callable[[Batch[Ints]], Tensor] | None = None,
     ) -> None:
         self.adapters = adapters
         self._ops = ops
         self._forward = forward
+        self._fill_cache = fill_cache or forward
         self._logits = logits
         self._vocab_size = vocab_size
         self._grammars = grammars
@@ -158,7 +160,8 @@ class Runner(Generic[Tensor]):
         jobs = [_Job(self._samplers[span.chunk.id], span) for span in spans]
         if self.adapters:
             self.adapters.prepare(step, spans)
-        return _Running(jobs, self._forward(batch))
+        outputs = any(span.chunk.sample or span.scored_rows for span in spans)
+        return _Running(jobs, (self._forward if outputs else self._fill_cache)(batch))
 
     def _draw(self, running: _Running[Tensor]) -> None:
         hidden, running.hidden = running.hidden, None

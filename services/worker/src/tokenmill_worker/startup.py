@@ -34,12 +34,21 @@ def start_runner(config: Config) -> tuple[Runner[Any], ModelFacts]:
     load_whole = partial(load, ops, None, adapters)
     draft, shared_vocab = open_draft(config, spec, ops)
     model = place_model(config, shard, backend, load_whole, memory, draft=draft)
-    forward, logits, plan, _ = model
+    forward, logits, plan, *_ = model
     assert logits, "The only stage is the last."
     facts = _facts(config, opened, ops, plan, [ops.kernel_path], adapters)
     speculator = start_speculator(config, ops, model, shared_vocab)
     grammars = _grammars(config, facts)
-    runner = Runner(ops, forward, logits, spec.vocab_size, grammars, speculator, adapters=adapters)
+    runner = Runner(
+        ops,
+        forward,
+        logits,
+        spec.vocab_size,
+        grammars,
+        speculator,
+        adapters=adapters,
+        fill_cache=model.fill_cache,
+    )
     return runner, facts
 
 
@@ -76,7 +85,7 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
     leader = len(shards) - config.parallel.tensor_parallel_size
     draft, shared_vocab = open_draft(config, spec, ops) if world.rank == leader else (None, 0)
     model = place_model(config, shard, backend, load_own, memory, agree, draft)
-    forward, logits, plan, _ = model
+    forward, logits, plan, *_ = model
     facts = _facts(config, opened, ops, plan, world.gather("kernels", ops.kernel_path), adapters)
     speculator = start_speculator(config, ops, model, shared_vocab)
     longest_draft = config.scheduler.longest_draft

@@ -34,11 +34,18 @@ class Decoder(Generic[Tensor]):
     logits: Callable[[Tensor], Tensor] | None
     """Only the last stage has them."""
 
-    def forward(self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor]) -> Tensor:
-        """`attention` holds the KV cache, which on a GPU is sized after the weights are loaded."""
+    def forward(
+        self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor], outputs: bool = True
+    ) -> Tensor:
+        """`attention` holds the KV cache, which on a GPU is sized after the weights are loaded.
+
+        Without `outputs` it stops as soon as the cache is filled, and the result means nothing.
+        """
         x = self.enter(batch)
         for layer, attend in zip(self.layers, attention, strict=True):
             attended = attend(layer.qkv(layer.attention_norm(x)), batch)
+            if not outputs and layer is self.layers[-1]:
+                return attended
             x = layer.attention_output(attended, residual=x)
             x = layer.mlp(layer.mlp_norm(x), residual=x)
         return self.leave(x)

@@ -46,6 +46,7 @@ class CpuOps:
         self.threads = threads
         self._cpu = Cpu(isa, threads)
         self._arena = Arena()
+        self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
         self._new_rows: Callable[[int, int], Floats] = _fresh_rows
         self._submit: Callable[..., None] = _run_now
 
@@ -140,7 +141,7 @@ class CpuOps:
         sizes = (max_rows, max_rows, max_rows, max_blocks)
         inputs = Batch(*(np.zeros(size, np.int32) for size in sizes))
         tape = Tape()
-        self._new_rows, self._submit = RecycledRows(self._arena), tape.note
+        self._new_rows, self._submit = self._recycled_rows, tape.note
         try:
             output = forward(inputs)
         finally:
