@@ -219,7 +219,7 @@ class Ops(Protocol[Tensor]):
     ) -> Callable[[Batch[Ints]], Tensor]:
         """A faster `forward`, which must make the same calls for every batch.
 
-        Each result is valid until the next call.
+        Each result is valid until any recording is next called.
         """
 
     def connect(self, group: Communicator) -> Communicator:
