@@ -5,6 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -155,7 +156,10 @@ def test_an_override_reaches_the_text_model_of_gemma_3(saved, tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "gpt2", "phi3", "gemma3"])
 def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
     plain = ours(saved(family), **LONG)
-    assert 0 < abs(ours(saved(family), quantization="int8", **LONG) - plain).mean() < 0.05
+    int8 = functools.partial(ours, saved(family), quantization="int8", **LONG)
+    assert 0 < abs(int8(cpu_isa="portable") - plain).mean() < 0.05
+    # VNNI rounds activations too, which sends a few tokens to other experts.
+    assert 0 < np.median(abs(int8() - plain)) < 0.05
     assert (ours(saved(family), load_format="dummy", **LONG) < 0).all()
 
 

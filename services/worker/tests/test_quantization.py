@@ -39,6 +39,8 @@ SIZES = {
 }
 INT8_INPUTS = {"num_bits": 8, "strategy": "token", "dynamic": True}
 FP8 = {"num_bits": 8, "type": "float"}
+# With VNNI, activations are rounded to 8 bits, which moves a logprob as much as int8 weights do.
+PRECISE = {"cpu_isa": "portable"}
 
 
 def weights(bits, strategy="group", **fields):
@@ -162,7 +164,12 @@ def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(
     meant, rounded = WRITERS[name](folder), name.startswith(("fp8", "float"))
     expected = their_logprobs(plain, tmp_path, meant)
     for ranks in (1, 3):
-        assert_allclose(our_logprobs(folder, ranks), expected, atol=0.1 if rounded else 0.03)
+        assert abs(our_logprobs(folder, ranks) - expected).mean() < (0.04 if rounded else 0.025)
+
+    loaded.clear()
+    for ranks in (1, 3):
+        got = our_logprobs(folder, ranks, **PRECISE)
+        assert_allclose(got, expected, atol=0.1 if rounded else 0.03)
 
     checked = [(part, found) for part, found in loaded if f"{part.module}.weight" in meant]
     assert len(checked) == 4 * len(meant)
@@ -178,16 +185,18 @@ def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_rounding_at_load_gives_the_same_weights_on_any_ranks(plain, tmp_path, loaded, bits):
-    alone = our_logprobs(plain, quantization=f"int{bits}")
+    flags = {"quantization": f"int{bits}", **PRECISE}
+    alone = our_logprobs(plain, **flags)
     whole = {f"{part.module}.weight": found for part, found in loaded}
     narrow = {name.split(".")[-2] for name, found in whole.items() if found.bits == 4}
     assert narrow == ({"o_proj", "gate_proj", "up_proj", "down_proj"} if bits == 4 else set())
     meant = {name: found.dequantized() for name, found in whole.items()}
     assert_allclose(alone, their_logprobs(plain, tmp_path, meant), atol=0.02)
     assert 0 < abs(alone - our_logprobs(plain)).mean() < {8: 0.03, 4: 0.3}[bits]
+    assert abs(our_logprobs(plain, quantization=f"int{bits}") - alone).mean() < 0.03
 
     loaded.clear()
-    assert_allclose(our_logprobs(plain, 3, quantization=f"int{bits}"), alone, atol=0.02)
+    assert_allclose(our_logprobs(plain, 3, **flags), alone, atol=0.02)
     for part, found in loaded:
         assert_array_equal(found.dequantized(), cut(meant[f"{part.module}.weight"], part))
 
