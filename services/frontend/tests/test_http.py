@@ -108,6 +108,26 @@ def test_the_openapi_document_describes_real_requests_and_replies(frontend):
             jsonschema.validate(value, schema | {"components": document["components"]})
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [("/v1/chat/completions", {"messages": HELLO}), ("/v1/completions", {"prompt": "a"})],
+)
+def test_the_openapi_document_describes_a_streams_events(frontend, route, body):
+    document = frontend.http.get("/openapi.json").json()
+    content = document["paths"][route]["post"]["responses"]["200"]["content"]
+    event = content["text/event-stream"]["schema"]
+    done, encoded = event["properties"]["data"]["anyOf"]
+    payload = encoded["contentSchema"] | {"components": document["components"]}
+    frontend.will_say("Hi")
+    chunks = frontend.chunks(**body, stream_options={"include_usage": True})
+    for data in [*chunks, frontend.post(**body, n=0).json()]:
+        jsonschema.validate({"data": json.dumps(data)}, event)
+        jsonschema.validate(data, payload)
+    jsonschema.validate("[DONE]", done)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(chunks[0] | {"choices": 1}, payload)
+
+
 def test_metrics_count_what_was_served(start_frontend):
     frontend = start_frontend()
     frontend.will_say("one two three")

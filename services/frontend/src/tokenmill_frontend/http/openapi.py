@@ -27,6 +27,13 @@ class Operation:
         return "GET" if self.request is None else "POST"
 
 
+def _event(*payloads: dict[str, Any]) -> dict[str, Any]:
+    """A stream's schema is that of one event, whose `data` is a string."""
+    encoded = {"contentMediaType": "application/json", "contentSchema": {"anyOf": list(payloads)}}
+    data = {"type": "string", "anyOf": [{"const": "[DONE]"}, encoded]}
+    return {"type": "object", "required": ["data"], "properties": {"data": data}}
+
+
 def openapi_document(
     operations: dict[str, Operation], version: str, *, keyed: bool
 ) -> dict[str, Any]:
@@ -47,7 +54,8 @@ def openapi_document(
         if operation.reply:
             success = content("application/json", operation.reply)
         if operation.chunk:
-            success |= content("text/event-stream", operation.chunk)
+            event = _event(schemas[operation.chunk], schemas[ErrorReply])
+            success["text/event-stream"] = {"schema": event}
         described: dict[str, Any] = {
             "summary": operation.summary,
             "responses": {
