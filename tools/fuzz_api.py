@@ -34,6 +34,8 @@ _SERVER = f"""
     --enable-lora --allow-runtime-lora-updating --peer-timeout 60
 """
 _CHECKS = "served_without_the_refused_fields,content_type_conformance,response_schema_conformance"
+# A random choice may hold a byte that the vocabulary lacks, which shows only once it is chosen.
+_STREAM_ERROR = re.compile(rb'\ndata: {"error":(?!.*no token of this model can write)')
 _REQUIRED = {"prompt": "Once", "messages": [{"role": "user", "content": "Hi"}], "tokens": [1]}
 
 
@@ -47,7 +49,7 @@ def served_without_the_refused_fields(context: Any, response: Any, case: Any) ->
     body = dict(case.body) if isinstance(case.body, dict) else {}
     streamed = bool(body.get("stream"))
     while True:
-        failed = response.status_code >= 500 or b'\ndata: {"error":' in response.content
+        failed = response.status_code >= 500 or _STREAM_ERROR.search(response.content)
         assert not failed, f"{response.content[-300:]!r} for {body or case.body!a}"
         field = response.json()["error"]["param"] if response.status_code >= 400 else None
         if field in body and body[field] != _REQUIRED.get(field, ...):

@@ -74,6 +74,29 @@ def test_dictated_text_is_written_even_if_encoding_would_change_it(tokenizer, se
         assert tokenizer.decode(walk(grammars, rule, rng.choice)) in texts
 
 
+@pytest.mark.parametrize(
+    ("rule", "written", "reason"),
+    [
+        ('"hello ~ world"', "", "none has the byte 0x7e"),
+        ('"hello~"', "", "none has the byte 0x7e"),
+        ('"a~b" | "b~a"', "a", "none has the byte 0x7e"),
+        ('"a" /[~^]/ "b"', "a", "can write what must follow$"),
+    ],
+)
+def test_text_that_no_token_can_write_is_refused_and_not_skipped(
+    tokenizer, tmp_path, rule, written, reason
+):
+    stored = json.loads(tokenizer.to_str())
+    vocab = stored["model"]["vocab"]
+    vocab["aaa"], vocab["bbb"] = vocab.pop("~"), vocab.pop("^")
+    tokenizer, picked = Tokenizer.from_str(json.dumps(stored)), []
+    grammars = grammars_of(tokenizer, tmp_path)
+    with pytest.raises(GrammarError, match=reason):
+        walk(grammars, rule, lambda allowed: picked.append(allowed[0]) or allowed[0])
+    assert tokenizer.decode(picked) == written
+    assert tokenizer.decode(walk(grammars, '"~" | "hello"')) == "hello"
+
+
 def test_stored_padding_and_truncation_do_not_change_the_tokens(tokenizer, tmp_path):
     text = "hello world hello world"
     tokenizer.add_tokens([AddedToken("hello wor", single_word=True)])  # Longer, but not the way.

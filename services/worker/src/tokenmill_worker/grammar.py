@@ -15,12 +15,15 @@ from tokenmill_config import ConfigError
 from tokenmill_worker.ops.interface import Bitmask
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
+
+    from tokenmill_worker.grammar_vocabulary import Vocabulary
 
 _COMPILER_THREADS = 8
 _THREADS_PER_GRAMMAR = 2
 # Long enough that it seldom falls between start-up and a first request.
 _IDLE_MILLISECONDS = 5000
+_DEAD_END = "no token of this model can write what must follow"
 
 
 class GrammarError(Exception):
@@ -94,13 +97,13 @@ class Grammars:
         self._compilers = _Compilers()
         self._threads = ThreadPoolExecutor(8, "grammar")
         self._loading = threading.Lock()
-        self._loaded: LLTokenizer | None = None
-        self._indexing: Future[LLTokenizer] | None = None
+        self._loaded: Vocabulary | None = None
+        self._indexing: Future[Vocabulary] | None = None
 
     def preload(self) -> None:
         """llguidance holds the GIL while it indexes, which later would pause every stream."""
         try:
-            self._tokenizer()
+            self._vocabulary()
         except GrammarError as error:
             raise ConfigError(f"--preload-grammars cannot be used: {error}.") from None
 
@@ -111,7 +114,7 @@ class Grammars:
         first grammar to meet again.
         """
         if not (self._indexing or self._loaded or wait_for_work(_IDLE_MILLISECONDS)):
-            self._indexing = self._threads.submit(self._tokenizer)
+            self._indexing = self._threads.submit(self._vocabulary)
 
     def start(
         self, grammar: str, output: Sequence[int], stop_tokens: Sequence[int]
@@ -119,7 +122,7 @@ class Grammars:
         def compile_and_replay() -> GrammarState:
             from llguidance import LLMatcher
 
-            matcher = LLMatcher(self._tokenizer(), grammar, log_level=0)
+            matcher = LLMatcher(self._vocabulary().tokenizer, grammar, log_level=0)
             return self._consume(matcher, stop_tokens, output)
 
         return self._compilers.submit(grammar, compile_and_replay)
@@ -130,23 +133,27 @@ class Grammars:
     def _consume(
         self, matcher: "LLMatcher", stop_tokens: Sequence[int], tokens: Sequence[int]
     ) -> GrammarState:
-        end = self._tokenizer().eos_token
+        tokenizer, known_bytes = self._vocabulary()
         for token in tokens:
-            if token == end or token in stop_tokens:
+            if token == tokenizer.eos_token or token in stop_tokens:
                 return GrammarState(matcher, stop_tokens, None)
             matcher.consume_token(token)
         allowed = np.zeros((self._vocab_size + 31) // 32, np.uint32)
         # The tokenizer can know more tokens than the model has logits for.
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(allowed)]
         if matcher.is_error():
-            raise GrammarError(matcher.get_error().partition("\n")[0])
+            reason = matcher.get_error().partition("\n")[0]
+            raise GrammarError(_DEAD_END if reason == "NoExtensionBias" else reason)
+        # The mask would skip such a byte, and allow the text after it.
+        if unknown := matcher.compute_ff_bytes().translate(None, known_bytes):
+            raise GrammarError(f"{_DEAD_END}, for none has the byte {unknown[0]:#04x}")
         allowed[: len(bits)] = bits
         if matcher.is_accepting():
             for token in stop_tokens:
                 allowed[token // 32] |= np.uint32(1 << token % 32)
         return GrammarState(matcher, stop_tokens, allowed)
 
-    def _tokenizer(self) -> "LLTokenizer":
+    def _vocabulary(self) -> "Vocabulary":
         """Built late, since it would add half again to the time that start-up takes."""
         with self._loading:
             if self._loaded is None:

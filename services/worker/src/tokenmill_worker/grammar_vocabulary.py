@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -10,9 +11,16 @@ _SPECIAL = b"\xff"
 _NO_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 
-def read_vocabulary(file: Path, eos_token: int | None) -> LLTokenizer:
-    plain = LLTokenizer(_as_served(file), eos_token=eos_token, slices=[])
-    return LLTokenizer(TokenizerWrapper(_Lossless(plain)))
+class Vocabulary(NamedTuple):
+    tokenizer: LLTokenizer
+    known_bytes: bytes
+    """Those that are in some token. SmolLM2, for one, lacks a few."""
+
+
+def read_vocabulary(file: Path, eos_token: int | None) -> Vocabulary:
+    lossless = _Lossless(LLTokenizer(_as_served(file), eos_token=eos_token, slices=[]))
+    known_bytes = bytes(set(b"".join([_SPECIAL, *lossless.tokens])))
+    return Vocabulary(LLTokenizer(TokenizerWrapper(lossless)), known_bytes)
 
 
 class _Lossless:
