@@ -30,6 +30,8 @@ ARG KERNELS=kernels
 ARG COMPILE_BYTECODE=1
 ENV UV_COMPILE_BYTECODE=$COMPILE_BYTECODE
 COPY $KERNELS /kernels/
+# Each package's LICENSE is a link to this one.
+COPY LICENSE /
 # pip runs from its wheel, since it is needed only once.
 RUN PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) \
         python3 -m pip install --quiet --no-cache-dir --target /uv uv \

@@ -81,16 +81,22 @@ def make_base_image(root, tag):
     for name in ("PIP_INDEX_URL", "UV_DEFAULT_INDEX", "http_proxy", "https_proxy", "no_proxy"):
         if name in os.environ:
             variables[name] = os.environ[name]
+    if can_skip_compiling():
+        variables |= SKIP_COMPILING
     changes = [f"--change=ENV {name}={value}" for name, value in variables.items()]
     with subprocess.Popen(["tar", "-cC", root, "."], stdout=subprocess.PIPE) as tar:
         run("docker", "import", *changes, "-", tag, stdin=tar.stdout)
     shutil.rmtree(root)
 
 
-def kernels_for_image(folder):
-    """This machine's build, if it can load in the image: compiling again takes minutes."""
+def can_skip_compiling():
+    """Whether this machine's build can load in the image: compiling again takes minutes."""
     system = platform.freedesktop_os_release().get("VERSION_CODENAME")
-    if (system, sys.version_info[:2]) != (SUITE, (3, 11)):
+    return (system, sys.version_info[:2]) == (SUITE, (3, 11))
+
+
+def kernels_for_image(folder):
+    if not can_skip_compiling():
         return "kernels"
     command = ["uv", "build", "--wheel", "--python", sys.executable, "--out-dir", "dist", "kernels"]
     run(*command, cwd=folder, env=os.environ | SKIP_COMPILING)
@@ -126,6 +132,12 @@ class Stack:
     def compose(self, *arguments):
         command = [*self._program, "--project-name", self.name, *arguments]
         return run(*command, cwd=self._folder, env=self._variables)
+
+    def build(self):
+        """The stack may take a wheel, so the default, the kernels' sources, is built too."""
+        options = ["--network=host", "--target=build", f"--build-arg=BASE={self.base}"]
+        run("docker", "build", *options, "--build-arg=COMPILE_BYTECODE=0", self._folder)
+        self.compose("build")
 
     def containers(self, service):
         """Those that run."""
@@ -188,7 +200,7 @@ def stack(tmp_path, request):
         make_base_image(tmp_path / "root", stack.base)
         cleanup.callback(remove_images, stack.base)
         cleanup.callback(stack.compose, "down", "--volumes", "--timeout", "0")
-        stack.compose("build")
+        stack.build()
         yield stack
         print(stack.compose("logs", "--no-color", "--tail", "60"))
 

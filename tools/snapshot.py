@@ -18,7 +18,7 @@ def snapshot(folder: Path, *, precompiled: bool = False) -> Path:
     for name in names:
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     if precompiled:
         shutil.copy(cpu.__file__, folder / "kernels/src/tokenmill_kernels")
     git(folder, "init", "--initial-branch", "main")
