@@ -32,7 +32,8 @@ ENV UV_COMPILE_BYTECODE=$COMPILE_BYTECODE
 COPY $KERNELS /kernels/
 # Each package's LICENSE is a link to this one.
 COPY LICENSE /
-# pip runs from its wheel, since it is needed only once.
+# pip runs from its wheel, since it is needed only once. uv puts a .gitignore of * in its output
+# folder, which among the sources would keep them out of the wheel.
 RUN PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) \
         python3 -m pip install --quiet --no-cache-dir --target /uv uv \
     && /uv/bin/uv venv --python /usr/bin/python3 /opt/tokenmill \
@@ -40,7 +41,8 @@ RUN PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) \
         apt-get update -qq \
         && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
             g++ python3-dev \
-        && /uv/bin/uv build --no-cache --wheel --out-dir /kernels /kernels; \
+        && /uv/bin/uv build --no-cache --wheel --out-dir /wheel /kernels \
+        && mv /wheel/*.whl /kernels; \
     fi
 COPY . /source/
 

@@ -95,14 +95,6 @@ def can_skip_compiling():
     return (system, sys.version_info[:2]) == (SUITE, (3, 11))
 
 
-def kernels_for_image(folder):
-    if not can_skip_compiling():
-        return "kernels"
-    command = ["uv", "build", "--wheel", "--python", sys.executable, "--out-dir", "dist", "kernels"]
-    run(*command, cwd=folder, env=os.environ | SKIP_COMPILING)
-    return str(next(folder.glob("dist/*.whl")).relative_to(folder))
-
-
 class Stack:
     def __init__(self, folder, model):
         self.name = f"tokenmill-test-{uuid.uuid4().hex[:8]}"
@@ -112,7 +104,7 @@ class Stack:
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith("TOKENMILL_")}
         self._variables |= {
             "BASE": self.base,
-            "KERNELS": kernels_for_image(self._folder),
+            "KERNELS": "kernels",
             "PUBLISH": "127.0.0.1:",
             "TOKENMILL_MODEL": "/model",
             "COMPOSE_HTTP_TIMEOUT": "300",
@@ -133,11 +125,14 @@ class Stack:
         command = [*self._program, "--project-name", self.name, *arguments]
         return run(*command, cwd=self._folder, env=self._variables)
 
-    def build(self):
-        """The stack may take a wheel, so the default, the kernels' sources, is built too."""
-        options = ["--network=host", "--target=build", f"--build-arg=BASE={self.base}"]
-        run("docker", "build", *options, "--build-arg=COMPILE_BYTECODE=0", self._folder)
-        self.compose("build")
+    def engine_image_from_wheel(self):
+        """As `KERNELS=dist/...` builds it."""
+        command = ["uv", "build", "--wheel", "--python", sys.executable, "-o", "dist", "kernels"]
+        run(*command, cwd=self._folder, env=os.environ | SKIP_COMPILING)
+        (wheel,) = self._folder.glob("dist/*.whl")
+        values = [f"BASE={self.base}", f"KERNELS=dist/{wheel.name}", "COMPILE_BYTECODE=0"]
+        options = ["--network=host", "--target=engine", *(f"--build-arg={v}" for v in values)]
+        return run("docker", "build", "--quiet", *options, self._folder)
 
     def containers(self, service):
         """Those that run."""
@@ -200,7 +195,7 @@ def stack(tmp_path, request):
         make_base_image(tmp_path / "root", stack.base)
         cleanup.callback(remove_images, stack.base)
         cleanup.callback(stack.compose, "down", "--volumes", "--timeout", "0")
-        stack.build()
+        stack.compose("build")
         yield stack
         print(stack.compose("logs", "--no-color", "--tail", "60"))
 
@@ -275,6 +270,9 @@ def check_images(stack):
     command = ["docker", "exec", stack.containers("engine")[0], *needing_torch]
     refusal = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
     assert "engine-torch" in refusal and "Traceback" not in refusal
+    if can_skip_compiling():
+        python = ["docker", "run", "--rm", "--entrypoint=python", stack.engine_image_from_wheel()]
+        run(*python, "-c", "from tokenmill_kernels import cpu, cuda")
 
 
 def test_no_request_fails_or_changes_while_the_fleet_does(stack):
@@ -316,7 +314,6 @@ def test_no_request_fails_or_changes_while_the_fleet_does(stack):
                 stack.await_engines(3)
 
             stack.scale(frontends=1, engines=1)
-            check_images(stack)
 
             # With no engine left, requests wait until Docker has restarted this one.
             (engine,) = stack.containers("engine")
@@ -325,6 +322,7 @@ def test_no_request_fails_or_changes_while_the_fleet_does(stack):
             until(lambda: inspect(engine)["RestartCount"] == 1)
             assert answer(client, BODIES[0])
 
+    check_images(stack)
     merged = stack.compose("--file", "compose.yaml", "--file", "compose.gpu.yaml", "config")
     engine = yaml.safe_load(merged)["services"]["engine"]
     assert engine["build"]["target"] == "engine-torch" and len(engine["volumes"]) == 3
