@@ -30,8 +30,6 @@ ARG KERNELS=kernels
 ARG COMPILE_BYTECODE=1
 ENV UV_COMPILE_BYTECODE=$COMPILE_BYTECODE
 COPY $KERNELS /kernels/
-# Each package's LICENSE is a link to this one.
-COPY LICENSE /
 # pip runs from its wheel, since it is needed only once. uv puts a .gitignore of * in its output
 # folder, which among the sources would keep them out of the wheel.
 RUN PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) \

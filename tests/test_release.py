@@ -9,7 +9,7 @@ import pytest
 from changelog import Changelog
 from packaging.requirements import Requirement
 from snapshot import SKIP_COMPILING, git, snapshot
-from workspace import read_packages
+from workspace import ROOT, read_packages
 
 
 class Repository:
@@ -129,3 +129,11 @@ def test_every_range_between_packages_admits_the_version_beside_it():
             for line in package.requirements_on(other):
                 specifier = Requirement(line).specifier
                 assert other.version in specifier and "999" not in specifier, package.name
+
+
+@pytest.mark.parametrize("name", read_packages())
+def test_a_package_has_its_own_copy_of_the_licence(name):
+    """A link would point out of a source distribution, and out of an image's build."""
+    licence = read_packages()[name].folder / "LICENSE"
+    assert not licence.is_symlink()
+    assert licence.read_bytes() == (ROOT / "LICENSE").read_bytes()
