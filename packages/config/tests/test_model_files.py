@@ -31,6 +31,7 @@ REPOSITORIES = {
     "sharded": repository(*SHARDS, "stale.safetensors")
     | {INDEX: json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()},
     "tooled": repository("additional_chat_templates/tool_use.jinja", "scripts/train.py"),
+    "words": {"tokenizer.json": b"{}"},
     "pickled": repository(),
     "gated": repository("model.safetensors"),
     "coded": repository("code.py") | {"config.json": b'{"auto_map": {}}'},
@@ -47,10 +48,14 @@ class Hub(BaseHTTPRequestHandler):
                 self.reply(503, b"", {})
             case _ if files is None:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+            case ["tree", commit] if commit == self.server.named != COMMIT:
+                self.reply(404, b"", {})
             case [_, revision, *_] if revision not in ("main", COMMIT):
                 self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
             case ["resolve", *_] if name == "gated":
                 self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+            case ["resolve", _, *path] if "/".join(path) not in files:
+                self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
             case ["resolve", _, *path]:
                 body = files["/".join(path)]
                 self.reply(200, body, {"ETag": f'"{oid(body)}"', "X-Repo-Commit": COMMIT})
@@ -62,7 +67,7 @@ class Hub(BaseHTTPRequestHandler):
                 self.reply(200, json.dumps(tree).encode(), {})
             case _:
                 siblings = [{"rfilename": path} for path in files]
-                info = {"id": name, "sha": COMMIT, "siblings": siblings}
+                info = {"id": name, "sha": self.server.named, "siblings": siblings}
                 self.reply(200, json.dumps(info).encode(), {})
 
     do_HEAD = do_GET
@@ -86,7 +91,7 @@ def oid(body):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.down = [], False
+        server.requests, server.down, server.named = [], False, COMMIT
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -114,6 +119,18 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, name, weights):
     assert locate(model, weights=True) == locate_tokenizer(model) == folder
     assert locate(ModelConfig(model=name, revision=COMMIT), weights=True) == folder
     assert not hub.requests
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_mirror_that_names_a_commit_it_cannot_list_gives_the_one_it_can(hub, tmp_path, begun):
+    hub.named, model = "d" * 40, ModelConfig(model="org/sharded")
+    if begun:  # By another program.
+        (tmp_path / "cache/models--org--sharded/snapshots" / hub.named).mkdir(parents=True)
+    assert files_in(locate(model, weights=False)) == sorted([*SMALL, INDEX])
+    folder = locate(model, weights=True)
+    assert (folder.name, files_in(folder)) == (COMMIT, sorted([*SMALL, INDEX, *SHARDS]))
+    hub.requests.clear()
+    assert locate(model, weights=True) == folder and not hub.requests
 
 
 def test_weights_wait_until_they_are_asked_for(hub, tmp_path):
@@ -195,6 +212,10 @@ def test_code_is_downloaded_only_when_trusted():
     assert files_in(locate(ModelConfig(model="org/coded"), weights=False)) == SMALL
     trusted = ModelConfig(model="org/coded", trust_remote_code=True)
     assert "code.py" in files_in(locate(trusted, weights=False))
+
+
+def test_a_tokenizer_needs_no_model_beside_it():
+    assert files_in(locate_tokenizer(ModelConfig(tokenizer="org/words"))) == ["tokenizer.json"]
 
 
 def test_another_tokenizer_is_not_held_to_the_models_revision():

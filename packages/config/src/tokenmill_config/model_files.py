@@ -221,7 +221,7 @@ def _download(
     *,
     weights: bool = False,
 ) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     # Its Xet library, which fetches the large files, raises RuntimeError even for a full disk.
     failures = OSError, RuntimeError, errors.HTTPError  # type: ignore[attr-defined]
@@ -237,10 +237,18 @@ def _download(
             )
         )
 
+    def commit() -> str | None:
+        """That of a file, because a mirror's own answer may be a commit that it cannot list."""
+        try:
+            file = hf_hub_download(name, files[0], revision=revision, cache_dir=model.download_dir)
+        except errors.EntryNotFoundError:
+            return revision  # The repository may hold only a tokenizer. If not, `fetch` says why.
+        return Path(file).parent.name
+
     logger.info("Downloading %s.", name)
     try:
         # Weights come last: the index names them, and their presence then vouches for the rest.
-        folder = fetch(revision, [*files, *(["*.py"] if model.trust_remote_code else [])])
+        folder = fetch(commit(), [*files, *(["*.py"] if model.trust_remote_code else [])])
         if weights and (folder / "config.json").is_file():
             fetch(folder.name, indexed_shards(folder) or ["*.safetensors"])
         return folder
