@@ -31,6 +31,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_path(avx512 16 ${AVX512})
   add_path(avx512_vnni 16 ${AVX512} -mavx512vnni)
   add_path(avx512_bf16 16 ${AVX512} -mavx512bf16 -mavx512vnni)
+  add_path(amx 16 ${AVX512} -mavx512bf16 -mavx512vnni -mamx-tile -mamx-bf16)
 endif()
 
 install(TARGETS cpu LIBRARY DESTINATION tokenmill_kernels)

@@ -59,6 +59,32 @@ static void* multiply(void* unused) {
   return unused;
 }
 
+#if defined(__AMX_BF16__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { kTileRepeats = 1 << 20, kTileProducts = 16 * 16 * 32 };
+
+static void* multiply_tiles(void* memory) {
+  static const struct {
+    uint8_t palette, reserved[15];
+    uint16_t bytes[16];
+    uint8_t rows[16];
+  } shapes = {1, {0}, {64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16}};
+  _tile_loadconfig(&shapes);
+  _tile_loadd(4, memory, 64);
+  _tile_loadd(5, memory, 64);
+  for (int repeat = 0; repeat < kTileRepeats; ++repeat) {
+    _tile_dpbf16ps(0, 4, 5);
+    _tile_dpbf16ps(1, 4, 5);
+    _tile_dpbf16ps(2, 4, 5);
+    _tile_dpbf16ps(3, 4, 5);
+  }
+  _tile_release();
+  return NULL;
+}
+#endif
+
 static double least_seconds(void* (*work)(void*), char* memory, int count) {
   double least = 1e9;
   for (int round = 0; round < kRounds; ++round) {
@@ -84,7 +110,14 @@ int main(int count, char** arguments) {
   memset(memory, 1, kMemory);
   // Streams that start a power of two apart would contend for the same memory banks.
   share = (kMemory / threads - 12345 * BYTES) / BYTES * BYTES;
-  const double flops = 2.0 * PRODUCTS * kSums * kRepeats;
+  double flops = 2.0 * PRODUCTS * kSums * kRepeats;
+  void* (*arithmetic)(void*) = multiply;
+#if defined(__AMX_BF16__) && defined(__linux__)
+  enum { kRequestPermission = 0x1023, kTileData = 18 };
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    flops = 2.0 * kTileProducts * 4 * kTileRepeats, arithmetic = multiply_tiles;
+  }
+#endif
   printf("%f ", threads * share / least_seconds(read_memory, memory, threads) / 1e9);
-  printf("%f\n", threads * flops / least_seconds(multiply, memory, threads) / 1e9);
+  printf("%f\n", threads * flops / least_seconds(arithmetic, memory, threads) / 1e9);
 }

@@ -8,24 +8,35 @@ namespace tokenmill::TM_PATH {
 
 // A matrix's left side, in the form that its tiles read.
 struct Operands {
+  // Scaling each group's integer sums would keep the matrix unit waiting, so it has 8-bit weights
+  // widened to bf16. Widening 4-bit ones would take longer than reading them.
+  static bool are_integers(const Matrix& matrix) { return matrix.bits < (kHasMatrixUnit ? 8 : 16); }
+
   static size_t row_bytes(const Matrix& matrix) {
-    const int bytes = matrix.bits == 16 ? round_up(matrix.depth, kStrip) * sizeof(Operand)
-                                        : matrix.groups() * group_bytes(matrix);
+    const int bytes = are_integers(matrix) ? matrix.groups() * group_bytes(matrix)
+                                           : round_up(matrix.depth, kChunk) * sizeof(Operand);
     // The extra cache line keeps rows whose size is a power of two out of one cache set.
-    return round_up(bytes, 32) + 64;
+    return round_up(bytes, 2 * kChunk) + 64;
   }
 
   void write(const Matrix& matrix, size_t row, const float* from) const {
-    if (matrix.bits != 16) return to_integer_operands(start + row * stride, from, matrix);
-    to_operands(reinterpret_cast<Operand*>(start + row * stride), from, matrix.depth,
-                round_up(matrix.depth, kStrip));
+    if (are_integers(matrix)) return to_integer_operands(start + row * stride, from, matrix);
+    auto* to = reinterpret_cast<Operand*>(start + row * stride);
+    if (!matrix.order) return to_operands(to, from, matrix.depth, round_up(matrix.depth, kChunk));
+    for (int first = 0; first < matrix.depth; first += kChunk) {
+      float gathered[kChunk];
+      const int count = lesser(kChunk, matrix.depth - first);
+      for (int i = 0; i < count; ++i) gathered[i] = from[matrix.order[first + i]];
+      to_operands(to + first, gathered, count, kChunk);
+    }
   }
 
   std::byte* start;
   size_t stride;
 };
 
-constexpr int kRowsPerTask = 22 * kTileRows;
+constexpr int kBandUnit = kHasMatrixUnit ? 32 : kTileRows;
+constexpr int kRowsPerTask = kHasMatrixUnit ? 256 : 22 * kTileRows;
 
 // A panel is taken a stretch of about this many inputs at a time, which stays in the second-level
 // cache while a band's tiles pass over it. The sums carry over, so their order does not change.

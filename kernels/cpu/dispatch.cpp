@@ -1,5 +1,11 @@
 #include "dispatch.h"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace tokenmill {
 
 // clang-format off
@@ -8,7 +14,22 @@ namespace avx2 { extern const Path path; }
 namespace avx512 { extern const Path path; }
 namespace avx512_vnni { extern const Path path; }
 namespace avx512_bf16 { extern const Path path; }
+namespace amx { extern const Path path; }
 // clang-format on
+
+// Linux lends AMX's registers only to a process that has asked for them.
+[[maybe_unused]] static bool is_granted_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, features;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &features) &&
+         (features & kBf16AndTiles) == kBf16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 std::vector<std::pair<std::string, const Path*>> runnable_paths() {
   std::vector<std::pair<std::string, const Path*>> paths;
@@ -19,6 +40,7 @@ std::vector<std::pair<std::string, const Path*>> runnable_paths() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
+    if (is_granted_amx()) paths.emplace_back("amx", &amx::path);
     paths.emplace_back("avx512-bf16", &avx512_bf16::path);
   }
   if (has_vnni) paths.emplace_back("avx512-vnni", &avx512_vnni::path);

@@ -53,7 +53,7 @@ struct Sorted {
     }
     const size_t each = stride + (op.width + op.mlp_width) * sizeof(float) + sizeof(Choice) +
                         sizeof(Choice*) + sizeof(Band);
-    operands = pool.shared(slots * each + op.count * sizeof(int));
+    operands = pool.shared(slots * each + kSpareRows * stride + op.count * sizeof(int));
     by_slot = reinterpret_cast<Choice**>(operands + slots * stride);
     hidden = reinterpret_cast<float*>(by_slot + slots);
     results = hidden + size_t(slots) * op.mlp_width;

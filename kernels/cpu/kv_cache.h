@@ -47,10 +47,6 @@ inline void write_kv(Pool& pool, const Attention& op, int rows) {
   for_each_row(pool, rows, op.head_dim * sizeof(float), [&](size_t row, std::byte* scratch) {
     auto* key = reinterpret_cast<float*>(scratch);
     const int position = op.positions[row], slot = position % kPage, dim = op.head_dim;
-    // Values are read in pairs of tokens, the unwanted one times zero. What a block's last owner
-    // left beside a sequence's newest token could be NaN, so it is cleared.
-    const bool newest = row + 1 == size_t(rows) || op.tables[row + 1] != op.tables[row];
-    const bool clear_next = newest && slot % 2 == 0;
     if (row + 1 < size_t(rows)) fetch_heads(op, row + 1, op.heads, 2 * op.kv_heads);
     for (int head = 0; head < op.kv_heads; ++head) {
       Pair* keys = find_page(op, row, position, head);
@@ -66,9 +62,9 @@ inline void write_kv(Pool& pool, const Attention& op, int rows) {
         const bool finite = (bits & 0x7f80) != 0x7f80;
         spoiled |= !finite;
         values[2 * i + slot % 2] = finite ? bits : 0;
-        if (clear_next) values[2 * i + 1] = 0;
       }
-      // Earlier tokens mask a key, but only multiply a value by zero. So the key carries the NaN.
+      // Earlier tokens, and the block's later owners, mask a key but only multiply a value by zero.
+      // So the cache's values are always finite, and the key carries the NaN.
       if (spoiled) keys[slot] = 0x7fc0;
     }
   });

@@ -3,7 +3,9 @@
 
 #include "band.h"
 #include "rows.h"
-#if TM_LANES > 4
+#if defined(__AMX_BF16__)
+#include "amx_band.h"
+#elif TM_LANES > 4
 #include "squeezed_band.h"
 #endif
 
@@ -16,19 +18,27 @@ inline size_t squeeze(Pool&, Pair*, int pairs, int panels) {
 }
 #endif
 
+#if defined(__AMX_BF16__)
+constexpr size_t kBandScratchBytes = sizeof(BandScratch);
+#else
 constexpr size_t kBandScratchBytes = kStretch * kPanel * sizeof(Bf16);
+#endif
 
 // `scratch` has kBandScratchBytes.
 inline void multiply_band(const Linear& op, const Operands& operands, int panel, int first,
                           int rows, std::byte* scratch) {
-  if (op.weight.bits == 8) return linear_band<8>(op, operands, panel, first, rows);
   if (op.weight.bits == 4) return linear_band<4>(op, operands, panel, first, rows);
+#if defined(__AMX_BF16__)
+  amx_band(op, operands, panel, first, rows, *reinterpret_cast<BandScratch*>(scratch));
+#else
+  if (op.weight.bits == 8) return linear_band<8>(op, operands, panel, first, rows);
 #if TM_LANES > 4
   if (Squeezed::marks(op.weight, panel)) {
     return squeezed_band(op, operands, panel, first, rows, reinterpret_cast<Pair*>(scratch));
   }
 #endif
   linear_band<16>(op, operands, panel, first, rows);
+#endif
 }
 
 inline int count_panels(const Linear& op) {
@@ -41,7 +51,7 @@ inline void multiply(Pool& pool, const Linear& op, const Operands& operands, int
   // Each band reads the whole matrix, so they are tall unless that leaves a thread short of tasks.
   const int wanted = lesser(ceil_div(4 * pool.threads(), panels), ceil_div(rows, 8 * kTileRows));
   const int band_rows =
-      round_up(ceil_div(rows, greater(wanted, ceil_div(rows, kRowsPerTask))), kTileRows);
+      round_up(ceil_div(rows, greater(wanted, ceil_div(rows, kRowsPerTask))), kBandUnit);
   pool.run(
       panels * ceil_div(rows, band_rows), kBandScratchBytes, [&](int task, std::byte* scratch) {
         const int first = task / panels * band_rows;
@@ -55,7 +65,7 @@ inline void adapted_linear(Pool& pool, Linear op, int rows) {
   const size_t stride = Operands::row_bytes(op.weight);
   const size_t shrunk = lora.count * lora.max_rank * sizeof(Operand);
   const size_t bytes = rows * (stride + shrunk + sizeof(Gathered)) + lora.slots * sizeof(int);
-  const Operands operands{pool.shared(bytes), stride};
+  const Operands operands{pool.shared(bytes + kSpareRows * stride), stride};
   lora.shrunk = operands.start + rows * stride;
   auto* groups = reinterpret_cast<Gathered*>(operands.start + rows * (stride + shrunk));
   const int shrinks =
@@ -75,7 +85,7 @@ inline void adapted_linear(Pool& pool, Linear op, int rows) {
 inline void linear(Pool& pool, const Linear& op, int rows) {
   if (op.lora) return adapted_linear(pool, op, rows);
   const size_t stride = Operands::row_bytes(op.weight);
-  const Operands operands{pool.shared(rows * stride), stride};
+  const Operands operands{pool.shared((rows + kSpareRows) * stride), stride};
   for_each_row(pool, rows, 0, [&](size_t row, std::byte*) {
     operands.write(op.weight, row, op.in + row * op.inputs);
   });

@@ -20,11 +20,22 @@
 #include "kernels.h"
 
 #define TM_INLINE inline __attribute__((always_inline))
+#define TM_INLINED __attribute__((always_inline))  // For lambdas.
 #define TM_UNROLL _Pragma("GCC unroll 16")
 
 namespace tokenmill::TM_PATH {
 
 constexpr int kLanes = TM_LANES;
+#if defined(__AMX_BF16__)
+constexpr bool kHasMatrixUnit = true;
+#else
+constexpr bool kHasMatrixUnit = false;
+#endif
+// A product may read its left side in chunks of this many inputs, padded with zeros, and read this
+// many rows past the last, whatever they hold.
+constexpr int kChunk = kHasMatrixUnit ? 32 : kStrip;
+constexpr int kSpareRows = kHasMatrixUnit ? 15 : 0;
+
 constexpr float kLog2E = 1.44269504088896341f;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -144,8 +155,11 @@ TM_INLINE void store_operands(Operand* to, Vec value) { store(to, value); }
 #endif
 
 // Writes `count` values, and zeros up to `padded`, which is a multiple of the lanes.
-TM_INLINE void to_operands(Operand* to, const float* from, int count, int padded) {
-  for (int i = 0; i < padded; i += kLanes) store_operands(to + i, load_some(from + i, count - i));
+TM_INLINE void to_operands(Operand* to, const float* from, int count, int padded,
+                           float factor = 1) {
+  for (int i = 0; i < padded; i += kLanes) {
+    store_operands(to + i, load_some(from + i, count - i) * factor);
+  }
 }
 
 }  // namespace tokenmill::TM_PATH

@@ -38,6 +38,7 @@ TM_INLINE Vec to_weight(Vec x) {
   for (float term : {0.22764499f, 0.69511679f, 1.f}) {
     power = multiply_add(power, fraction, splat(term));
   }
+  if (kHasMatrixUnit) return _mm512_maskz_scalef_ps(0xffff, power, x);  // Denormals are off there.
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), power, x);
 #else
   return exp2(x);
@@ -47,9 +48,10 @@ TM_INLINE Vec to_weight(Vec x) {
 // Stores the weights of kWeighed keys, and returns `sum` with them added.
 TM_INLINE Vec weigh(Operand* weights, const float* scores, Vec peak, Vec sum) {
 #if defined(__AVX512BF16__)
-  const __m512bh rounded =
-      _mm512_cvtne2ps_pbh(to_weight(load(scores + kLanes) - peak), to_weight(load(scores) - peak));
+  const Vec low = to_weight(load(scores) - peak), high = to_weight(load(scores + kLanes) - peak);
+  const __m512bh rounded = _mm512_cvtne2ps_pbh(high, low);
   std::memcpy(weights, &rounded, sizeof rounded);
+  if (kHasMatrixUnit) return sum + (low + high);  // Intel's bf16 dot product is slow.
   return _mm512_dpbf16_ps(sum, rounded, __m512bh(_mm512_set1_epi16(0x3f80)));  // Times one.
 #else
   const Vec weight = to_weight(load(scores) - peak);

@@ -31,7 +31,7 @@ TM_INLINE Bytes narrow(Halves first, Halves last) {
 #endif
 }
 
-// Writes a squeezed panel's pairs out, in their order, as [pair][kPanel columns].
+// Writes a squeezed panel's pairs out, in their order.
 class Expander {
  public:
   explicit Expander(const Squeezed& panel)
@@ -43,17 +43,9 @@ class Expander {
   const uint8_t* source() const { return from_; }
 
   TM_INLINE void next(Pair* to) {
-    TM_UNROLL for (size_t at = 0; at < kLine; at += sizeof(Bytes)) {
-      const Bytes codes = load<Bytes>(from_ + 2 * kLine + at);
-      TM_UNROLL for (int half = 0; half < 2; ++half) {
-        const Bytes lows = load<Bytes>(from_ + half * kLine + at);
-        const Bytes highs = look_up(Bytes(Halves(codes) >> 4 * half) & 15);
-        auto* strips = reinterpret_cast<float*>(to) + 2 * half * kStrip + at / sizeof(Pair);
-        store(strips, Vec(join(lows, highs, false)));
-        store(strips + kStrip, Vec(join(lows, highs, true)));
-      }
-    }
-    from_ += kSqueezedPairBytes;
+    expand([&](int strip, size_t at, Halves weights) TM_INLINED {
+      store(reinterpret_cast<float*>(to) + strip * kStrip + at / sizeof(Pair), Vec(weights));
+    });
     for (; __builtin_expect(patched_pair_ == pair_, false); ++patch_, find_patch()) {
       const Patch patch{*patch_};
       reinterpret_cast<uint8_t*>(to)[2 * patch.place() + 1] = patch.high();
@@ -61,7 +53,37 @@ class Expander {
     ++pair_;
   }
 
+  // The same into registers, as take(strip, weights), where a vector is a whole line.
+  template <class Take>
+  TM_INLINE void next_to(Take take) {
+    if (__builtin_expect(patched_pair_ == pair_, false)) {
+      alignas(64) Pair patched[kPanel];
+      next(patched);
+      TM_UNROLL for (int strip = 0; strip < kPanel / kStrip; ++strip) {
+        take(strip, load<Pairs>(patched + strip * kStrip));
+      }
+      return;
+    }
+    expand([&](int strip, size_t, Halves weights) TM_INLINED { take(strip, Pairs(weights)); });
+    ++pair_;
+  }
+
  private:
+  // Calls take(strip, bytes into its line, weights) on a pair, before any patch.
+  template <class Take>
+  TM_INLINE void expand(Take take) {
+    TM_UNROLL for (size_t at = 0; at < kLine; at += sizeof(Bytes)) {
+      const Bytes codes = load<Bytes>(from_ + 2 * kLine + at);
+      TM_UNROLL for (int half = 0; half < 2; ++half) {
+        const Bytes lows = load<Bytes>(from_ + half * kLine + at);
+        const Bytes highs = look_up(Bytes(Halves(codes) >> 4 * half) & 15);
+        take(2 * half, at, join(lows, highs, false));
+        take(2 * half + 1, at, join(lows, highs, true));
+      }
+    }
+    from_ += kSqueezedPairBytes;
+  }
+
   TM_INLINE Bytes look_up(Bytes codes) const {
 #if TM_LANES == 16
     return Bytes(_mm512_shuffle_epi8(__m512i(highs_), __m512i(codes)));

@@ -133,7 +133,10 @@ class Cpu:
         soft_cap: float,
         window: int,
     ) -> None:
-        """Rotate, store and attend. The cache is [block, page, KV head, padded dim * PAGE]."""
+        """Rotate, store and attend.
+
+        The cache is [block, page, KV head, padded dim * PAGE], and must start as zeros.
+        """
 
     def sample(self, logits: _Floats, draws: Sequence[_Draw]) -> list[int]: ...
     def score(

@@ -76,7 +76,7 @@ def test_experts(backend, reference, rows, count, routing, bits):
         got, expected = (run(ops, layer, *given) for ops, layer in layers)
         # Some backends round what the first product gives to bf16 for the second, and with VNNI
         # a quantised matrix takes its inputs in 8 bits.
-        bytewise = bits and backend.kernel_path in ("cpu avx512-vnni", "cpu avx512-bf16")
+        bytewise = bits and backend.kernel_path in ("cpu avx512-vnni", "cpu avx512-bf16", "cpu amx")
         assert np.linalg.norm(got - expected) < (0.016 if bytewise else 0.008) * np.linalg.norm(
             expected
         )

@@ -104,12 +104,30 @@ def test_a_linear_row_has_the_same_bits_in_any_batch_on_any_threads(on_threads, 
         assert three(x[-rows:]).tobytes() == alone[-rows:].tobytes()
 
 
+@pytest.mark.parametrize("scale", [1e-19, 1e-37, 1e37])
+def test_a_linear_row_has_the_same_bits_alone_at_the_ends_of_the_range(native, scale):
+    """Sums that are denormal or overflow, which AMX and vectors must treat alike."""
+    layer = native.linear(Projection(normal(70, 200, scale=1e-19 if scale == 1e-19 else 1.5)))
+    x = normal(40, 200, scale=scale)
+    whole = layer(x)
+    assert np.isfinite(whole).any() and whole.any()
+    for rows in (1, 2, 3, 4):
+        assert layer(x[:rows]).tobytes() == whole[:rows].tobytes()
+
+
+def test_kernels_leave_denormals_on_for_their_caller(on_threads):
+    ops = on_threads(1)
+    ops.linear(projection(8, 8))(normal(1, 8))
+    Sequences(ops, HEADS[0], [5]).step((0, 0, 5))
+    assert (np.float32(1e-38) / np.float32(4)).view(np.uint32) > 0
+
+
 @pytest.mark.parametrize("inputs", [131, 1536])
 def test_a_linear_row_has_the_same_bits_in_every_shape_of_tile(backend, inputs):
     layer = backend.linear(projection(70, inputs))
     x, residual = normal(520, inputs), normal(520, 70)
     whole = run(backend, layer, x, residual)
-    for rows in (1, 16, 17, 65, 129):
+    for rows in (1, 16, 17, 65, 129, 300):
         assert run(backend, layer, x[-rows:], residual[-rows:]).tobytes() == whole[-rows:].tobytes()
 
 
@@ -160,9 +178,10 @@ def test_attention_over_mixed_chunks(backend, reference, heads, block_size):
         [(0, long - 1, long)],
     ):
         got, expected = ours.step(*chunks), theirs.step(*chunks)
-        # Keys are rounded to bf16, and on one path the queries and weights too.
+        # Keys are rounded to bf16, and on some paths the queries and weights too. That leaves an
+        # error even where hundreds of values cancel.
         assert_allclose(got, expected, atol=0.03)
-        assert np.linalg.norm(got - expected) < 0.008 * np.linalg.norm(expected)
+        assert np.linalg.norm(got - expected) < max(0.008 * np.linalg.norm(expected), 1e-4)
 
 
 @pytest.mark.parametrize("heads", HEADS[:5], ids=str)

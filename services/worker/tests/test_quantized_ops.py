@@ -12,7 +12,7 @@ from tokenmill_worker.ops.interface import Draw, Projection
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.quantization.rounding import GROUP, Rounder
 
-FORMATS = [(8, 64), (8, 256), (4, 16), (4, 32), (4, 128)]
+FORMATS = [(8, 16), (8, 64), (8, 256), (4, 16), (4, 32), (4, 128)]
 SHAPES = [(1, 1, 1), (1, 960, 130), (2, 7, 17), (5, 33, 64), (7, 257, 65), (53, 2115, 70)]
 
 
@@ -36,6 +36,19 @@ def whole_steps(rows, inputs):
     return (steps / 64).astype(np.float32)
 
 
+def as_multiplied(ops, weight):
+    """AMX takes 8-bit weights as bf16. A product with the identity shows which."""
+    if ops.kernel_path != "cpu amx" or weight.bits != 8:
+        return weight.dequantized()
+    seen = ops.linear(Projection(weight))(np.eye(weight.inputs, dtype=np.float32)).T
+    exact = weight.dequantized()
+    step = np.ldexp(1.0, np.frexp(exact)[1] - 8)
+    assert (abs(seen - exact) <= 0.71 * step).all()
+    held = exact.astype(ml_dtypes.bfloat16) == exact
+    assert_array_equal(seen[held], exact[held])
+    return seen
+
+
 def relative_error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
@@ -52,11 +65,13 @@ def test_linear_and_gated_linear_in_odd_sizes(native, reference, bits, group):
             for seed in (0, 1)
         ]
         x, residual = whole_steps(rows, inputs), rows_of(rows, 2 * outputs)
-        got, expected = (run(ops, ops.linear(*parts), x, residual) for ops in (native, reference))
-        assert_allclose(got, expected, atol=2e-4)
-        got, expected = (
-            run(ops, ops.activated_linear("silu", *parts), x) for ops in (native, reference)
+        both = (
+            (native, parts),
+            (reference, [Projection(as_multiplied(native, w), b) for w, b in parts]),
         )
+        got, expected = (run(ops, ops.linear(*own), x, residual) for ops, own in both)
+        assert_allclose(got, expected, atol=2e-4)
+        got, expected = (run(ops, ops.activated_linear("silu", *own), x) for ops, own in both)
         assert_allclose(got, expected, atol=5e-4)
 
 
@@ -67,6 +82,12 @@ def test_inputs_in_another_order(native, reference):
     assert_allclose(got, expected, atol=2e-4)
     with pytest.raises(ValueError, match="out of range"):
         native.linear(part)(rows_of(3, 79))
+
+
+def test_8_bit_inputs_in_another_order(native):
+    order = np.random.default_rng(0).permutation(np.arange(112, dtype=np.int32) % 80)
+    weight, x = quantized(20, 80, 8, 16, order), rows_of(19, 80)
+    assert relative_error(native.linear(Projection(weight))(x), x @ weight.dequantized().T) < 0.01
 
 
 def test_the_largest_sums_do_not_overflow(native):
@@ -85,7 +106,8 @@ def test_rounding_the_inputs_costs_under_a_hundredth(native, bits, group):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_large_input_at_any_place_leaves_its_neighbours_their_precision(native, bits):
     weight, large = quantized(40, 64, bits, 64), 300 * np.diag(np.resize(np.float32([1, -1]), 64))
-    x, widened = rows_of(64, 64), weight.dequantized().T
+    x, widened = rows_of(64, 64), as_multiplied(native, weight).T
+    np.fill_diagonal(x, 0)  # So that bf16 holds the large one.
     rest = native.linear(Projection(weight))(x + large) - large @ widened
     assert relative_error(rest, x @ widened) < 0.01
 
@@ -113,9 +135,10 @@ def test_embedding_looks_up_exact_rows(native, bits, group):
     assert_array_equal(native.embedding(table).lookup(tokens), table.dequantized()[tokens])
 
 
+@pytest.mark.parametrize("inputs", [131, 1100])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(on_threads, bits):
-    part, x = Projection(quantized(150, 131, bits, GROUP)), rows_of(110, 131)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(on_threads, bits, inputs):
+    part, x = Projection(quantized(150, inputs, bits, GROUP)), rows_of(110, inputs)
     one, three = (on_threads(threads).linear(part) for threads in (1, 3))
     alone = np.concatenate([one(row[None]) for row in x])
     for rows in (2, 3, 4, 5, 6, 7, 16, 49, 110):

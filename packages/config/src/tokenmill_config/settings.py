@@ -165,7 +165,9 @@ class DeviceConfig:
 
     backend: Literal["auto", "cuda", "cpu", "reference"] = "auto"
     """`auto` is `cuda` given a GPU, else `cpu`. `reference` is plain torch, and not repeatable."""
-    cpu_isa: Literal["auto", "avx512-bf16", "avx512-vnni", "avx512", "avx2", "portable"] = "auto"
+    cpu_isa: Literal["auto", "amx", "avx512-bf16", "avx512-vnni", "avx512", "avx2", "portable"] = (
+        "auto"
+    )
     """The instruction set of the CPU kernels. `auto` takes the best that the machine has."""
     cpu_threads: Count | None = None
     """Threads for the CPU kernels. By default, one for each core that the process may use."""
