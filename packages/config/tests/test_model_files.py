@@ -48,7 +48,7 @@ class Hub(BaseHTTPRequestHandler):
                 self.reply(503, b"", {})
             case _ if files is None:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-            case ["tree", commit] if commit == self.server.named != COMMIT:
+            case ["tree", commit] if commit != COMMIT or not self.server.lists:
                 self.reply(404, b"", {})
             case [_, revision, *_] if revision not in ("main", COMMIT):
                 self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
@@ -91,7 +91,7 @@ def oid(body):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.down, server.named = [], False, COMMIT
+        server.requests, server.down, server.lists, server.named = [], False, True, COMMIT
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -214,7 +214,24 @@ def test_code_is_downloaded_only_when_trusted():
     assert "code.py" in files_in(locate(trusted, weights=False))
 
 
-def test_a_tokenizer_needs_no_model_beside_it():
+def test_a_listing_that_fails_leaves_nothing_that_could_pass_for_the_model(hub):
+    hub.lists, model = False, ModelConfig(model="org/whole")
+    with pytest.raises(ConfigError, match="the hub did not give it"):
+        locate(model, weights=False)
+    hub.lists = True
+    assert files_in(locate(model, weights=False)) == SMALL
+
+
+def test_a_hub_that_is_down_is_reported_without_retries(hub):
+    hub.down = True
+    with pytest.raises(ConfigError, match="503"):
+        locate(ModelConfig(model="org/whole"), weights=True)
+    assert len(hub.requests) == len(set(hub.requests))
+
+
+@pytest.mark.parametrize("named", [COMMIT, "d" * 40])
+def test_a_tokenizer_needs_no_model_beside_it(hub, named):
+    hub.named = named
     assert files_in(locate_tokenizer(ModelConfig(tokenizer="org/words"))) == ["tokenizer.json"]
 
 

@@ -115,7 +115,7 @@ def test_a_hub_name_is_downloaded_once_and_without_pickles(tmp_path, monkeypatch
         return shutil.copytree(source, tmp_path / "models--some--adapter/snapshots/main")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, **__: f"main/{file}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     model = with_settings(Config(), {"download_dir": tmp_path, "trust_remote_code": True}).model
     for _ in range(2):
         assert read_adapter(locate_adapter("some/adapter", model))

@@ -213,6 +213,34 @@ def _cached_snapshot(name: str, revision: str, download_dir: str | None) -> Path
     return repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
 
 
+def _served_commit(name: str, revision: str | None, file: str) -> str | None:
+    """The commit that files come from. Asked outright, a mirror may name one that it cannot list.
+
+    Without an answer, the download itself finds the cause, or makes do with the cache.
+    """
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    commit: str | None = None
+    try:
+        url = hf_hub_url(name, file, revision=revision)
+        commit = get_hf_file_metadata(url, timeout=5).commit_hash
+    except errors.RemoteEntryNotFoundError as error:
+        commit = error.response.headers.get("X-Repo-Commit")
+    except (OSError, errors.HTTPError):  # type: ignore[attr-defined]
+        pass
+    return commit if commit and re.fullmatch("[0-9a-f]{40}", commit) else None
+
+
+def _write_ref(snapshot: Path, revision: str) -> None:
+    """As the client does when it is given a branch or a tag."""
+    ref = snapshot.parents[1] / "refs" / revision
+    draft = ref.with_name(f".{ref.name}.{os.urandom(4).hex()}")
+    with contextlib.suppress(OSError):  # Then the next start asks again.
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(snapshot.name)
+        draft.replace(ref)
+
+
 def _download(
     name: str,
     revision: str | None,
@@ -221,7 +249,7 @@ def _download(
     *,
     weights: bool = False,
 ) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     # Its Xet library, which fetches the large files, raises RuntimeError even for a full disk.
     failures = OSError, RuntimeError, errors.HTTPError  # type: ignore[attr-defined]
@@ -237,18 +265,13 @@ def _download(
             )
         )
 
-    def commit() -> str | None:
-        """That of a file, because a mirror's own answer may be a commit that it cannot list."""
-        try:
-            file = hf_hub_download(name, files[0], revision=revision, cache_dir=model.download_dir)
-        except errors.EntryNotFoundError:
-            return revision  # The repository may hold only a tokenizer. If not, `fetch` says why.
-        return Path(file).parent.name
-
     logger.info("Downloading %s.", name)
     try:
         # Weights come last: the index names them, and their presence then vouches for the rest.
-        folder = fetch(commit(), [*files, *(["*.py"] if model.trust_remote_code else [])])
+        commit = _served_commit(name, revision, files[0]) or revision
+        folder = fetch(commit, [*files, *(["*.py"] if model.trust_remote_code else [])])
+        if commit != revision:
+            _write_ref(folder, revision or "main")
         if weights and (folder / "config.json").is_file():
             fetch(folder.name, indexed_shards(folder) or ["*.safetensors"])
         return folder
