@@ -31,7 +31,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_path(avx512 16 ${AVX512})
   add_path(avx512_vnni 16 ${AVX512} -mavx512vnni)
   add_path(avx512_bf16 16 ${AVX512} -mavx512bf16 -mavx512vnni)
-  add_path(amx 16 ${AVX512} -mavx512bf16 -mavx512vnni -mamx-tile -mamx-bf16)
+  add_path(amx 16 ${AVX512} -mavx512bf16 -mavx512vnni -DTM_AMX)  # It is inline assembly.
 endif()
 
 install(TARGETS cpu LIBRARY DESTINATION tokenmill_kernels)

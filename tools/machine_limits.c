@@ -59,7 +59,7 @@ static void* multiply(void* unused) {
   return unused;
 }
 
-#if defined(__AMX_BF16__) && defined(__linux__)
+#if (defined(__AMX_BF16__) || defined(__AMXBF16__)) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -112,7 +112,7 @@ int main(int count, char** arguments) {
   share = (kMemory / threads - 12345 * BYTES) / BYTES * BYTES;
   double flops = 2.0 * PRODUCTS * kSums * kRepeats;
   void* (*arithmetic)(void*) = multiply;
-#if defined(__AMX_BF16__) && defined(__linux__)
+#if (defined(__AMX_BF16__) || defined(__AMXBF16__)) && defined(__linux__)
   enum { kRequestPermission = 0x1023, kTileData = 18 };
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
     flops = 2.0 * kTileProducts * 4 * kTileRepeats, arithmetic = multiply_tiles;

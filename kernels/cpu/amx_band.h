@@ -6,9 +6,6 @@
 
 namespace tokenmill::TM_PATH {
 
-#ifndef X_FI
-#define X_FI 1
-#endif
 // A panel is read a stretch of up to this many chunks at a time, while the next is fetched.
 constexpr int kTallStretch = 32, kShortStretch = 15;
 // What four products of registers cost, beside the one unit of writing out a pair.
@@ -116,20 +113,13 @@ void tall_band(const Linear& op, const Operands& operands, int panel, int first,
       write_squares<kTallStretch>(&scratch.weights[0][i], reader, fetcher);
     }
     const std::byte* inputs = operands.start + first * stride + start * kLine;
-    // Rows are finished beside the next block's products, so that the unit does not fall idle.
-    int prepared = 0, finished = 0;
-    const auto sums_of = [&](int row) {
-      return scratch.sums[start == 0 && last ? row % (2 * kBandUnit) : row];
-    };
-    const auto finish_up_to = [&](int end) TM_INLINED {
-      finish_rows(op, sums_of(finished), panel, first + finished, end - finished);
-      finished = end;
-    };
+    int prepared = last ? 0 : rows;
     for (int row = 0; row < rows; row += kBandUnit) {
       const int end = lesser(row + kBandUnit, rows);
+      float* own_sums = scratch.sums[start == 0 && last ? 0 : row];
       const auto pass = [&]<int Down, int Across>(int strip) TM_INLINED {
         using Sums = Block<Down, Across>;
-        float* sums = sums_of(row) + strip * kStrip;
+        float* sums = own_sums + strip * kStrip;
         const std::byte* left = inputs + row * stride;
         const void* later =
             beyond(inputs, ((end < rows ? end : 0) + strip / 2 * kBlockRows) * stride);
@@ -140,9 +130,7 @@ void tall_band(const Linear& op, const Operands& operands, int panel, int first,
           // Other cores wrote the inputs, and rows lie too far apart for the hardware to guess.
           for (int r = 0; rows > 2 * kBandUnit && r < kBlockRows; ++r)
             prefetch(beyond(later, r * stride + i * kLine));
-          if (!last) continue;
-          if (X_FI && finished < row) finish_up_to(finished + 1);
-          if (prepared < end && (!X_FI || i % 2)) prepare_finish(op, panel, first + prepared++, 1);
+          if (prepared < end) prepare_finish(op, panel, first + prepared++, 1);
         }
         Sums::store(sums, kPanel);
       };
@@ -151,8 +139,7 @@ void tall_band(const Linear& op, const Operands& operands, int panel, int first,
       } else {
         pass.template operator()<1, kStrips>(0);
       }
-      if (last && finished < row) finish_up_to(row);
-      if (last && (!X_FI || end == rows)) finish_up_to(end);
+      if (last) finish_rows(op, own_sums, panel, first + row, end - row);
     }
   };
   const int work = kChunkPairs + kProductsWork * ceil_div(rows, kBlockRows);

@@ -148,7 +148,9 @@ class LevelReader : StripReader {
     if (groups_left_ == 0) return false;
     --groups_left_, left_in_group_ = group_;
     TM_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-      scales_[strip] = Vec(line(strip) & ~kZeroBits) * kRaise;
+      // A denormal scale would count only where denormals are on.
+      const Pairs scale = (line(strip) & 0x7f800000) == 0 ? Pairs{} : line(strip) & ~kZeroBits;
+      scales_[strip] = Vec(scale) * kRaise;
       zeros_[strip] = Vec((line(strip) & kZeroBits) << 8 | kWholeNumber);
     }
     pass_line();

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <numeric>
 
-#if defined(__AMX_BF16__)
+#if defined(TM_AMX)
 #include "amx_span.h"
 #else
 #include "vector_span.h"
@@ -97,8 +97,9 @@ inline void attend_run(const Attention& op, Run run, int kv_head, const Span& af
   for (int q = 0; q < count; ++q) {
     const size_t head = size_t(run.rows[q / group]) * op.heads + kv_head * group + q % group;
     const float share = 1 / sum_of(queries.totals[q]);
+    // Hidden keys may have changed the sign of a zero, so adding zero clears it.
     for (int i = 0; i < op.head_dim; i += kLanes) {
-      store_some(op.out + head * op.head_dim + i, load(queries.outputs + q * dim + i) * share,
+      store_some(op.out + head * op.head_dim + i, load(queries.outputs + q * dim + i) * share + 0.f,
                  op.head_dim - i);
     }
   }

@@ -19,13 +19,15 @@ struct Outputs {
   int count;
 };
 
+TM_INLINE bool streams(const Linear& op) { return kHasMatrixUnit && op.streamed; }
+
 // Asks for all that `finish_rows` will touch. Rows lie too far apart for the hardware to guess.
 TM_INLINE void prepare_finish(const Linear& op, int panel, int first, int rows) {
   if (op.lora) fetch_pieces(op, panel, first, rows);
   for (int row = first; row < first + rows; ++row) {
     const Outputs outputs(op, row, panel);
     for (size_t at = outputs.at; at < outputs.at + outputs.count; at += kStrip) {
-      prefetch(op.out + at);
+      if (!streams(op)) prefetch(op.out + at);
       if (op.residual) prefetch(op.residual + at);
     }
   }
@@ -48,6 +50,9 @@ __attribute__((noinline)) inline void finish_rows(const Linear& shared, float* s
       Vec value = activate(op.activation, load(own));
       if (op.gated) value *= load(own + kStrip);
       if (op.residual) value += load_some(op.residual + at + i, left);
+#if defined(TM_AMX)
+      if (op.streamed) return _mm512_stream_ps(op.out + at + i, value);
+#endif
       store_some(op.out + at + i, value, left);
     };
     int i = 0;

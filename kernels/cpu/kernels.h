@@ -1,7 +1,8 @@
 // The kernels' arguments. Kernels trust them: bindings/ checks every size and index first.
 //
 // The invariance rule holds throughout: a row's result depends on that row's inputs alone. Each
-// element is reduced in one order, whatever the number of rows, the tile or the thread.
+// element is reduced in one order, whatever the number of rows, the tile or the thread. Only
+// which NaN a row gets is left open.
 #pragma once
 
 #include <cstddef>
@@ -98,6 +99,7 @@ struct Linear {
   Activation activation;
   bool gated;        // Strips alternate between gate and up, and out = activation(gate) * up.
   const Lora* lora;  // Or null.
+  bool streamed;     // Whether outputs go around the caches, which the kernel decides.
 };
 
 struct Experts {
@@ -141,9 +143,9 @@ struct HeadNorm {
 
 // Consecutive rows with the same table are consecutive tokens of one sequence.
 struct Attention {
-  const float* qkv;  // [rows][heads + 2 * kv_heads][head_dim]
-  float* out;        // [rows][heads][head_dim]
-  Pair* cache;
+  const float* qkv;     // [rows][heads + 2 * kv_heads][head_dim]
+  float* out;           // [rows][heads][head_dim]
+  Pair* cache;          // It starts as zeros, so that its values are always finite.
   const float* rotary;  // [position][cos, sin][rotary_dim / 2]
   const int32_t* positions;
   const int32_t* tables;  // Where each row's block table starts in `blocks`.

@@ -3,7 +3,7 @@
 
 #include "band.h"
 #include "rows.h"
-#if defined(__AMX_BF16__)
+#if defined(TM_AMX)
 #include "amx_band.h"
 #elif TM_LANES > 4
 #include "squeezed_band.h"
@@ -18,7 +18,7 @@ inline size_t squeeze(Pool&, Pair*, int pairs, int panels) {
 }
 #endif
 
-#if defined(__AMX_BF16__)
+#if defined(TM_AMX)
 constexpr size_t kBandScratchBytes = sizeof(BandScratch);
 #else
 constexpr size_t kBandScratchBytes = kStretch * kPanel * sizeof(Bf16);
@@ -28,7 +28,7 @@ constexpr size_t kBandScratchBytes = kStretch * kPanel * sizeof(Bf16);
 inline void multiply_band(const Linear& op, const Operands& operands, int panel, int first,
                           int rows, std::byte* scratch) {
   if (op.weight.bits == 4) return linear_band<4>(op, operands, panel, first, rows);
-#if defined(__AMX_BF16__)
+#if defined(TM_AMX)
   amx_band(op, operands, panel, first, rows, *reinterpret_cast<BandScratch*>(scratch));
 #else
   if (op.weight.bits == 8) return linear_band<8>(op, operands, panel, first, rows);
@@ -45,8 +45,17 @@ inline int count_panels(const Linear& op) {
   return ceil_div(op.outputs, op.gated ? kPanel / 2 : kPanel);
 }
 
+// At the matrix unit's pace, fetching the lines of outputs that no cache will keep is a real cost.
+inline bool is_worth_streaming(const Linear& op, int rows) {
+  const bool whole_lines =
+      op.outputs % kStrip == 0 && reinterpret_cast<uintptr_t>(op.out) % kLine == 0;
+  return kHasMatrixUnit && whole_lines && rows > 2 * kBandUnit &&
+         size_t(rows) * op.outputs * sizeof(float) >= 2 << 20;
+}
+
 // Band by band, so that a thread's rows stay in its own cache, from one layer to the next too.
-inline void multiply(Pool& pool, const Linear& op, const Operands& operands, int rows) {
+inline void multiply(Pool& pool, Linear op, const Operands& operands, int rows) {
+  op.streamed = is_worth_streaming(op, rows);
   const int panels = count_panels(op);
   // Each band reads the whole matrix, so they are tall unless that leaves a thread short of tasks.
   const int wanted = lesser(ceil_div(4 * pool.threads(), panels), ceil_div(rows, 8 * kTileRows));
@@ -56,6 +65,9 @@ inline void multiply(Pool& pool, const Linear& op, const Operands& operands, int
       panels * ceil_div(rows, band_rows), kBandScratchBytes, [&](int task, std::byte* scratch) {
         const int first = task / panels * band_rows;
         multiply_band(op, operands, task % panels, first, lesser(band_rows, rows - first), scratch);
+#if defined(TM_AMX)
+        if (op.streamed) _mm_sfence();
+#endif
       });
 }
 

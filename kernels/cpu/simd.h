@@ -26,7 +26,7 @@
 namespace tokenmill::TM_PATH {
 
 constexpr int kLanes = TM_LANES;
-#if defined(__AMX_BF16__)
+#if defined(TM_AMX)
 constexpr bool kHasMatrixUnit = true;
 #else
 constexpr bool kHasMatrixUnit = false;

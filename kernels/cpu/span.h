@@ -58,7 +58,7 @@ struct Queries {
 
   Vec* totals;  // The softmax's denominator, still spread over the lanes.
   float* outputs;
-  Operand* operands;  // Scaled, so that scores are powers of two.
+  Operand* operands;  // Scaled, so that scores are exponents of two.
   float* peaks;       // The highest score so far.
   int* positions;
 };

@@ -65,8 +65,8 @@ TM_INLINE void mix_values(const Attention& op, const Operand* weights, const flo
   }
 }
 
-// Unless they are `cached`, the values are
-// fetched while the keys are scored, and the keys of `next`, if any, while the values are mixed.
+// Unless the pages are `cached`, the values are fetched while the keys are scored. The keys of
+// `next`, if any, are fetched while the values are mixed.
 template <int Rows>
 __attribute__((noinline)) void attend_tile(const Attention& op, const Queries& queries, int first,
                                            const Span& span, bool cached, const Span* next) {

@@ -1,6 +1,7 @@
 """The contract of `Ops`: each backend against the reference, and the invariance rule."""
 
 import itertools
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -115,6 +116,18 @@ def test_a_linear_row_has_the_same_bits_alone_at_the_ends_of_the_range(native, s
         assert layer(x[:rows]).tobytes() == whole[:rows].tobytes()
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_outputs_too_large_for_the_caches_have_the_same_bits_at_any_address(native, offset):
+    layer, x = native.activated_linear("silu", *[projection(2048, 40)] * 2), normal(300, 40)
+    expected = np.concatenate([layer(some) for some in np.split(x, 10)])
+    memory = np.zeros(expected.size + 32, np.float32)
+    start = -memory.ctypes.data % 64 // 4 + offset
+    out = memory[start : start + expected.size].reshape(expected.shape)
+    with mock.patch.object(native, "_new_rows", return_value=out):
+        layer(x)
+    assert out.tobytes() == expected.tobytes()
+
+
 def test_kernels_leave_denormals_on_for_their_caller(on_threads):
     ops = on_threads(1)
     ops.linear(projection(8, 8))(normal(1, 8))
@@ -226,10 +239,14 @@ def test_sequences_with_common_blocks_attend_together_as_they_do_alone(native, w
     assert together.step(*chunks).tobytes() == expected.tobytes()
 
 
-def test_what_a_blocks_last_owner_left_does_not_reach_the_next(backend):
-    clean, reused = (Sequences(backend, HEADS[2], [40]) for _ in range(2))
-    reused.qkv[0][:] = np.nan
-    assert np.isnan(reused.step((0, 0, 40))).all()
+@pytest.mark.parametrize("left", [np.nan, 6e4])
+@pytest.mark.parametrize("heads", HEADS[2:4], ids=str)
+def test_what_a_blocks_last_owner_left_does_not_reach_the_next(backend, heads, left):
+    clean, reused = (Sequences(backend, heads, [40]) for _ in range(2))
+    reused.qkv[0][:, -heads.keys * heads.dim :] = left
+    if np.isnan(left):
+        reused.qkv[0][:] = left
+    assert_allclose(reused.step((0, 0, 40)), left, rtol=0.01)
     reused.qkv = clean.qkv
     for chunk in [(0, 0, 1), (0, 1, 18), (0, 18, 19), (0, 19, 35)]:
         assert reused.step(chunk).tobytes() == clean.step(chunk).tobytes()

@@ -135,10 +135,17 @@ def test_embedding_looks_up_exact_rows(native, bits, group):
     assert_array_equal(native.embedding(table).lookup(tokens), table.dequantized()[tokens])
 
 
-@pytest.mark.parametrize("inputs", [131, 1100])
+def test_a_denormal_scale_counts_alike_in_any_batch(native):
+    weight = quantized(5, 64, 8, 64)
+    weight.scales[:] = 1e-39
+    layer, x = native.linear(Projection(weight)), 1e30 * rows_of(9, 64)
+    assert layer(x[:1]).tobytes() == layer(x)[:1].tobytes()
+
+
+@pytest.mark.parametrize(("inputs", "group"), [(131, GROUP), (80, 16), (1100, GROUP)])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(on_threads, bits, inputs):
-    part, x = Projection(quantized(150, inputs, bits, GROUP)), rows_of(110, inputs)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(on_threads, bits, inputs, group):
+    part, x = Projection(quantized(150, inputs, bits, group)), rows_of(110, inputs)
     one, three = (on_threads(threads).linear(part) for threads in (1, 3))
     alone = np.concatenate([one(row[None]) for row in x])
     for rows in (2, 3, 4, 5, 6, 7, 16, 49, 110):

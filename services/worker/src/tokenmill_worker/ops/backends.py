@@ -87,7 +87,9 @@ def _instruction_set(wanted: str) -> str:
     if wanted == "auto":
         return present[0]
     if wanted not in present:
+        also = ", or its system does not grant it (Linux 5.16 does)" if wanted == "amx" else ""
         raise ConfigError(
-            f"--cpu-isa {wanted} cannot run on this processor. Use one of: {', '.join(present)}."
+            f"--cpu-isa {wanted} cannot run on this processor{also}. "
+            f"Use one of: {', '.join(present)}."
         )
     return wanted

@@ -38,12 +38,13 @@ _Array = NDArray[Any]
 
 class CpuOps:
     dtype = "bfloat16"
-    step_tokens = 256
     logit_rows = 48
 
     def __init__(self, isa: str, threads: int) -> None:
         self.kernel_path = f"cpu {isa}"
         self.threads = threads
+        # AMX needs more rows to be worth a pass over the weights, and gets through them sooner.
+        self.step_tokens = 512 if isa == "amx" else 256
         self._cpu = Cpu(isa, threads)
         self._arena = Arena()
         self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
