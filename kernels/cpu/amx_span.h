@@ -9,6 +9,7 @@ namespace tokenmill::TM_PATH {
 
 constexpr int kQueryUnit = kBlockRows;
 constexpr int kQueriesPerTask = 12 * kBlockRows;
+constexpr int kMostQueries = 2 * kBlockRows;  // That share one pass over a span.
 constexpr int kSpanChunks = kSpan / kChunk;
 
 // A span's values, as [strip][chunk].
@@ -58,11 +59,12 @@ TM_INLINE void gather_values(const Attention& op, const Span& span, Keys keys, S
 }
 
 // Where a head ends within a chunk, the page's values are read as keys, against zeros.
+template <int Down>
 TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Span& span, Keys keys,
                           float (*scores)[kSpan], PageFetcher& fetcher) {
-  using Sums = Block<1, kPanel / kPage>;
+  using Sums = Block<Down, kStrips / Down>;
   const int depth = query_depth(op);
-  for (int key = keys.first; key < keys.end; key += kPanel) {
+  for (int key = keys.first; key < keys.end; key += kPanel / Down) {
     Sums::clear();
     for (int at = 0; at < depth; at += kChunk) {
       Sums::add(queries + at, depth * sizeof(Operand),
@@ -73,20 +75,20 @@ TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Spa
   }
 }
 
-// Up to kBlockRows queries' weights for a span.
+// Up to kMostQueries queries' weights for a span.
 struct Weighed {
-  alignas(64) Operand weights[kBlockRows][kSpan];
-  float carries[kBlockRows];
+  alignas(64) Operand weights[kMostQueries][kSpan];
+  float carries[kMostQueries];
   float* outputs;
   int rows;
   Keys keys;
 };
 
 // Adds the weighted values to the outputs, from strip `first` on. `beside` runs after each chunk.
-template <int Strips = 4, class Beside>
+template <int Down, int Strips = kStrips / Down, class Beside>
 TM_INLINE void mix_values(const Attention& op, const Weighed& block, const Square* values,
                           Beside beside, int first = 0) {
-  using Sums = Block<1, Strips>;
+  using Sums = Block<Down, Strips>;
   const int dim = padded_dim(op);
   for (; (first + Strips) * kStrip <= dim; first += Strips) {
     Sums::clear();
@@ -95,7 +97,7 @@ TM_INLINE void mix_values(const Attention& op, const Weighed& block, const Squar
                 [&](int strip) { return values + (first + strip) * kSpanChunks + key / kChunk; });
       beside();
     }
-    alignas(64) float mixed[kBlockRows][Strips * kStrip];
+    alignas(64) float mixed[Down * kBlockRows][Strips * kStrip];
     Sums::store(mixed[0], Strips * kStrip);
     for (int r = 0; r < block.rows; ++r) {
       TM_UNROLL for (int i = 0; i < Strips * kStrip; i += kLanes) {
@@ -104,7 +106,7 @@ TM_INLINE void mix_values(const Attention& op, const Weighed& block, const Squar
       }
     }
   }
-  if constexpr (Strips > 1) mix_values<Strips / 2>(op, block, values, beside, first);
+  if constexpr (Strips > 1) mix_values<Down, Strips / 2>(op, block, values, beside, first);
 }
 
 // Queries from `first` to `end` read `span`, while `next` is fetched. A unit that has idled for a
@@ -121,15 +123,21 @@ inline void attend_span(const Attention& op, const Queries& queries, int first, 
   auto* values = reinterpret_cast<Square*>(scratch);
   gather_values(op, span, all, values, fetcher);
 
-  alignas(64) float scores[kBlockRows][kSpan];
+  alignas(64) float scores[kMostQueries][kSpan];
   Weighed blocks[2], *block = blocks, *last = blocks + 1;
   last->rows = 0;
-  for (int query = first; query < end; query += kBlockRows) {
-    const int rows = block->rows = lesser(kBlockRows, end - query);
+  const auto mix_last = [&](auto beside) TM_INLINED {
+    with_rows<2>(ceil_div(last->rows, kBlockRows),
+                 [&]<int Down>() TM_INLINED { mix_values<Down>(op, *last, values, beside); });
+  };
+  for (int query = first; query < end; query += kMostQueries) {
+    const int rows = block->rows = lesser(kMostQueries, end - query);
     const Keys keys = block->keys = queries.reach(op, span, query, rows);
     if (keys.first >= keys.end) continue;
     block->outputs = queries.outputs + query * padded_dim(op);
-    score_keys(op, queries.operands + query * query_depth(op), span, keys, scores, fetcher);
+    with_rows<2>(ceil_div(rows, kBlockRows), [&]<int Down>() TM_INLINED {
+      score_keys<Down>(op, queries.operands + query * query_depth(op), span, keys, scores, fetcher);
+    });
     int r = 0;
     const auto soften_some = [&]() __attribute__((noinline)) {
       with_rows<2>(lesser(2, rows - r), [&]<int Rows>() TM_INLINED {
@@ -141,15 +149,11 @@ inline void attend_span(const Attention& op, const Queries& queries, int first, 
         r += Rows;
       });
     };
-    if (last->rows > 0)
-      mix_values(op, *last, values, [&] {
-        fetcher.advance();
-        soften_some();
-      });
+    mix_last([&] { fetcher.advance(), soften_some(); });
     while (r < rows) soften_some();
     std::swap(block, last);
   }
-  if (last->rows > 0) mix_values(op, *last, values, [&] { fetcher.advance(); });
+  mix_last([&] { fetcher.advance(); });
 }
 
 }  // namespace tokenmill::TM_PATH
