@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -86,6 +87,8 @@ def measure(entries: list[tuple[str, bool]], workloads: Workloads, least: float)
             asyncio.run(drive(each.url, WARM_UP))
         for name, work in workloads.items():
             take_turns(contenders, name, work, least)
+            so_far = (f"{each.result.name} {each.result.figures[name]:.1f}" for each in contenders)
+            print(f"{name}: {', '.join(so_far)}", file=sys.stderr, flush=True)
         for each in contenders:
             if each.server:
                 each.result.figures[START[2]] = each.server.memory_gib()
