@@ -1,8 +1,8 @@
 // Intel's matrix unit: eight registers of 16 rows by 64 bytes, and products of two of them.
 //
-// A sum depends only on its own row and column, so spare ones may hold anything. An
-// instruction sums a chunk's even products in order, and its odd ones, adds the two, and adds that
-// to the sum. So the reduced axis is always cut into the same chunks.
+// A sum depends only on its own row and column, so spare ones may hold anything. An instruction
+// sums a chunk's even products in order, and its odd ones, adds the two, and adds that to the sum.
+// So the reduced axis is always cut into the same chunks.
 #pragma once
 
 #include <utility>

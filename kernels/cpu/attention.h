@@ -71,7 +71,7 @@ inline void attend_run(const Attention& op, Run run, int kv_head, const Span& af
     float* output = queries.outputs + q * dim;
     rotate(op, row, kv_head * group + q % group, output);
     to_operands(queries.operands + q * query_depth(op), output, op.head_dim, query_depth(op),
-                op.scale * kLog2E);
+                kHasMatrixUnit ? op.scale * kLog2E : 1);
     std::memset(output, 0, dim * sizeof(float));
     queries.totals[q] = Vec{};
     queries.peaks[q] = -1e30f;  // Finite, since a span may lie wholly before a query's window.

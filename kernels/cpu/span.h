@@ -58,8 +58,8 @@ struct Queries {
 
   Vec* totals;  // The softmax's denominator, still spread over the lanes.
   float* outputs;
-  Operand* operands;  // Scaled, so that scores are exponents of two.
-  float* peaks;       // The highest score so far.
+  Operand* operands;  // Already scaled for the matrix unit, which stores scores as they are.
+  float* peaks;       // The highest score so far. Scores are exponents of two, not of e.
   int* positions;
 };
 

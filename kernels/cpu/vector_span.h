@@ -26,8 +26,10 @@ TM_INLINE void score_keys(const Attention& op, const Operand* queries, const Spa
         prefetch(span.pages[key / kPage + page] + to_values + pair * kPage);
       }
     });
+    const float scale = op.scale * kLog2E;  // Not earlier: the sums need every register.
     TM_UNROLL for (int r = 0; r < Rows; ++r) {
-      TM_UNROLL for (int v = 0; v < kVectors; ++v) store(scores[r] + key + v * kLanes, sums[r][v]);
+      TM_UNROLL for (int v = 0; v < kVectors; ++v)
+          store(scores[r] + key + v * kLanes, sums[r][v] * scale);
     }
   }
 }
