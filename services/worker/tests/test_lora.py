@@ -128,7 +128,8 @@ def test_two_stages_of_two_ranks_share_an_adapter_out(saved, family, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         (got,) = (logprobs for logprobs in pool.map(serve, range(4)) if len(logprobs))
-    assert np.median(abs(got - expected)) < 0.01
+    # Activations in bf16 leave up to 0.01. Without the adapter it is 0.4 or more.
+    assert np.median(abs(got - expected)) < 0.015
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
