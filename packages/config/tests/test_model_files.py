@@ -42,15 +42,15 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         _, name, *route = urlsplit(self.path).path.removeprefix("/api/models")[1:].split("/")
-        files = REPOSITORIES.get(name)
+        files, known = REPOSITORIES.get(name), [COMMIT, *self.server.aliases]
         match route:
             case _ if self.server.down:
                 self.reply(503, b"", {})
             case _ if files is None:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-            case ["tree", commit] if commit != COMMIT or not self.server.lists:
+            case ["tree", commit] if commit not in known or not self.server.lists:
                 self.reply(404, b"", {})
-            case [_, revision, *_] if revision not in ("main", COMMIT):
+            case [_, revision, *_] if revision not in ("main", *known):
                 self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
             case ["resolve", *_] if name == "gated":
                 self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
@@ -92,6 +92,7 @@ def oid(body):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.down, server.lists, server.named = [], False, True, COMMIT
+        server.aliases = []
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -131,6 +132,14 @@ def test_a_mirror_that_names_a_commit_it_cannot_list_gives_the_one_it_can(hub, t
     assert (folder.name, files_in(folder)) == (COMMIT, sorted([*SMALL, INDEX, *SHARDS]))
     hub.requests.clear()
     assert locate(model, weights=True) == folder and not hub.requests
+
+
+def test_a_pinned_commit_is_not_replaced_by_the_one_that_a_mirror_serves(hub):
+    hub.aliases = [pinned := "e" * 40]
+    for _ in range(2):  # The second time, from what the first left in the cache.
+        with pytest.raises(ConfigError, match=r"has no config\.json"):
+            locate(ModelConfig(model="org/whole", revision=pinned), weights=True)
+    assert locate(ModelConfig(model="org/whole", revision=COMMIT), weights=True).name == COMMIT
 
 
 def test_weights_wait_until_they_are_asked_for(hub, tmp_path):

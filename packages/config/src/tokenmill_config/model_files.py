@@ -220,6 +220,8 @@ def _served_commit(name: str, revision: str | None, file: str) -> str | None:
     """
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
+    if _is_commit(revision):  # No answer may replace it.
+        return revision
     commit: str | None = None
     try:
         url = hf_hub_url(name, file, revision=revision)
@@ -228,7 +230,11 @@ def _served_commit(name: str, revision: str | None, file: str) -> str | None:
         commit = error.response.headers.get("X-Repo-Commit")
     except (OSError, errors.HTTPError):  # type: ignore[attr-defined]
         pass
-    return commit if commit and re.fullmatch("[0-9a-f]{40}", commit) else None
+    return commit if _is_commit(commit) else None
+
+
+def _is_commit(revision: str | None) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
 
 def _write_ref(snapshot: Path, revision: str) -> None:
