@@ -53,18 +53,18 @@ class Expander {
     ++pair_;
   }
 
-  // The same into registers, as take(strip, weights), where a vector is a whole line.
+  // The same into registers, as take(which of the panel's vectors, weights).
   template <class Take>
   TM_INLINE void next_to(Take take) {
     if (__builtin_expect(patched_pair_ == pair_, false)) {
       alignas(64) Pair patched[kPanel];
       next(patched);
-      TM_UNROLL for (int strip = 0; strip < kPanel / kStrip; ++strip) {
-        take(strip, load<Pairs>(patched + strip * kStrip));
-      }
+      TM_UNROLL for (int v = 0; v < kPanel / kLanes; ++v)
+          take(v, load<Pairs>(patched + v * kLanes));
       return;
     }
-    expand([&](int strip, size_t, Halves weights) TM_INLINED { take(strip, Pairs(weights)); });
+    expand([&](int strip, size_t at, Halves weights)
+               TM_INLINED { take((strip * kLine + at) / sizeof(Pairs), Pairs(weights)); });
     ++pair_;
   }
 

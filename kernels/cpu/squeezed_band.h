@@ -29,8 +29,9 @@ __attribute__((noinline)) void squeezed_tile(float* results, const Operand* left
     TM_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = weights + column + v * kLanes;
     accumulate_into<Rows>(results + column, left, stride, columns, kPanel, pairs, each_pair);
   };
+  // Over four passes, one line at a time keeps any pace.
   const auto fetch = [&](int lines) __attribute__((always_inline)) {
-    TM_UNROLL for (int line = 0; line < lines; ++line)
+    TM_UNROLL for (int line = 0; line < (kPasses<Rows> == 4 ? 1 : lines); ++line)
         prefetch(beyond(upcoming.start, line * kLine));
     upcoming.start = beyond(upcoming.start, upcoming.pace);
   };
@@ -51,11 +52,42 @@ __attribute__((noinline)) void squeezed_tile(float* results, const Operand* left
   }
 }
 
+#if TM_LANES == 8
+// One row's sums for a whole panel fit in the registers, so its weights need not be stored.
+__attribute__((noinline)) inline void squeezed_row(const Linear& op, const Operands& operands,
+                                                   int panel, int row) {
+  constexpr int kPairsFetched = 8;
+  const int pairs = op.weight.column_words();
+  const auto* left = reinterpret_cast<const float*>(operands.start + row * operands.stride);
+  Expander expander(Squeezed(op.weight.panel(panel), pairs));
+  prepare_finish(op, panel, row, 1);
+
+  Vec sums[kPanel / kLanes] = {};
+  const void* ahead = beyond(expander.source(), kPairsFetched * kSqueezedPairBytes);
+  for (int pair = 0; pair < pairs; ++pair, ahead = beyond(ahead, kSqueezedPairBytes)) {
+    if (pair + kPairsFetched == pairs) ahead = op.weight.panel(panel + 1);
+    TM_UNROLL for (size_t at = 0; at < kSqueezedPairBytes; at += kLine)
+        prefetch<1>(beyond(ahead, at));
+    const Vec first = splat(left[2 * pair]), second = splat(left[2 * pair + 1]);
+    expander.next_to([&](int v, Pairs both) TM_INLINED {
+      fuse_into(sums[v], Vec(both << 16), first);
+      fuse_into(sums[v], Vec(high_halves(both)), second);
+    });
+  }
+  alignas(64) float results[kPanel];
+  TM_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) store(results + v * kLanes, sums[v]);
+  finish_rows(op, results, panel, row, 1);
+}
+#endif
+
 // What is expanded for a tile alone stays in the first-level cache.
 constexpr int kShortStretch = 96;
 
 inline void squeezed_band(const Linear& op, const Operands& operands, int panel, int first,
                           int rows, Pair* expanded) {
+#if TM_LANES == 8
+  if (rows == 1) return squeezed_row(op, operands, panel, first);
+#endif
   const int pairs = op.weight.column_words();
   const Pair* start = op.weight.panel(panel);
   const int step =
