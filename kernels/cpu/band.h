@@ -43,10 +43,10 @@ constexpr int kRowsPerTask = kHasMatrixUnit ? 256 : 22 * kTileRows;
 constexpr int kStretch = 1024;
 
 enum class Fetch {
-  kOwn,   // A tile alone only streams, and looks kLinesAhead.
+  kOwn,   // A tile alone only streams, and looks kLinesAhead, shared among its strips.
   kNext,  // Tiles fetch the next stretch between them, so that arithmetic and traffic overlap.
 };
-constexpr int kLinesAhead = 12;
+constexpr int kLinesAhead = 48;
 
 // A stretch of a panel, and a tile's share of fetching the next one.
 struct Stretch {
@@ -60,6 +60,7 @@ template <int Rows, int Bits, Fetch Fetching>
 __attribute__((noinline)) void linear_tile(float* results, const std::byte* left, size_t stride,
                                            const Matrix& matrix, const Stretch& stretch) {
   constexpr int kVectors = Bits == 16 ? tile_vectors(Rows) : integer_tile_vectors(Rows);
+  constexpr int kAhead = kLinesAhead / ceil_div(kVectors * kLanes, kStrip);
   const size_t strip = size_t(matrix.column_words()) * kStrip;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     const Pair* columns[kVectors];
@@ -69,7 +70,7 @@ __attribute__((noinline)) void linear_tile(float* results, const std::byte* left
     }
     const auto fetch = [&](size_t word) __attribute__((always_inline)) {
       TM_UNROLL for (int v = 0; v < kVectors; v += kStrip / kLanes) {
-        if (Fetching == Fetch::kOwn) prefetch<1>(beyond(columns[v], (word + kLinesAhead) * kLine));
+        if (Fetching == Fetch::kOwn) prefetch<1>(beyond(columns[v], (word + kAhead) * kLine));
         if (Fetching == Fetch::kNext)
           prefetch(beyond(columns[v], stretch.ahead + word * stretch.pace));
       }
@@ -88,6 +89,7 @@ __attribute__((noinline)) void linear_tile(float* results, const std::byte* left
 template <int Bits>
 void linear_band(const Linear& op, const Operands& operands, int panel, int first, int rows) {
   const Matrix& matrix = op.weight;
+  constexpr int kMostRows = Bits == 16 ? kTileRows : kIntegerTileRows;
   // Stretches end between pairs, or between groups.
   const int unit_words = Bits == 16 ? 1 : matrix.group_words();
   const size_t unit_bytes = Bits == 16 ? 2 * sizeof(Operand) : group_bytes(matrix);
@@ -101,13 +103,13 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
     const Pair* weights = matrix.panel(panel) + size_t(word) * kStrip;
     const bool last = unit + step >= units;
     const size_t next = last ? size_t(words) * (kPanel / kStrip) - word : count;
-    for_each_tile(0, rows, [&]<int Rows>(int row) {
+    for_each_tile<kMostRows>(0, rows, [&]<int Rows>(int row) {
       const std::byte* left = operands.start + (first + row) * operands.stride + unit * unit_bytes;
       const Stretch stretch{weights, count, (next + count * row / rows) * kLine,
                             size_t(ceil_div(kLine * Rows, rows))};
       auto tile = linear_tile<Rows, Bits, Fetch::kOwn>;
       // Of more rows than one tile holds, every tile has at least half as many.
-      if constexpr (2 * Rows >= kTileRows) {
+      if constexpr (2 * Rows >= kMostRows) {
         if (rows > Rows) tile = linear_tile<Rows, Bits, Fetch::kNext>;
       }
       if (last) prepare_finish(op, panel, first + row, Rows);

@@ -10,6 +10,7 @@
 namespace tokenmill::TM_PATH {
 
 using Input = int8_t;
+using Factors = Pairs;  // What one product takes of either side.
 
 // Stands before each group of a row's inputs.
 struct GroupHead {
@@ -71,6 +72,8 @@ template <int Bits>
 TM_INLINE Pairs levels_at(const Pair* word, int shift) {
   return Bits == 8 ? load<Pairs>(word) : load<Pairs>(word) >> shift & 0x0f0f0f0fu;
 }
+
+TM_INLINE Factors inputs_at(const std::byte* left) { return load<Pair>(left) + Pairs{}; }
 
 // Adds to each sum the products of its lane's four bytes.
 TM_INLINE Ints add_products(Ints sum, Pairs levels, Pairs inputs) {

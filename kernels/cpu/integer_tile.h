@@ -3,15 +3,23 @@
 // Inputs become integers, with a scale for each group of each row.
 #pragma once
 
+#include "tile.h"
 #if defined(__AVX512VNNI__)
 #include "byte_products.h"
+#elif TM_LANES == 8
+#include "narrow_products.h"
 #else
 #include "short_products.h"
 #endif
 
 namespace tokenmill::TM_PATH {
 
-constexpr int integer_tile_vectors(int rows) { return kLanes == 16 || rows <= 2 ? 4 : 2; }
+// On AVX2, the factors of a product take half the registers.
+constexpr int kIntegerTileRows = kLanes == 8 ? 4 : kTileRows;
+
+constexpr int integer_tile_vectors(int rows) {
+  return kLanes == 4 && rows == 1 ? 4 : tile_vectors(rows);
+}
 
 TM_INLINE int group_bytes(const Matrix& matrix) {
   return sizeof(GroupHead) + matrix.group * sizeof(Input);
@@ -47,6 +55,10 @@ template <int Bits, int Rows, int Vectors, class EachWord>
 TM_INLINE void accumulate_groups(float* totals, const std::byte* left, size_t left_stride,
                                  const Pair* const (&right)[Vectors], const Matrix& matrix,
                                  size_t words, EachWord each_word) {
+  // A product takes this many Pairs of a row's inputs. Their levels span kShift bits of each part
+  // of a word that is as wide as an Input, and so may reach into the next word.
+  constexpr size_t kPairs = sizeof(Factors) / sizeof(Pairs), kShift = kPairs * Bits;
+  constexpr size_t kWords = ceil_div(kShift, 8 * sizeof(Input));
   const size_t group_words = matrix.group_words();
   for (size_t first = 0; first < words; first += group_words) {
     const std::byte* heads = left;
@@ -60,22 +72,22 @@ TM_INLINE void accumulate_groups(float* totals, const std::byte* left, size_t le
     }
     size_t word = first + 1;
     do {
-      each_word(word);
-      TM_UNROLL for (size_t shift = 0; shift < 8 * sizeof(Input); shift += Bits) {
-        Pairs levels[Vectors];
+      TM_UNROLL for (size_t i = 0; i < kWords; ++i) each_word(word + i);
+      TM_UNROLL for (size_t shift = 0; shift < 8 * sizeof(Input); shift += kShift) {
+        Factors levels[Vectors];
         TM_UNROLL for (int v = 0; v < Vectors; ++v) {
           levels[v] = levels_at<Bits>(right[v] + word * kStrip, shift);
         }
         TM_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Pairs inputs = load<Pair>(left + row * left_stride) + Pairs{};
+          const Factors inputs = inputs_at(left + row * left_stride);
           TM_UNROLL for (int v = 0; v < Vectors; ++v) {
             sums[row][v] = add_products(sums[row][v], levels[v], inputs);
           }
         }
-        left += sizeof(Pair);
+        left += kPairs * sizeof(Pair);
         asm volatile("" ::: "memory");  // As in `accumulate`.
       }
-    } while (++word < first + group_words);
+    } while ((word += kWords) < first + group_words);
     TM_UNROLL for (int v = 0; v < Vectors; ++v) {
       const Pairs both = load<Pairs>(right[v] + first * kStrip);
       const Vec scale = Vec(both & ~kZeroBits);

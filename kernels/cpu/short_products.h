@@ -6,6 +6,7 @@
 namespace tokenmill::TM_PATH {
 
 using Input = int16_t;
+using Factors = Pairs;  // What one product takes of either side.
 
 // Stands before each group of a row's inputs.
 struct GroupHead {
@@ -54,15 +55,13 @@ TM_INLINE Pairs levels_at(const Pair* word, int shift) {
   return Pairs(shift + Bits == 16 ? shifted : shifted & kMask);
 }
 
+TM_INLINE Factors inputs_at(const std::byte* left) { return load<Pair>(left) + Pairs{}; }
+
 // Adds to each sum the products of its lane's two halves.
 TM_INLINE Ints add_products(Ints sum, Pairs levels, Pairs inputs) {
 #if TM_LANES == 16
   sum += Ints(_mm512_madd_epi16(__m512i(levels), __m512i(inputs)));
   asm("" : "+v"(sum));  // Left alone, GCC regroups the additions, and runs out of registers.
-  return sum;
-#elif TM_LANES == 8
-  sum += Ints(_mm256_madd_epi16(__m256i(levels), __m256i(inputs)));
-  asm("" : "+x"(sum));
   return sum;
 #else
   return sum + Ints(levels & 0xffff) * (Ints(inputs << 16) >> 16) +

@@ -31,12 +31,35 @@ TM_INLINE Pairs high_halves(Pairs both) {
 #endif
 }
 
+// The same place in each of a tile's rows. Left to itself, GCC keeps an address for each, and runs
+// out of registers.
+class RowCursor {
+ public:
+  TM_INLINE RowCursor(const Operand* first, size_t stride)
+      : upper_(first), lower_(first + 3 * stride), stride_(stride) {}
+
+  TM_INLINE const Operand* operator[](int row) const {
+    return (row < 3 ? upper_ : lower_) + row % 3 * stride_;
+  }
+  TM_INLINE void advance(int count) {
+    upper_ += count, lower_ += count;
+    asm("" : "+r"(upper_), "+r"(lower_));
+  }
+
+ private:
+  const Operand *upper_, *lower_;
+  size_t stride_;
+};
+
 // sums[row][vector] += left[row] . right[vector], over `pairs` pairs and strictly in their order.
 // `each_pair` runs once an iteration, for prefetches.
 template <int Rows, int Vectors, class EachPair>
 TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_t left_stride,
                           const Pair* const (&right)[Vectors], size_t right_stride, int pairs,
                           EachPair each_pair) {
+#if TM_LANES == 8
+  RowCursor rows(left, left_stride);
+#endif
   for (size_t pair = 0; pair < size_t(pairs); ++pair) {
     each_pair(pair);
 #if defined(__AVX512BF16__)
@@ -58,12 +81,19 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
         columns[v] = Vec(half == 0 ? both << 16 : high_halves(both));
       }
       TM_UNROLL for (int row = 0; row < Rows; ++row) {
+#if TM_LANES == 8
+        const Vec value = splat(rows[row][half]);
+#else
         const Vec value = splat(left[row * left_stride + 2 * pair + half]);
+#endif
         TM_UNROLL for (int v = 0; v < Vectors; ++v) { fuse_into(sums[row][v], columns[v], value); }
       }
       // Loading the columns again is cheaper than the spills that keeping them would cause.
       asm volatile("" ::: "memory");
     }
+#endif
+#if TM_LANES == 8
+    rows.advance(2);
 #endif
   }
 }
@@ -90,11 +120,11 @@ TM_INLINE void with_rows(int rows, Body body) {
 }
 
 // Calls body.operator()<Rows>(first_row) on tiles of nearly equal height.
-template <class Body>
+template <int MostRows = kTileRows, class Body>
 TM_INLINE void for_each_tile(int first, int end, Body body) {
-  for (int tiles = ceil_div(end - first, kTileRows); tiles > 0; --tiles) {
+  for (int tiles = ceil_div(end - first, MostRows); tiles > 0; --tiles) {
     const int rows = ceil_div(end - first, tiles);
-    with_rows(rows, [&]<int Rows>() { body.template operator()<Rows>(first); });
+    with_rows<MostRows>(rows, [&]<int Rows>() { body.template operator()<Rows>(first); });
     first += rows;
   }
 }

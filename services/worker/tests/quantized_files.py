@@ -13,6 +13,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 
+def coarseness():
+    """How much further this machine's 8-bit activations may move a random model than VNNI's."""
+    from tokenmill_kernels.cpu import instruction_sets  # Not built where tools/check_gpu.py runs.
+
+    return 2.5 if instruction_sets()[0] == "avx2" else 1
+
+
 def edit(folder, tensors=lambda tensors: None, config=lambda config: None):
     stored = load_file(folder / "model.safetensors")
     written = json.loads((folder / "config.json").read_text())

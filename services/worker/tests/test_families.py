@@ -158,7 +158,7 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
     plain = ours(saved(family), **LONG)
     int8 = functools.partial(ours, saved(family), quantization="int8", **LONG)
     assert 0 < abs(int8(cpu_isa="portable") - plain).mean() < 0.05
-    # VNNI rounds activations too, which sends a few tokens to other experts.
+    # VNNI and AVX2 round activations too, which sends a few tokens to other experts.
     assert 0 < np.median(abs(int8() - plain)) < 0.05
     assert (ours(saved(family), load_format="dummy", **LONG) < 0).all()
 

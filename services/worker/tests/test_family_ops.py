@@ -74,12 +74,11 @@ def test_experts(backend, reference, rows, count, routing, bits):
     layers = [(ops, mixture(ops, count, routing, bits)) for ops in (backend, reference)]
     for given in ([x], [x, residual]):
         got, expected = (run(ops, layer, *given) for ops, layer in layers)
-        # Some backends round what the first product gives to bf16 for the second, and with VNNI
-        # a quantised matrix takes its inputs in 8 bits.
-        bytewise = bits and backend.kernel_path in ("cpu avx512-vnni", "cpu avx512-bf16", "cpu amx")
-        assert np.linalg.norm(got - expected) < (0.016 if bytewise else 0.008) * np.linalg.norm(
-            expected
-        )
+        # Some backends round what the first product gives to bf16 for the second, and some give
+        # a quantised matrix its inputs in 8 bits.
+        bytewise = dict.fromkeys(("cpu avx512-vnni", "cpu avx512-bf16", "cpu amx"), 0.016)
+        bound = (bytewise | {"cpu avx2": 0.024}).get(backend.kernel_path, 0.008) if bits else 0.008
+        assert np.linalg.norm(got - expected) < bound * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("bits", [None, 4])

@@ -18,7 +18,7 @@ from tokenmill_worker.ops import cpu_packing
 from tokenmill_worker.quantization.rounding import Rounder
 
 from . import tiny_checkpoints as tiny
-from .quantized_files import compressed, edit, fp8, gptq
+from .quantized_files import coarseness, compressed, edit, fp8, gptq
 from .test_foreign_models import EXPERTS, SERVED, on_workers
 from .test_lora import LORA, score, start, train
 from .tiny_checkpoints import FAMILIES, TOKENS, configure, ours, theirs
@@ -78,7 +78,7 @@ def test_the_plan_has_the_bytes_that_each_worker_takes(saved, monkeypatch):
 
     monkeypatch.setattr(cpu_packing, "_pack", note)
     got, planned = on_workers(folder, 2, 2, quantization="int8")
-    assert np.median(abs(got - rounded_logprobs(folder, 8))) < 0.02
+    assert np.median(abs(got - rounded_logprobs(folder, 8))) < 0.01 + 0.01 * coarseness()
     # The rest is norms and routers.
     assert sum(taken) < planned < 1.03 * sum(taken)
 

@@ -140,7 +140,7 @@ def test_an_adapter_goes_on_top_of_quantised_weights(saved, quantization, tmp_pa
     precise = start(saved("llama"), quantization=quantization, cpu_isa="portable")
     expected = score(widened, adapter)
     assert np.median(abs(score(precise, adapter) - expected)) < 0.01
-    assert np.median(abs(score(runner, adapter) - expected)) < 0.02  # VNNI rounds activations too.
+    assert np.median(abs(score(runner, adapter) - expected)) < 0.02  # Activations are rounded too.
     plain = tiny.ours(saved("llama"), quantization=quantization, max_model_len=128)
     assert score(runner, adapter, NO_SLOT, neighbours_slot=1).tobytes() == plain.tobytes()
 

@@ -23,7 +23,7 @@ from tokenmill_worker.quantization.stored import Levels
 from tokenmill_worker.startup import start_rank, start_runner
 
 from .emulation.ranks import Board
-from .quantized_files import awq, compressed, edit, fp8, gptq
+from .quantized_files import awq, coarseness, compressed, edit, fp8, gptq
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 30).tolist()
 # Three ranks cut the attention at 32 and 48 of its 96 inputs, and the MLP at 96 and 192 of 288.
@@ -39,7 +39,7 @@ SIZES = {
 }
 INT8_INPUTS = {"num_bits": 8, "strategy": "token", "dynamic": True}
 FP8 = {"num_bits": 8, "type": "float"}
-# With VNNI, activations are rounded to 8 bits, which moves a logprob as much as int8 weights do.
+# VNNI and AVX2 round activations to 8 bits, which moves a logprob as much as int8 weights do.
 PRECISE = {"cpu_isa": "portable"}
 
 
@@ -164,7 +164,8 @@ def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(
     meant, rounded = WRITERS[name](folder), name.startswith(("fp8", "float"))
     expected = their_logprobs(plain, tmp_path, meant)
     for ranks in (1, 3):
-        assert abs(our_logprobs(folder, ranks) - expected).mean() < (0.04 if rounded else 0.025)
+        error = abs(our_logprobs(folder, ranks) - expected).mean()
+        assert error < 0.015 * coarseness() + (0.025 if rounded else 0.01)
 
     loaded.clear()
     for ranks in (1, 3):
@@ -217,7 +218,7 @@ def test_other_families_are_rounded_too(tmp_path, loaded, family):
     rounded = our_logprobs(folder, quantization="int8")
     assert all(isinstance(found, Quantized) for _, found in loaded)
     assert not any(part.module.endswith("mlp.gate") for part, _ in loaded)
-    assert 0 < np.median(abs(rounded - our_logprobs(folder))) < 0.03
+    assert 0 < np.median(abs(rounded - our_logprobs(folder))) < 0.02 + 0.01 * coarseness()
 
 
 @pytest.mark.parametrize("family", ["stored fused", "experts"])
@@ -228,7 +229,8 @@ def test_other_families_come_quantised_too_and_so_may_a_router(tmp_path, family)
     meant = gptq(folder, skip, bits=8, desc_act=True, dynamic={"experts.1.": {"bits": 4}})
     expected = their_logprobs(plain, tmp_path, meant)
     assert_allclose(our_logprobs(folder, dtype="float32"), expected, atol=1e-4)
-    assert np.median(abs(our_logprobs(folder, 2) - expected)) < 0.01
+    assert np.median(abs(our_logprobs(folder, 2, **PRECISE) - expected)) < 0.01
+    assert np.median(abs(our_logprobs(folder, 2) - expected)) < 0.01 * coarseness()
 
 
 @pytest.mark.parametrize("how", ["int8", "int4", "gptq of mixed orders", "packed"])
