@@ -15,6 +15,7 @@ import pytest
 from local_fleet import Fleet, wait_until
 from mixed_traffic import CONFIG, HTTP, PLAIN, ask, crowded, draw_request, route, write_model
 
+from tokenmill_kernels.cpu import instruction_sets
 from tokenmill_worker.models.describe import describe
 
 BLOCKS = 24
@@ -154,4 +155,5 @@ def test_all_of_it_on_two_ranks_with_a_draft_model(servers, plain, folder):
 
     expected = scores(plain, "a")
     error = abs(scores(ranks, "a") - expected).mean()
-    assert error < abs(scores(plain, None) - expected).mean() / 10
+    share = 0.25 if instruction_sets()[0] == "avx2" else 0.1  # Its activations are the coarsest.
+    assert error < share * abs(scores(plain, None) - expected).mean()

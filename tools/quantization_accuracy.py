@@ -64,6 +64,7 @@ def our_rows(arguments, chunks):
             "model": arguments.model,
             "quantization": name,
             "cpu_threads": arguments.threads,
+            "cpu_isa": arguments.cpu_isa,
         }
         logprobs, planned, grown = our_logprobs(with_settings(Config(), settings), chunks)
         exact = logprobs if exact is None else exact
@@ -111,6 +112,7 @@ def main():
     parser.add_argument("--model", default=Config().model.model)
     parser.add_argument("--chunks", type=int, default=6, help=f"of {CHUNK} tokens")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count())
+    parser.add_argument("--cpu-isa", default="auto")
     parser.add_argument("--llama-perplexity", default="llama-perplexity")
     parser.add_argument("--gguf", type=Path, nargs="+", help="the same model, in bf16 first")
     arguments = parser.parse_args()

@@ -43,10 +43,10 @@ constexpr int kRowsPerTask = kHasMatrixUnit ? 256 : 22 * kTileRows;
 constexpr int kStretch = 1024;
 
 enum class Fetch {
-  kOwn,   // A tile alone only streams, and looks kLinesAhead, shared among its strips.
+  kOwn,   // A tile alone only streams, and looks kLinesAhead.
   kNext,  // Tiles fetch the next stretch between them, so that arithmetic and traffic overlap.
 };
-constexpr int kLinesAhead = 48;
+constexpr int kLinesAhead = 12;
 
 // A stretch of a panel, and a tile's share of fetching the next one.
 struct Stretch {
@@ -60,7 +60,8 @@ template <int Rows, int Bits, Fetch Fetching>
 __attribute__((noinline)) void linear_tile(float* results, const std::byte* left, size_t stride,
                                            const Matrix& matrix, const Stretch& stretch) {
   constexpr int kVectors = Bits == 16 ? tile_vectors(Rows) : integer_tile_vectors(Rows);
-  constexpr int kAhead = kLinesAhead / ceil_div(kVectors * kLanes, kStrip);
+  // With fewer strips at a time, each needs more lines on their way.
+  constexpr int kAhead = kLinesAhead * (kLanes == 8 ? kPanel / kLanes / kVectors : 1);
   const size_t strip = size_t(matrix.column_words()) * kStrip;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     const Pair* columns[kVectors];

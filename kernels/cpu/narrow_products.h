@@ -1,9 +1,8 @@
 // Sums of one group's levels times inputs that are rounded to 8 bits, eight to a lane with AVX2.
 //
 // Its byte product has sums of 16 bits, and widening one costs as much again. So four products
-// share a sum before it is widened. It holds a level of 255 times 128, and the scale is chosen so
-// that neither the positive nor the negative inputs of any four add up to more. No sum can
-// overflow.
+// share a sum before it is widened. It holds a level of 255 times 128, so with 8-bit levels the
+// scale is such that neither the positive nor the negative inputs of any four add up to more.
 //
 // A model has a few huge activations, and a scale that covered one would leave little of its
 // neighbours. So a group's largest input is taken out, and gets a 16-bit product of its own.
@@ -59,10 +58,10 @@ TM_INLINE GroupHead measure_group(const float* from, int count, const Matrix& ma
   sizes = greater(sizes, across<2>(sizes));
   sizes = greater(sizes, across<1>(sizes));
 
-  Vec loads = splat(1e-30f);
+  Vec loads = splat(1e-30f);  // Quartered, so that adding four cannot overflow.
   for (int i = 0; i < count; i += kLanes) {
     const Ints kept = lane_numbers() + i != (sizes & kPlaceBits);
-    const Vec value = Vec(Ints(load_as_packed(from + i, count - i, matrix.bits)) & kept);
+    const Vec value = Vec(Ints(load_as_packed(from + i, count - i, matrix.bits)) & kept) * 0.25f;
     if (matrix.bits == 4) {  // Four products of such levels always fit.
       loads = greater(loads, greater(value, -value));
       continue;
@@ -74,7 +73,7 @@ TM_INLINE GroupHead measure_group(const float* from, int count, const Matrix& ma
   }
   // An input that is not finite makes the scale NaN, and so shows in the output.
   const float widest = std::bit_cast<float>(sizes[0] | kPlaceBits);
-  return {.scale = greater(widest * (1.f / INT16_MAX), max_of(loads) * (1.f / kMostSteps)),
+  return {.scale = greater(widest * (1.f / INT16_MAX), max_of(loads) * (4.f / kMostSteps)),
           .wide_word = uint16_t(sizes[0] & kPlaceBits)};
 }
 

@@ -29,7 +29,7 @@ __attribute__((noinline)) void squeezed_tile(float* results, const Operand* left
     TM_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = weights + column + v * kLanes;
     accumulate_into<Rows>(results + column, left, stride, columns, kPanel, pairs, each_pair);
   };
-  // Over four passes, one line at a time keeps any pace.
+  // Over four passes, one line at a time is enough.
   const auto fetch = [&](int lines) __attribute__((always_inline)) {
     TM_UNROLL for (int line = 0; line < (kPasses<Rows> == 4 ? 1 : lines); ++line)
         prefetch(beyond(upcoming.start, line * kLine));

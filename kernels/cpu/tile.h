@@ -33,10 +33,13 @@ TM_INLINE Pairs high_halves(Pairs both) {
 
 // The same place in each of a tile's rows. Left to itself, GCC keeps an address for each, and runs
 // out of registers.
+template <int Rows>
 class RowCursor {
+  static_assert(Rows <= 6);
+
  public:
   TM_INLINE RowCursor(const Operand* first, size_t stride)
-      : upper_(first), lower_(first + 3 * stride), stride_(stride) {}
+      : upper_(first), lower_(first + (Rows > 3 ? 3 * stride : 0)), stride_(stride) {}
 
   TM_INLINE const Operand* operator[](int row) const {
     return (row < 3 ? upper_ : lower_) + row % 3 * stride_;
@@ -58,7 +61,7 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
                           const Pair* const (&right)[Vectors], size_t right_stride, int pairs,
                           EachPair each_pair) {
 #if TM_LANES == 8
-  RowCursor rows(left, left_stride);
+  RowCursor<Rows> rows(left, left_stride);
 #endif
   for (size_t pair = 0; pair < size_t(pairs); ++pair) {
     each_pair(pair);

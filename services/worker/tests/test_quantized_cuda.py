@@ -21,7 +21,8 @@ from .test_cuda_serving import assert_alike, generate, machine, model, start  # 
 def test_a_quantised_model_passes_its_check_and_answers_as_on_the_cpu(model, machine):  # noqa: F811
     machine.checked = True
     sampling = {"count": 2, "temperature": 0.0, "logprobs": 3}
-    on_cpu, planned = start(model, quantization="int4", backend="cpu", kv_cache_memory_bytes="1M")
+    precise = {"backend": "cpu", "cpu_isa": "portable"}  # Other paths round activations further.
+    on_cpu, planned = start(model, quantization="int4", kv_cache_memory_bytes="1M", **precise)
     runner, facts = start(model, quantization="int4", backend="cuda", dtype="float16")
     assert facts.weight_bytes == planned.weight_bytes
     assert_alike(generate(runner, **sampling), generate(on_cpu, **sampling), 0.06)

@@ -108,15 +108,19 @@ def test_the_largest_sums_do_not_overflow(native):
     assert_allclose(layer(x)[:, 0], [255 * 256, -255 * 256, 0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_the_highest_levels_overflow_with_no_pattern_of_signs(native, bits):
-    top = 2**bits - 1
-    levels, one = np.full((1, 16), top, np.uint8), np.ones((1, 1), np.float32)
-    layer = native.linear(Projection(Quantized(levels, one, np.zeros((1, 1), "u1"), bits, 16, 16)))
+def test_inputs_near_the_largest_float_stay_finite(native):
+    levels, small = np.ones((1, 16), np.uint8), np.full((1, 1), 2.0**-20, np.float32)
+    layer = native.linear(Projection(Quantized(levels, small, np.zeros((1, 1), "u1"), 8, 16, 16)))
+    assert_allclose(layer(np.full((1, 16), 2.0**127, np.float32)), 2.0**111, rtol=1e-4)
+
+
+def test_no_pattern_of_signs_overflows_with_the_highest_levels(native):
+    levels, one = np.full((1, 16), 255, np.uint8), np.ones((1, 1), np.float32)
+    layer = native.linear(Projection(Quantized(levels, one, np.zeros((1, 1), "u1"), 8, 16, 16)))
     signs = (np.arange(1 << 16)[:, None] >> np.arange(16) & 1) * 2 - 1
     x = (signs * np.random.default_rng(0).uniform(0.5, 1, signs.shape)).astype(np.float32)
     # Half a step for each input, at 31 steps to the largest. A wrapped sum is 257 steps off.
-    assert_allclose(layer(x)[:, 0] / top, x.sum(axis=1), atol=16 / 62)
+    assert_allclose(layer(x)[:, 0] / 255, x.sum(axis=1), atol=16 / 62)
 
 
 @pytest.mark.parametrize(("bits", "group"), FORMATS)
@@ -124,6 +128,14 @@ def test_rounding_the_inputs_costs_about_a_hundredth(native, bits, group):
     weight, x = quantized(40, 700, bits, group), rows_of(9, 700)
     error = relative_error(native.linear(Projection(weight))(x), x @ weight.dequantized().T)
     assert error < input_rounding(native, bits)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_input_counts_at_any_place_of_the_largest_group(native, bits):
+    weight, x = quantized(40, 256, bits, 256), np.eye(256, dtype=np.float32)
+    assert_allclose(
+        native.linear(Projection(weight))(x), as_multiplied(native, weight).T, atol=2e-5
+    )
 
 
 @pytest.mark.parametrize("bits", [8, 4])
