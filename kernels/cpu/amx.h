@@ -107,15 +107,18 @@ struct Block {
   // the squares are in the first-level cache, they stream past it and leave it to the left side.
   template <bool RightIsNear = false, class Right>
   static TM_INLINE void add(const void* left, size_t stride, Right right) {
-    for_each_index<Down * Across>([&]<int Sum>() TM_INLINED {
-      constexpr int kDown = Sum / Across, kAcross = Sum % Across;
-      constexpr int kLeft = 4 + kDown, kRight = 4 + Down + kAcross % (4 - Down);
-      if (kAcross == 0) {
-        load_register<kLeft>(beyond(left, kDown * kBlockRows * stride), stride);
-      }
-      if (kDown == 0) load_register<kRight, RightIsNear>(right(kAcross), kLine);
-      multiply_registers<Sum, kLeft, kRight>();
-    });
+    for_each_index<Down * Across>(
+        [&]<int Sum>() TM_INLINED { add_to<Sum, RightIsNear>(left, stride, right); });
+  }
+
+  // One register's share of `add`, which relies on what those before it have loaded.
+  template <int Sum, bool RightIsNear, class Right>
+  static TM_INLINE void add_to(const void* left, size_t stride, Right right) {
+    constexpr int kDown = Sum / Across, kAcross = Sum % Across;
+    constexpr int kLeft = 4 + kDown, kRight = 4 + Down + kAcross % (4 - Down);
+    if (kAcross == 0) load_register<kLeft>(beyond(left, kDown * kBlockRows * stride), stride);
+    if (kDown == 0) load_register<kRight, RightIsNear>(right(kAcross), kLine);
+    multiply_registers<Sum, kLeft, kRight>();
   }
 
  private:

@@ -73,6 +73,7 @@ void emulated_band(const Linear& op, const Operands& operands, int panel, int fi
 
 // Up to kBlockRows rows, whose sums stay in the registers. Weights pass through a ring in the
 // first-level cache, and are multiplied one chunk late, when their stores are out of the way.
+// The products are spread over the writing of the next chunk, so that the two overlap.
 template <class Reader>
 void short_band(const Linear& op, const Operands& operands, int panel, int first, int rows,
                 BandScratch& scratch) {
@@ -85,16 +86,21 @@ void short_band(const Linear& op, const Operands& operands, int panel, int first
   prepare_finish(op, panel, first, rows);
   Sums::clear();
   const auto slot = [&](int chunk) { return scratch.weights[0] + chunk % 4 * kStrips; };
-  const auto add = [&](int chunk) TM_INLINED {
-    Sums::template add<true>(left + chunk * kLine, stride,
-                             [&](int strip) { return slot(chunk) + strip; });
+  const auto add = [&](int chunk, int pair) TM_INLINED {
+    for_each_index<kStrips>([&]<int Strip>() TM_INLINED {
+      if (pair + 1 != (Strip + 1) * kChunkPairs / kStrips) return;
+      Sums::add_to<Strip, true>(left + chunk * kLine, stride,
+                                [&](int strip) { return slot(chunk) + strip; });
+    });
   };
   const auto stretch = [&](int start, int count, Fetcher& fetcher, bool last) TM_INLINED {
     for (int chunk = start; chunk < start + count; ++chunk) {
-      write_squares<1>(slot(chunk), reader, fetcher);
-      if (chunk > 0) add(chunk - 1);
+      write_squares<1>(slot(chunk), reader, fetcher, [&](int pair) TM_INLINED {
+        if (chunk > 0) add(chunk - 1, pair);
+      });
     }
-    if (last) add(start + count - 1);
+    if (!last) return;
+    TM_UNROLL for (int pair = 0; pair < kChunkPairs; ++pair) add(start + count - 1, pair);
   };
   for_each_stretch(matrix, reader, kShortStretch, kChunkPairs, stretch);
   Sums::store(scratch.sums[0], kPanel);
@@ -110,7 +116,7 @@ void tall_band(const Linear& op, const Operands& operands, int panel, int first,
   const MatrixUnit unit;
   const auto stretch = [&](int start, int count, Fetcher& fetcher, bool last) TM_INLINED {
     for (int i = 0; i < count; ++i) {
-      write_squares<kTallStretch>(&scratch.weights[0][i], reader, fetcher);
+      write_squares<kTallStretch>(&scratch.weights[0][i], reader, fetcher, [](int) {});
     }
     const std::byte* inputs = operands.start + first * stride + start * kLine;
     int prepared = last ? 0 : rows;
@@ -152,7 +158,6 @@ inline void amx_band(const Linear& op, const Operands& operands, int panel, int 
   const auto read_by = [&]<class Reader>() {
     const auto band = rows == 1            ? emulated_band<1, Reader>
                       : rows == 2          ? emulated_band<2, Reader>
-                      : rows == 3          ? emulated_band<3, Reader>
                       : rows <= kBlockRows ? short_band<Reader>
                                            : tall_band<Reader>;
     band(op, operands, panel, first, rows, scratch);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "amx.h"
+#include "byte_products.h"
 #include "fetcher.h"
 #include "squeeze.h"
 
@@ -126,8 +127,8 @@ class LevelReader : StripReader {
     // A group may end in the middle of a chunk.
     for (int half = 0; half < kChunkPairs; half += kChunkPairs / 2, left_in_group_ -= kChunk / 2) {
       if (left_in_group_ == 0 && !start_group()) return half;
-      fetcher.advance(kChunkPairs / 2);
       TM_UNROLL for (int pair = 0; pair < kChunkPairs / 2; pair += 2, pass_line()) {
+        fetcher.advance(2);
         TM_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
           const Pairs levels = line(strip);
           TM_UNROLL for (int byte = 0; byte < 2; ++byte) {
@@ -142,7 +143,7 @@ class LevelReader : StripReader {
 
  private:
   static constexpr float kRaise = 1 + 0.7071f / 256;
-  static constexpr Pair kWholeNumber = 0x47000000;  // As a float, its second byte counts in ones.
+  static constexpr float kOrigin = 1.5f * (1 << 23);  // Floats around it count in ones.
 
   TM_INLINE bool start_group() {
     if (groups_left_ == 0) return false;
@@ -150,34 +151,37 @@ class LevelReader : StripReader {
     TM_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
       // A denormal scale would count only where denormals are on.
       const Pairs scale = (line(strip) & 0x7f800000) == 0 ? Pairs{} : line(strip) & ~kZeroBits;
-      scales_[strip] = Vec(scale) * kRaise;
-      zeros_[strip] = Vec((line(strip) & kZeroBits) << 8 | kWholeNumber);
+      // Two bits shorter, so that its product with the origin is exact.
+      scales_[strip] = Vec(Pairs(Vec(scale) * kRaise) & ~3u);
+      offsets_[strip] = scales_[strip] * -kOrigin;
+      starts_[strip] = Ints(splat(kOrigin)) - Ints(line(strip) & kZeroBits);
     }
     pass_line();
     return true;
   }
 
   TM_INLINE Vec widen(Pairs levels, int byte, int strip) const {
-    const auto places = __m512i(Pairs(lane_numbers() % 4 * 4 + byte) << 8);
-    const Vec level =
-        byte == 1 ? Vec((levels & 0xff00) | kWholeNumber)
-                  : Vec(_mm512_mask_shuffle_epi8(__m512i(kWholeNumber + Pairs{}),
-                                                 0x2222222222222222, __m512i(levels), places));
-    return (level - zeros_[strip]) * scales_[strip];
+    // The origin plus the level less the zero, by a byte product that picks the level out.
+    const Ints moved = add_products(starts_[strip], levels, Pairs{} + (1 << 8 * byte));
+    return multiply_add(Vec(moved), scales_[strip], offsets_[strip]);
   }
 
-  Vec scales_[kStrips] = {}, zeros_[kStrips] = {};
+  Vec scales_[kStrips] = {}, offsets_[kStrips] = {};
+  Ints starts_[kStrips] = {};
   int group_, groups_left_, left_in_group_ = 0;
 };
 
-// Writes a chunk, padded with zeros, with strips `Apart` squares apart.
-template <int Apart, class Reader>
-TM_INLINE void write_squares(Square* to, Reader& reader, Fetcher& fetcher) {
+// Writes a chunk, padded with zeros, with strips `Apart` squares apart. Calls after(pair) for each.
+template <int Apart, class Reader, class After>
+TM_INLINE void write_squares(Square* to, Reader& reader, Fetcher& fetcher, After after) {
   const int pairs = reader.next(fetcher, [&](int pair, int strip, auto weights) TM_INLINED {
     store(reinterpret_cast<float*>(to[strip * Apart].words[pair]), Vec(weights.paired()));
+    if (strip == kStrips - 1) after(pair);
   });
-  for (int strip = 0; pairs < kChunkPairs && strip < kStrips; ++strip) {
-    std::memset(to[strip * Apart].words + pairs, 0, (kChunkPairs - pairs) * kLine);
+  for (int pair = pairs; pair < kChunkPairs; ++pair) {
+    for (int strip = 0; strip < kStrips; ++strip)
+      std::memset(to[strip * Apart].words[pair], 0, kLine);
+    after(pair);
   }
 }
 
