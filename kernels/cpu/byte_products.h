@@ -5,7 +5,7 @@
 // and the scale need only cover the others.
 #pragma once
 
-#include "simd.h"
+#include "quads.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -19,13 +19,6 @@ struct GroupHead {
   uint32_t wide_quad;  // Which four inputs have 16 bits,
   Pair high_bytes;     // and their upper halves.
 };
-
-// Inputs in the order in which a word's bytes hold their levels.
-TM_INLINE Vec load_as_packed(const float* from, int count, int bits) {
-  constexpr Ints kEight{0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15};
-  constexpr Ints kFour{0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15};
-  return _mm512_permutexvar_ps(__m512i(bits == 8 ? kEight : kFour), load_some(from, count));
-}
 
 // Chooses the scale and the wide inputs. `round_group` fills in the rest.
 TM_INLINE GroupHead measure_group(const float* from, int count, const Matrix& matrix) {
@@ -67,10 +60,9 @@ TM_INLINE void round_group(std::byte* to, GroupHead& head, const float* from, in
   head.high_bytes = quads[0] | quads[1] | quads[2] | quads[3];
 }
 
-// The levels of a word that stand `shift` bits up in its bytes.
 template <int Bits>
-TM_INLINE Pairs levels_at(const Pair* word, int shift) {
-  return Bits == 8 ? load<Pairs>(word) : load<Pairs>(word) >> shift & 0x0f0f0f0fu;
+TM_INLINE Factors levels_at(const Pair* word, int shift) {
+  return quad_at<Bits>(word, shift);
 }
 
 TM_INLINE Factors inputs_at(const std::byte* left) { return load<Pair>(left) + Pairs{}; }

@@ -8,7 +8,7 @@
 // neighbours. So a group's largest input is taken out, and gets a 16-bit product of its own.
 #pragma once
 
-#include "simd.h"
+#include "quads.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -32,16 +32,10 @@ struct Factors {
   Pairs first, second;
 };
 
-// Inputs in the order in which a word's bytes hold their levels.
-TM_INLINE Vec load_as_packed(const float* from, int count, int bits) {
-  constexpr Ints kEight{0, 2, 1, 3, 4, 6, 5, 7}, kFour{0, 4, 1, 5, 2, 6, 3, 7};
-  return _mm256_permutevar8x32_ps(load_some(from, count), __m256i(bits == 8 ? kEight : kFour));
-}
-
 // In each lane, the one whose number differs in this bit.
 template <int Bit, class V>
 TM_INLINE V across(V values) {
-  return V(_mm256_permutevar8x32_ps(Vec(values), __m256i(lane_numbers() ^ Bit)));
+  return V(permute(Vec(values), lane_numbers() ^ Bit));
 }
 
 // Chooses the scale and the wide input. `round_group` fills in the rest, and turns its index
@@ -99,12 +93,6 @@ TM_INLINE void round_group(std::byte* to, GroupHead& head, const float* from, in
   head.wide_shift = place % 4 * 8 + (matrix.bits == 4 ? place & 4 : 0);
   head.wide_word = place * matrix.bits / 32 * kStrip;
   head.wide_input = wide[place % kLanes];
-}
-
-// The levels of a word that stand `shift` bits up in its bytes.
-template <int Bits>
-TM_INLINE Pairs quad_at(const Pair* word, int shift) {
-  return Bits == 8 ? load<Pairs>(word) : load<Pairs>(word) >> shift & 0x0f0f0f0fu;
 }
 
 // Both halves of a word's bytes, or two whole words.
