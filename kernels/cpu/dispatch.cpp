@@ -17,15 +17,22 @@ namespace avx512_bf16 { extern const Path path; }
 namespace amx { extern const Path path; }
 // clang-format on
 
+bool has_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  unsigned a, b, c, features;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &features) &&
+         (features & kBf16AndTiles) == kBf16AndTiles;
+#else
+  return false;
+#endif
+}
+
 // Linux lends AMX's registers only to a process that has asked for them.
 [[maybe_unused]] static bool is_granted_amx() {
 #if defined(__x86_64__) && defined(__linux__)
-  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
-  unsigned a, b, c, features;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &features) &&
-         (features & kBf16AndTiles) == kBf16AndTiles &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return has_amx() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif

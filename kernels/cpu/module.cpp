@@ -24,6 +24,7 @@ NB_MODULE(cpu, m) {
     for (const auto& path : runnable_paths()) names.push_back(path.first);
     return names;
   });
+  m.def("has_amx", has_amx);
   nb::class_<Recording>(m, "Recording").def("replay", &Recording::replay, "rows"_a);
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)

@@ -30,6 +30,9 @@ PAGE: int
 def instruction_sets() -> list[str]:
     """Those that this processor has, fastest first."""
 
+def has_amx() -> bool:
+    """Whether the processor has it, even if the system withholds it."""
+
 class Recording:
     def replay(self, rows: int) -> None:
         """Run the recorded kernels on the first rows of their arrays, with the GIL released."""

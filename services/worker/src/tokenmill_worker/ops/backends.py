@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tokenmill_kernels.cuda.gpu import Gpu
 
 _log = logging.getLogger(__name__)
+_WITHHELD = "because the system does not grant AMX to this process (it needs Linux 5.16 or later)"
 
 _OVERFLOW_FLOAT16 = ("Gemma2", "Gemma3")
 
@@ -81,15 +82,15 @@ def _open_on_cpu(config: Config, dtype: str) -> Ops[Any]:
 
 
 def _instruction_set(wanted: str) -> str:
-    from tokenmill_kernels.cpu import instruction_sets
+    from tokenmill_kernels.cpu import has_amx, instruction_sets
 
     present = instruction_sets()
+    withheld = has_amx() and "amx" not in present
     if wanted == "auto":
+        if withheld:
+            _log.warning("The kernels use %s, which is slower than AMX, %s.", present[0], _WITHHELD)
         return present[0]
     if wanted not in present:
-        also = ", or its system does not grant it (Linux 5.16 does)" if wanted == "amx" else ""
-        raise ConfigError(
-            f"--cpu-isa {wanted} cannot run on this processor{also}. "
-            f"Use one of: {', '.join(present)}."
-        )
+        why = f"here, {_WITHHELD}" if wanted == "amx" and withheld else "on this processor"
+        raise ConfigError(f"--cpu-isa {wanted} cannot run {why}. Use one of: {', '.join(present)}.")
     return wanted

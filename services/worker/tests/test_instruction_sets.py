@@ -1,0 +1,38 @@
+"""Choosing the CPU kernels where the system withholds AMX."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tokenmill_kernels.cpu import instruction_sets
+
+pytestmark = pytest.mark.skipif("amx" not in instruction_sets(), reason="needs AMX")
+
+# Linux refuses AMX to a process whose signal stack could not hold its registers.
+SMALL_SIGNAL_STACK = """
+import ctypes
+stack = ctypes.create_string_buffer(8192)
+description = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+assert ctypes.CDLL(None).sigaltstack(description, None) == 0
+"""
+
+
+def choose(wanted, before=""):
+    call = (
+        f"from tokenmill_worker.ops import backends; print(backends._instruction_set({wanted!r}))"
+    )
+    done = subprocess.run([sys.executable, "-c", before + call], capture_output=True, text=True)
+    return done.stdout.strip(), done.stderr
+
+
+def test_auto_warns_only_when_amx_is_withheld():
+    assert choose("auto") == ("amx", "")
+    chosen, said = choose("auto", SMALL_SIGNAL_STACK)
+    assert chosen == "avx512-bf16" and "does not grant AMX" in said
+    assert choose("avx2", SMALL_SIGNAL_STACK) == ("avx2", "")
+
+
+def test_asking_for_amx_that_is_withheld_names_the_cause():
+    chosen, said = choose("amx", SMALL_SIGNAL_STACK)
+    assert not chosen and "--cpu-isa amx cannot run here, because the system" in said
