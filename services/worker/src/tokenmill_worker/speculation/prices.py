@@ -37,16 +37,19 @@ def time_steps(
         ops.download(ops.take(forward(batch), [0]))  # A GPU returns before it has finished.
         return time.perf_counter() - start
 
-    sizes = (1, 3, 6, ops.step_tokens // 40, ops.step_tokens // 10)
+    sizes = (1, 2, 3, 6, ops.step_tokens // 40, ops.step_tokens // 10)
     rows = sorted({min(size, max_rows) for size in sizes if size})
     rounds = [[run(count) for count in rows] for _ in range(3)]
     return StepTimes(rows, _smoothed(rows, list(map(min, *rounds))))
 
 
 def _smoothed(rows: list[int], seconds: list[float]) -> list[float]:
-    """A step's cost is flat and then rises ever faster. Whatever stands above that is noise."""
+    """From two rows on, a step's cost rises ever faster. Whatever stands above that is noise.
+
+    One row may have kernels of its own, and then the second row costs more than the third.
+    """
     seconds = [min(seconds[first:]) for first in range(len(rows))]
-    for low, middle, high in itertools.combinations(range(len(rows)), 3):
+    for low, middle, high in itertools.combinations(range(1, len(rows)), 3):
         line = StepTimes([rows[low], rows[high]], [seconds[low], seconds[high]])
         seconds[middle] = min(seconds[middle], line(rows[middle]))
     return seconds
