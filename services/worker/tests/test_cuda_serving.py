@@ -177,10 +177,17 @@ def test_a_step_is_launched_before_the_last_ones_tokens_arrive(model, machine, m
     assert stuck[0][0].failure == "invalid"
 
 
-def test_a_draft_model_gives_the_same_answer_in_fewer_steps(model, machine, monkeypatch):
+@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+def test_guesses_give_the_same_answer_in_fewer_steps(model, machine, monkeypatch, method):
+    # With one token to draw, the answer repeats itself.
+    allowed = [5] if method == "ngram" else None
+
     def answer(**settings):
         runner, _ = start(model, max_cudagraph_capture_size=1, **settings)
-        tokens, sampling = PROMPTS[1].copy(), Sampling(seed=3, logprobs=0)
+        tokens, sampling = (
+            PROMPTS[1].copy(),
+            Sampling(seed=3, logprobs=0, allowed_token_ids=allowed),
+        )
         steps = runner.run(Step([], [Admission(0, tokens, 3, sampling, [1])], [])).chunks
         while len(tokens) < 8:
             start_at = len(tokens) - 1 if steps else 0
@@ -190,7 +197,8 @@ def test_a_draft_model_gives_the_same_answer_in_fewer_steps(model, machine, monk
 
     times = (StepTimes([1, 2], [seconds] * 2) for seconds in (1, 0.001))
     monkeypatch.setattr("tokenmill_worker.speculation.startup.time_steps", lambda *_: next(times))
-    plain, guessing = answer(), answer(speculative_config={"model": str(model)})
+    how = {"method": method} if method == "ngram" else {"model": str(model)}
+    plain, guessing = answer(), answer(speculative_config=how)
     assert guessing[1:] == plain[1:] and guessing[0] < plain[0]
 
 
