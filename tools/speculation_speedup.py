@@ -9,6 +9,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from workloads import OURS, started
 
@@ -42,20 +43,30 @@ TASKS = {
 }
 
 
-async def ask(
-    url: str, prompts: list[str], first_seed: int, **fields: object
-) -> tuple[float, list[str]]:
-    """The seconds that all take together, first token included, and the answers."""
+class Answers(NamedTuple):
+    texts: list[str]
+    seconds: float
+    writing_seconds: float
+    """From the first text of any, so without the reading of a prompt that runs alone."""
+
+
+async def ask(url: str, prompts: list[str], first_seed: int, **fields: object) -> Answers:
+    arrivals: list[float] = []
     async with Server(url, None).connect() as client:
 
         async def one(seed: int, prompt: str) -> str:
             body = {"messages": [{"role": "user", "content": prompt}], "seed": seed, **fields}
-            chunks = [chunk async for chunk in client.stream("/v1/chat/completions", body)]
-            return "".join(c["delta"].get("content") or "" for k in chunks for c in choices(k))
+            text = ""
+            async for chunk in client.stream("/v1/chat/completions", body):
+                text += "".join(choice["delta"].get("content") or "" for choice in choices(chunk))
+                if text:
+                    arrivals.append(time.perf_counter())
+            return text
 
         start = time.perf_counter()
-        answers = await asyncio.gather(*(one(*each) for each in enumerate(prompts, first_seed)))
-        return time.perf_counter() - start, answers
+        texts = await asyncio.gather(*(one(*each) for each in enumerate(prompts, first_seed)))
+        end = time.perf_counter()
+        return Answers(texts, end - start, end - min(arrivals, default=end))
 
 
 def main() -> None:
@@ -69,22 +80,25 @@ def main() -> None:
     command = f"{OURS} {shlex.quote(arguments.model)}"
     flag = f"--speculative-config {shlex.quote(arguments.speculative_config)}"
 
-    print("| task | plain, s | guessing, s | speed-up |\n| --- | --- | --- | --- |")
+    print("| task | plain, s | guessing, s | speed-up | after the first token |")
+    print("| --- " * 5 + "|")
     with started(command) as plain, started(f"{command} {flag}") as guessing:
         for task in arguments.tasks:
             prompts, at_once, temperature = TASKS[task]
             fields = {"temperature": temperature, "max_tokens": arguments.max_tokens}
-            without = with_guesses = 0.0
+            slow, fast = [], []
             # In turns, so that a change in the machine's speed falls on both alike.
             for first in range(0, arguments.rounds * len(prompts), at_once):
                 some = (arguments.rounds * prompts)[first : first + at_once]
                 fields["cache_salt"] = f"{task} {first}"  # So that every round reads its prompts.
-                slow, expected = asyncio.run(ask(plain.url, some, first, **fields))
-                fast, answers = asyncio.run(ask(guessing.url, some, first, **fields))
-                if answers != expected:
+                slow.append(asyncio.run(ask(plain.url, some, first, **fields)))
+                fast.append(asyncio.run(ask(guessing.url, some, first, **fields)))
+                if fast[-1].texts != slow[-1].texts:
                     sys.exit(f"Speculation changed an answer of the task {task!r}.")
-                without, with_guesses = without + slow, with_guesses + fast
-            cells = f"{without:.1f} | {with_guesses:.1f} | {without / with_guesses:.2f}"
+            without, with_guesses = (sum(each.seconds for each in side) for side in (slow, fast))
+            before, after = (sum(each.writing_seconds for each in side) for side in (slow, fast))
+            ratios = f"{without / with_guesses:.2f} | {before / after:.2f}"
+            cells = f"{without:.1f} | {with_guesses:.1f} | {ratios}"
             print(f"| {task} | {cells} |", flush=True)
 
 
