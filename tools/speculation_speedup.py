@@ -47,7 +47,7 @@ class Answers(NamedTuple):
     texts: list[str]
     seconds: float
     writing_seconds: float
-    """From the first text of any, so without the reading of a prompt that runs alone."""
+    """From the first text of any. That leaves out a lone prompt, and a draft's reading of it."""
 
 
 async def ask(url: str, prompts: list[str], first_seed: int, **fields: object) -> Answers:
@@ -66,7 +66,7 @@ async def ask(url: str, prompts: list[str], first_seed: int, **fields: object) -
         start = time.perf_counter()
         texts = await asyncio.gather(*(one(*each) for each in enumerate(prompts, first_seed)))
         end = time.perf_counter()
-        return Answers(texts, end - start, end - min(arrivals, default=end))
+        return Answers(texts, end - start, end - min(arrivals, default=start))
 
 
 def main() -> None:

@@ -151,7 +151,8 @@ class LevelReader : StripReader {
     TM_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
       // A denormal scale would count only where denormals are on.
       const Pairs scale = (line(strip) & 0x7f800000) == 0 ? Pairs{} : line(strip) & ~kZeroBits;
-      // Two bits shorter, so that its product with the origin is exact.
+      // Two bits shorter, so that its product with the origin is exact. From a scale of 2e31 that
+      // overflows, and no output is finite.
       scales_[strip] = Vec(Pairs(Vec(scale) * kRaise) & ~3u);
       offsets_[strip] = scales_[strip] * -kOrigin;
       starts_[strip] = Ints(splat(kOrigin)) - Ints(line(strip) & kZeroBits);

@@ -31,7 +31,7 @@ def instruction_sets() -> list[str]:
     """Those that this processor has, fastest first."""
 
 def has_amx() -> bool:
-    """Whether the processor has it, even if the system withholds it."""
+    """Whether the processor has it, even if the system withholds it. False off Linux."""
 
 class Recording:
     def replay(self, rows: int) -> None:

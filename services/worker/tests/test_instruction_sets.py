@@ -1,13 +1,13 @@
-"""Choosing the CPU kernels where the system withholds AMX."""
+"""Choosing the CPU kernels where AMX is missing or withheld."""
 
 import subprocess
 import sys
 
 import pytest
 
-from tokenmill_kernels.cpu import instruction_sets
+from tokenmill_kernels.cpu import has_amx, instruction_sets
 
-pytestmark = pytest.mark.skipif("amx" not in instruction_sets(), reason="needs AMX")
+needs_amx = pytest.mark.skipif("amx" not in instruction_sets(), reason="needs AMX")
 
 # Linux refuses AMX to a process whose signal stack could not hold its registers.
 SMALL_SIGNAL_STACK = """
@@ -26,13 +26,21 @@ def choose(wanted, before=""):
     return done.stdout.strip(), done.stderr
 
 
+@needs_amx
 def test_auto_warns_only_when_amx_is_withheld():
     assert choose("auto") == ("amx", "")
     chosen, said = choose("auto", SMALL_SIGNAL_STACK)
-    assert chosen == "avx512-bf16" and "does not grant AMX" in said
+    assert chosen == "avx512-bf16" and "withholds AMX" in said
     assert choose("avx2", SMALL_SIGNAL_STACK) == ("avx2", "")
 
 
+@needs_amx
 def test_asking_for_amx_that_is_withheld_names_the_cause():
     chosen, said = choose("amx", SMALL_SIGNAL_STACK)
     assert not chosen and "--cpu-isa amx cannot run here, because the system" in said
+
+
+@pytest.mark.skipif(has_amx(), reason="needs a processor without AMX")
+def test_a_processor_without_amx_gets_no_warning_and_is_named_as_the_cause():
+    assert choose("auto") == (instruction_sets()[0], "")
+    assert "--cpu-isa amx cannot run on this processor" in choose("amx")[1]

@@ -32,4 +32,5 @@ def test_a_second_row_that_costs_more_than_the_third_keeps_its_price(priced):
 def test_a_slow_measurement_is_taken_for_noise(priced):
     steady = {1: 20, 2: 22, 3: 24, 6: 30, 25: 125}
     assert priced(steady | {3: 90}) == steady
+    assert priced(steady | {2: 90}) == steady | {2: 24}
     assert priced(steady | {1: 90}) == steady | {1: 22}

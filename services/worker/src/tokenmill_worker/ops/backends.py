@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tokenmill_kernels.cuda.gpu import Gpu
 
 _log = logging.getLogger(__name__)
-_WITHHELD = "because the system does not grant AMX to this process (it needs Linux 5.16 or later)"
+_WITHHELD = "because the system withholds AMX from this process, as Linux before 5.16 does"
 
 _OVERFLOW_FLOAT16 = ("Gemma2", "Gemma3")
 
