@@ -1,4 +1,4 @@
-"""What speculation takes a step to cost, given the times that it saw."""
+"""What speculation takes a step to cost, and what it guesses at those prices."""
 
 from types import SimpleNamespace
 
@@ -6,6 +6,8 @@ import pytest
 
 from tokenmill_worker.ops.cpu import CpuOps
 from tokenmill_worker.speculation import prices
+from tokenmill_worker.speculation.lookup import Lookup
+from tokenmill_worker.speculation.speculator import Speculator, Stream
 
 
 @pytest.fixture
@@ -34,3 +36,31 @@ def test_a_slow_measurement_is_taken_for_noise(priced):
     assert priced(steady | {3: 90}) == steady
     assert priced(steady | {2: 90}) == steady | {2: 24}
     assert priced(steady | {1: 90}) == steady | {1: 22}
+
+
+def guessed(texts, row_block):
+    """How many tokens each text's stream guesses, where 32 rows cost 1.5 times as much as 16."""
+    held = [SimpleNamespace(tokens=text, draft=[]) for text in texts]
+    speculator = Speculator(Lookup(1, 16), prices.StepTimes([16, 32], [2, 3], row_block))
+    speculator.guess([Stream(id, each, None, 8) for id, each in enumerate(held)])
+    return [len(each.draft) for each in held]
+
+
+NEW, ECHO, QUOTE = [1, 2, 3], [1, 2, 3, 4, 5, 1, 2, 3, 4], list(range(20)) * 2
+
+
+def test_a_few_guesses_do_not_start_a_block_of_rows():
+    texts = [QUOTE] + [NEW] * 15
+    assert guessed(texts, 1)[0] > 0
+    assert guessed(texts, 16) == [0] * 16
+
+
+def test_the_likeliest_guesses_get_the_rest_of_a_block():
+    texts = [ECHO, QUOTE] + [NEW] * 12
+    assert guessed(texts, 1)[0] > 0
+    assert guessed(texts, 16) == [0, 2] + [0] * 12
+    assert guessed([QUOTE], 16) == guessed([QUOTE], 1) == [8]
+
+
+def test_guesses_that_repay_whole_blocks_are_kept():
+    assert min(guessed([QUOTE] * 16, 16)) > 1

@@ -45,6 +45,7 @@ class CpuOps:
         self.threads = threads
         # AMX needs more rows to be worth a pass over the weights, and gets through them sooner.
         self.step_tokens = 512 if isa == "amx" else 256
+        self.row_block = 16 if isa == "amx" else 1
         self._cpu = Cpu(isa, threads)
         self._arena = Arena()
         self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.

@@ -49,6 +49,7 @@ _STAGED_BYTES = 32 << 20
 class CudaOps:
     threads = 1
     step_tokens = 2048
+    row_block = 1
     logit_rows = 256
 
     def __init__(self, gpu: Gpu, device: DeviceConfig) -> None:

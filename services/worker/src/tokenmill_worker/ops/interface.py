@@ -167,6 +167,10 @@ class Ops(Protocol[Tensor]):
         """The fewest rows at which a step is about as efficient as it gets."""
 
     @property
+    def row_block(self) -> int:
+        """A step's cost jumps when its rows pass a multiple of this."""
+
+    @property
     def logit_rows(self) -> int:
         """The most rows to hold logits for at once, however long a prompt is scored."""
 

@@ -46,6 +46,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceOps:
     kernel_path = "reference"
     step_tokens = 512
+    row_block = 1
     logit_rows = 48
 
     def __init__(self, dtype: str, threads: int, device: torch.device | str = "cpu") -> None:

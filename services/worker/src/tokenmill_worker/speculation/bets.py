@@ -46,6 +46,8 @@ class Bet:
         self.position = position
         self.limit = limit
         self.tokens: list[int] = []
+        self.chances: list[float] = []
+        """For each token, that it and all before it are right."""
         self._offers: list[tuple[int, tuple[Clue, ...]]] = []
         self._all_right = self._expected_tokens = self._cost = 1.0
 
@@ -64,6 +66,7 @@ class Bet:
             return False
         self.tokens.append(token)
         self._all_right *= self.odds.chance(clues[0])
+        self.chances.append(self._all_right)
         self._expected_tokens += self._all_right
         self.pay(price)
         return True

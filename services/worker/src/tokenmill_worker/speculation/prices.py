@@ -15,6 +15,7 @@ from tokenmill_worker.ops.interface import Batch, Ints, Ops, Tensor
 class StepTimes:
     rows: list[int]
     seconds: list[float]
+    row_block: int = 1
 
     def __call__(self, rows: int) -> float:
         """On the line through the nearest two measurements."""
@@ -37,10 +38,11 @@ def time_steps(
         ops.download(ops.take(forward(batch), [0]))  # A GPU returns before it has finished.
         return time.perf_counter() - start
 
-    sizes = (1, 2, 3, 6, ops.step_tokens // 40, ops.step_tokens // 10)
+    block, most = ops.row_block, ops.step_tokens
+    sizes = (1, 2, 3, 6, *((block, 2 * block) if block > 1 else (most // 40, most // 10)))
     rows = sorted({min(size, max_rows) for size in sizes if size})
     rounds = [[run(count) for count in rows] for _ in range(3)]
-    return StepTimes(rows, _smoothed(rows, list(map(min, *rounds))))
+    return StepTimes(rows, _smoothed(rows, list(map(min, *rounds))), block)
 
 
 def _smoothed(rows: list[int], seconds: list[float]) -> list[float]:

@@ -1,6 +1,8 @@
 """Keeps each sequence's bets, and has a drafter make the next ones."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from tokenmill_protocol.messages import Sampling
@@ -47,12 +49,27 @@ class Speculator:
             return
         bets = [(stream, self._next_bet(stream)) for stream in streams if stream.limit]
         self._drafter.draft(bets, prices)
+        kept = self._fit_blocks(bets, count) if times.row_block > 1 else None
         for stream, bet in bets:
-            stream.held.draft = bet.tokens
+            stream.held.draft = bet.tokens if kept is None else bet.tokens[: kept[stream.id]]
 
     def release(self, id: int) -> None:
         self._bets.pop(id, None)
         self._drafter.release(id)
+
+    def _fit_blocks(self, bets: Sequence[tuple[Stream, Bet]], streams: int) -> Counter[int]:
+        """How many tokens each stream keeps, where part of a block costs as much as all of it."""
+        guesses = sorted(
+            ((c, stream.id) for stream, bet in bets for c in bet.chances), reverse=True
+        )
+        expected = list(accumulate((chance for chance, _ in guesses), initial=float(streams)))
+        block = self._times.row_block
+
+        def pace(kept: int) -> float:
+            return expected[kept] / self._times(-(-(streams + kept) // block) * block)
+
+        best = max([*range(-streams % block, len(guesses), block), len(guesses)], key=pace)
+        return Counter(id for _, id in guesses[:best])
 
     def _next_bet(self, stream: Stream) -> Bet:
         tokens = stream.held.tokens
