@@ -61,8 +61,10 @@ class Local:
 def local(tiny_model, monkeypatch):
     """With made-up step times, so that what is guessed does not depend on the machine."""
 
-    def start(speculation, row_price=0.001, draft_price=0.01, **flags):
-        times = (StepTimes([1, 2], [one, one + one * row_price]) for one in (1, draft_price))
+    def start(speculation, row_price=0.001, draft_price=0.01, row_block=1, **flags):
+        times = (
+            StepTimes([1, 2], [one, one + one * row_price], row_block) for one in (1, draft_price)
+        )
         monkeypatch.setattr(startup, "time_steps", lambda *_: next(times))
         return Local(tiny_model, speculative_config=speculation, **flags)
 
@@ -94,6 +96,14 @@ def test_answers_are_unchanged(local, tiny_model, plain, method, flags):
     assert guessing.answer(SAMPLINGS) == plain
     assert 0 < guessing.accepted < guessing.drafted
     assert bool(guessing.scheduler.preemptions) == ("kv_cache_memory_bytes" in flags)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_guesses_cut_to_whole_blocks_change_no_answer(local, tiny_model, plain, method):
+    how = {"method": method, "model": str(tiny_model) if method == "draft_model" else None}
+    whole, cut = (local(how, row_price=0.1, row_block=block) for block in (1, 16))
+    assert whole.answer(SAMPLINGS) == cut.answer(SAMPLINGS) == plain
+    assert 0 < cut.drafted < whole.drafted
 
 
 def test_a_draft_model_that_equals_the_model_is_always_right(local, tiny_model, monkeypatch):
