@@ -86,21 +86,21 @@ void short_band(const Linear& op, const Operands& operands, int panel, int first
   prepare_finish(op, panel, first, rows);
   Sums::clear();
   const auto slot = [&](int chunk) { return scratch.weights[0] + chunk % 4 * kStrips; };
-  const auto add = [&](int chunk, int pair) TM_INLINED {
+  const auto squares = [&](int chunk) { return [=](int strip) { return slot(chunk) + strip; }; };
+  const auto add_share = [&](int chunk, int pair) TM_INLINED {
     for_each_index<kStrips>([&]<int Strip>() TM_INLINED {
       if (pair + 1 != (Strip + 1) * kChunkPairs / kStrips) return;
-      Sums::add_to<Strip, true>(left + chunk * kLine, stride,
-                                [&](int strip) { return slot(chunk) + strip; });
+      Sums::add_to<Strip, true>(left + chunk * kLine, stride, squares(chunk));
     });
   };
   const auto stretch = [&](int start, int count, Fetcher& fetcher, bool last) TM_INLINED {
     for (int chunk = start; chunk < start + count; ++chunk) {
       write_squares<1>(slot(chunk), reader, fetcher, [&](int pair) TM_INLINED {
-        if (chunk > 0) add(chunk - 1, pair);
+        if (chunk > 0) add_share(chunk - 1, pair);
       });
     }
-    if (!last) return;
-    TM_UNROLL for (int pair = 0; pair < kChunkPairs; ++pair) add(start + count - 1, pair);
+    const int latest = start + count - 1;
+    if (last) Sums::add<true>(left + latest * kLine, stride, squares(latest));
   };
   for_each_stretch(matrix, reader, kShortStretch, kChunkPairs, stretch);
   Sums::store(scratch.sums[0], kPanel);

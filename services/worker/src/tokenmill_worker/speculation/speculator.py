@@ -49,16 +49,17 @@ class Speculator:
             return
         bets = [(stream, self._next_bet(stream)) for stream in streams if stream.limit]
         self._drafter.draft(bets, prices)
-        kept = self._fit_blocks(bets, count) if times.row_block > 1 else None
         for stream, bet in bets:
-            stream.held.draft = bet.tokens if kept is None else bet.tokens[: kept[stream.id]]
+            stream.held.draft = bet.tokens
+        if times.row_block > 1:
+            self._fit_blocks(bets, count)
 
     def release(self, id: int) -> None:
         self._bets.pop(id, None)
         self._drafter.release(id)
 
-    def _fit_blocks(self, bets: Sequence[tuple[Stream, Bet]], streams: int) -> Counter[int]:
-        """How many tokens each stream keeps, where part of a block costs as much as all of it."""
+    def _fit_blocks(self, bets: Sequence[tuple[Stream, Bet]], streams: int) -> None:
+        """Cut the drafts to what pays, where part of a block costs as much as all of it."""
         guesses = sorted(
             ((c, stream.id) for stream, bet in bets for c in bet.chances), reverse=True
         )
@@ -69,7 +70,9 @@ class Speculator:
             return expected[kept] / self._times(-(-(streams + kept) // block) * block)
 
         best = max([*range(-streams % block, len(guesses), block), len(guesses)], key=pace)
-        return Counter(id for _, id in guesses[:best])
+        lengths = Counter(id for _, id in guesses[:best])
+        for stream, bet in bets:
+            stream.held.draft = bet.tokens[: lengths[stream.id]]
 
     def _next_bet(self, stream: Stream) -> Bet:
         tokens = stream.held.tokens
