@@ -17,29 +17,37 @@ from tokenmill.api_client import Server, choices
 
 _LICENSE = (Path(__file__).parent.parent / "LICENSE").read_text()
 _PASSAGE = " ".join(_LICENSE[_LICENSE.index("Unless required by") :].split()[:150])
-_CODE = """def count_words(lines):
-    result = {}
-    for line in lines:
-        for word in line.lower().split():
-            word = word.strip(".,;:!?")
-            if word not in result:
-                result[word] = 0
-            result[word] += 1
-    return sorted(result.items(), key=lambda pair: pair[1], reverse=True)
-"""
+_STOCK = """[
+  {"name": "flour", "qty": 12, "unit": "kg", "shelf": "A1"},
+  {"name": "sugar", "qty": 5, "unit": "kg", "shelf": "A2"},
+  {"name": "olive oil", "qty": 3, "unit": "litres", "shelf": "B4"},
+  {"name": "yeast", "qty": 250, "unit": "g", "shelf": "C1"}
+]"""
 _QUESTIONS = [
     "Explain how a water mill works.",
     "Write a Python function that checks whether a number is prime.",
     "What should I pack for a week of hiking?",
     "Write a short story about a lighthouse keeper.",
 ]
-# The prompts, how many of them run at once, and the temperature.
+
+
+class Task(NamedTuple):
+    prompts: list[str]
+    at_once: int = 1
+    temperature: float = 0
+    wanted: str = ""
+    """What an answer must hold: a quote its end, and an edit the change, not a mere copy."""
+
+
 TASKS = {
-    "quoting": ([f"Repeat this text word for word:\n\n{_PASSAGE}"], 1, 0),
-    "editing": ([f"Rewrite this code with `result` renamed to `counts`:\n\n{_CODE}"], 1, 0),
-    "questions": (_QUESTIONS, 1, 0),
-    "questions, sampled": (_QUESTIONS, 1, 0.8),
-    "questions, 16 streams": (_QUESTIONS * 4, 16, 0.8),
+    "quoting": Task([f"Repeat this text word for word:\n\n{_PASSAGE}"], wanted=_PASSAGE[-80:]),
+    "editing": Task(
+        [f'Rename the key "qty" to "quantity" in this JSON:\n\n{_STOCK}\n'],
+        wanted=_STOCK.replace("qty", "quantity"),
+    ),
+    "questions": Task(_QUESTIONS),
+    "questions, sampled": Task(_QUESTIONS, temperature=0.8),
+    "questions, 16 streams": Task(_QUESTIONS * 4, at_once=16, temperature=0.8),
 }
 
 
@@ -74,7 +82,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("speculative_config")
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     command = f"{OURS} {shlex.quote(arguments.model)}"
@@ -84,7 +92,7 @@ def main() -> None:
     print("| --- " * 5 + "|")
     with started(command) as plain, started(f"{command} {flag}") as guessing:
         for task in arguments.tasks:
-            prompts, at_once, temperature = TASKS[task]
+            prompts, at_once, temperature, wanted = TASKS[task]
             fields = {"temperature": temperature, "max_tokens": arguments.max_tokens}
             slow, fast = [], []
             # In turns, so that a change in the machine's speed falls on both alike.
@@ -99,7 +107,8 @@ def main() -> None:
             before, after = (sum(each.writing_seconds for each in side) for side in (slow, fast))
             ratios = f"{without / with_guesses:.2f} | {before / after:.2f}"
             cells = f"{without:.1f} | {with_guesses:.1f} | {ratios}"
-            print(f"| {task} | {cells} |", flush=True)
+            done = all(wanted in text for each in slow for text in each.texts)
+            print(f"| {task}{'' if done else ', cut off or wrong'} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
