@@ -28,7 +28,8 @@ def command(part: str) -> list[str]:
     if part != "contract":
         return [sys.executable, "-u", f"tools/check_gpu_{part}.py"]
     # Most of its time goes to compiling Triton kernels for odd shapes, which cores can share.
-    shared = ["-n", "auto", "--maxprocesses", "8"] if importlib.util.find_spec("xdist") else []
+    by_test = ["-n", "auto", "--maxprocesses", "8", "--dist", "load"]
+    shared = by_test if importlib.util.find_spec("xdist") else []
     tests = ROOT / "services/worker/tests"
     files = map(str, [*sorted(tests.glob("test_*ops.py")), tests / "test_sampling.py"])
     return [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", "cuda", *shared, *files]
