@@ -1,4 +1,4 @@
-// Attention, whose block tables are checked at every replay.
+// Attention, whose block tables are checked at every replay, and the memory of its caches.
 #pragma once
 
 #include "cpu.h"
@@ -53,6 +53,18 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
                     entries = size(blocks), cache_blocks = size(cache)](int rows) {
     require_sequences(op, rows, max_positions, entries, cache_blocks);
     path->attention(*pool, op, rows);
+  });
+}
+
+inline void touch(Cpu& cpu, const std::vector<Array<Pair, 4>>& caches) {
+  constexpr size_t kStride = 4096 / sizeof(Pair);  // No system has smaller pages.
+  nb::gil_scoped_release released;
+  cpu.pool->run(caches.size(), 0, [&](int task, std::byte*) {
+    const auto& cache = caches[task];
+    for (size_t at = 0; at < cache.size(); at += kStride) {
+      // One write. A read before it would be a second fault, for the system's page of zeros.
+      std::atomic_ref(cache.data()[at]).fetch_or(0, std::memory_order_relaxed);
+    }
   });
 }
 

@@ -12,6 +12,7 @@ from tokenmill_kernels.cpu import PAGE, STRIP, Cpu
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.arena import Arena
+from tokenmill_worker.ops.cpu_caches import Caches
 from tokenmill_worker.ops.cpu_packing import Packed, pack_gated, pack_side_by_side
 from tokenmill_worker.ops.cpu_slots import CpuSlots
 from tokenmill_worker.ops.cpu_tape import RecycledRows, Tape, TorchCall
@@ -51,6 +52,7 @@ class CpuOps:
         self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
         self._new_rows: Callable[[int, int], Floats] = _fresh_rows
         self._submit: Callable[..., None] = _run_now
+        self._used_caches: set[Caches] = set()
 
     def embedding(self, weight: Matrix) -> Embedding[_Array]:
         vocab, width = weight.shape
@@ -118,7 +120,11 @@ class CpuOps:
     def attention(
         self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
     ) -> Sequence[Attention[_Array]]:
+        shape = (blocks, block_size // PAGE, heads.keys, _round_up(heads.dim, STRIP) * PAGE)
+        caches = Caches(self._cpu, self._arena, layers, shape)
+
         def attend(cache: _Array, qkv: _Array, batch: Batch[_Array]) -> _Array:
+            self._used_caches.add(caches)
             out = self._new_rows(len(qkv), heads.queries * heads.dim)
             self._submit(
                 self._cpu.attention,
@@ -133,8 +139,7 @@ class CpuOps:
             )
             return out
 
-        shape = (blocks, block_size // PAGE, heads.keys, _round_up(heads.dim, STRIP) * PAGE)
-        return [partial(attend, self._arena.zeros(shape, np.uint32)) for _ in range(layers)]
+        return [partial(attend, cache) for cache in caches.layers]
 
     def record(
         self, forward: Callable[[Batch[_Array]], _Array], max_rows: int, max_blocks: int
@@ -143,17 +148,20 @@ class CpuOps:
         sizes = (max_rows, max_rows, max_rows, max_blocks)
         inputs = Batch(*(np.zeros(size, np.int32) for size in sizes))
         tape = Tape()
+        self._used_caches.clear()
         self._new_rows, self._submit = self._recycled_rows, tape.note
         try:
             output = forward(inputs)
         finally:
             self._new_rows, self._submit = _fresh_rows, _run_now
-        segments = tape.segments(self._cpu)
+        segments, used_caches = tape.segments(self._cpu), list(self._used_caches)
 
         # A recording holds only addresses. The default argument keeps their memory alive.
         def replay(batch: Batch[Ints], _owner: object = tape) -> _Array:
             for fixed, given in zip(inputs, batch, strict=True):
                 fixed[: len(given)] = given
+            for caches in used_caches:
+                caches.claim(batch.blocks)
             for segment in segments:
                 segment(len(batch.tokens))
             return output[: len(batch.tokens)]
