@@ -15,7 +15,7 @@ from tokenmill_protocol.process import Child
 VARIABLE = "KERNEL_CLOCK_FILE"
 KINDS = ("matrices", "attention", "sampling", "other kernels")
 COUNTS = ("bytes", "flops", "seconds spent counting")
-_KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "sample": 2, "score": 2}
+_KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "touch": 1, "sample": 2, "score": 2}
 # What is read of each squeezed matrix, by its address.
 _SQUEEZED_BYTES: dict[int, int] = {}
 

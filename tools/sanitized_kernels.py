@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
-TESTS = ["ops", "family_ops", "lora_ops", "quantized_ops", "squeezing", "sampling"]
+TESTS = ["ops", "family_ops", "lora_ops", "quantized_ops", "squeezing", "sampling", "cpu_caches"]
 
 
 def load(path: str) -> ModuleType:

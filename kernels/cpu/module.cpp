@@ -52,7 +52,7 @@ NB_MODULE(cpu, m) {
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "head_dim"_a,
            "scale"_a, "soft_cap"_a, "window"_a)
-      .def("touch", bindings::touch, exact("caches"))
+      .def("touch", bindings::touch, exact("caches"), exact("blocks"))
       .def("sample", bindings::sample, exact("logits"), "draws"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),
            exact("top_logprobs"), exact("logits"), exact("tokens"));

@@ -56,14 +56,20 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
   });
 }
 
-inline void touch(Cpu& cpu, const std::vector<Array<Pair, 4>>& caches) {
-  constexpr size_t kStride = 4096 / sizeof(Pair);  // No system has smaller pages.
+inline void touch(Cpu& cpu, const std::vector<Array<Pair, 4>>& caches, Indices blocks) {
+  for (const auto& cache : caches) {
+    require_below(blocks.data(), size(blocks), size(cache), "a block is outside the cache");
+  }
   nb::gil_scoped_release released;
   cpu.pool->run(caches.size(), 0, [&](int task, std::byte*) {
+    constexpr size_t kStride = 4096 / sizeof(Pair);  // No system has smaller pages.
+    const volatile Pair nothing = 0;                 // Clang drops an `or` with a known zero.
     const auto& cache = caches[task];
-    for (size_t at = 0; at < cache.size(); at += kStride) {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      const size_t words = cache.size() / cache.shape(0);
+      Pair* block = cache.data() + blocks(i) * words;
       // One write. A read before it would be a second fault, for the system's page of zeros.
-      std::atomic_ref(cache.data()[at]).fetch_or(0, std::memory_order_relaxed);
+      for (size_t at = 0; at < words; at += kStride) std::atomic_ref(block[at]) |= nothing;
     }
   });
 }

@@ -141,8 +141,8 @@ class Cpu:
         The cache is [block, page, KV head, padded dim * PAGE], and must start as zeros.
         """
 
-    def touch(self, caches: Sequence[_Words]) -> None:
-        """Have the system supply these parts of caches, one to a thread. No value changes."""
+    def touch(self, caches: Sequence[_Words], blocks: _Ints) -> None:
+        """Have the system supply the memory of these blocks of each cache. No value changes."""
 
     def sample(self, logits: _Floats, draws: Sequence[_Draw]) -> list[int]: ...
     def score(

@@ -161,7 +161,7 @@ class CpuOps:
             for fixed, given in zip(inputs, batch, strict=True):
                 fixed[: len(given)] = given
             for caches in used_caches:
-                caches.claim(batch.blocks)
+                caches.claim(batch)
             for segment in segments:
                 segment(len(batch.tokens))
             return output[: len(batch.tokens)]
