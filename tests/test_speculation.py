@@ -101,12 +101,12 @@ def test_answers_are_unchanged(local, tiny_model, plain, method, flags):
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_guesses_cut_to_whole_blocks_change_no_answer(local, tiny_model, plain, method):
     how = {"method": method, "model": str(tiny_model) if method == "draft_model" else None}
-    whole, cut = (local(how, row_price=0.1, row_block=block) for block in (1, 8))
+    whole, cut, amx = (local(how, row_price=0.1, row_block=block) for block in (1, 8, 16))
     # A grammar joins the batch whenever its thread is done, which would change the counts.
     steady = [sampling for sampling in SAMPLINGS if not sampling.grammar]
     assert whole.answer(steady) == cut.answer(steady)
-    assert 0 < cut.drafted != whole.drafted  # Cuts add steps, so the total may go either way.
-    assert cut.answer(SAMPLINGS) == plain
+    assert 0 < cut.drafted < whole.drafted
+    assert whole.answer(SAMPLINGS) == cut.answer(SAMPLINGS) == amx.answer(SAMPLINGS) == plain
 
 
 def test_a_draft_model_that_equals_the_model_is_always_right(local, tiny_model, monkeypatch):
