@@ -17,6 +17,7 @@ from tokenmill_config import Config
 from tokenmill_frontend.api.service import Api
 from tokenmill_frontend.generator import Generator, open_generator
 from tokenmill_frontend.http.app import App, Gate, with_cors
+from tokenmill_frontend.http.draining import DrainingServer
 from tokenmill_frontend.http.listener import BACKLOG, base_url, open_listener
 from tokenmill_frontend.http.protocol import BoundedHeads
 from tokenmill_protocol.process import ChildFailed
@@ -46,7 +47,7 @@ def serve(config: Config, engines: Sequence[str]) -> None:
 
 async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]) -> None:
     gate = Gate(config.fleet.engine_wait_timeout)
-    server = uvicorn.Server(
+    server = DrainingServer(
         uvicorn.Config(
             with_cors(gate, config.http),
             http=BoundedHeads,
