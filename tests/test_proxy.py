@@ -91,3 +91,11 @@ def test_a_request_that_one_frontend_drops_is_answered_by_another(proxy, endings
 def test_a_body_that_is_too_large_to_keep_passes_whole(proxy):
     body = bytes(range(256)) * 4096
     assert httpx.post(proxy.url, content=body, trust_env=False).content == body
+
+
+def test_a_client_that_asks_first_is_refused_before_it_sends_its_body(proxy):
+    with socket.create_connection(("127.0.0.1", proxy.port), 30) as client:
+        client.sendall(
+            b"PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n"
+        )
+        assert client.recv(12).split()[1] == b"501"
