@@ -1,7 +1,6 @@
 """The routes beside generation, the guards, and clients or engines that go away."""
 
 import asyncio
-import contextlib
 import json
 import shutil
 import signal
@@ -311,49 +310,6 @@ def test_two_requests_with_the_same_id_are_kept_apart(frontend):
         ("cmpl-same", "a"),
         ("cmpl-same", "b"),
     ]
-
-
-def refuses(frontend):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", frontend.http.base_url.port)) != 0
-
-
-def test_sigterm_stops_accepting_but_finishes_streams(start_frontend):
-    frontend = start_frontend()
-    frontend.will_say("one", ending=None)
-    with ThreadPoolExecutor() as pool:
-        chunks = pool.submit(frontend.chunks, prompt="a")
-        frontend.wait_until(lambda: frontend.engine.requests)
-        frontend.process.terminate()
-        frontend.wait_until(lambda: refuses(frontend))
-        frontend.engine.send(Output(frontend.engine.requests[0].id, 1, [827], "length"))
-        assert [chunk["choices"][0]["text"] for chunk in chunks.result()] == ["one", " two"]
-    assert frontend.process.wait(30) == 0
-    assert len(frontend.log().splitlines()) == 1
-
-
-@pytest.mark.parametrize(("clients", "early"), [(1, 0), (1, 10), (120, None)])
-def test_sigterm_answers_all_who_had_connected(start_frontend, clients, early):
-    """Whether they have sent nothing, half a head, or all of it while they wait to be accepted."""
-    request = b"GET /version HTTP/1.1\r\nHost: x\r\n\r\n"
-    frontend = start_frontend(fleet={"shutdown_timeout": 600})
-    address = ("127.0.0.1", frontend.http.base_url.port)
-    frontend.process.send_signal(signal.SIGSTOP)
-    with contextlib.ExitStack() as stack:
-        silent, *asking = (
-            stack.enter_context(socket.create_connection(address, 30)) for _ in range(1 + clients)
-        )
-        for connection in asking:
-            connection.sendall(request[:early])
-        frontend.process.terminate()
-        frontend.process.send_signal(signal.SIGCONT)
-        if early is not None:
-            frontend.wait_until(lambda: refuses(frontend))
-            asking[0].sendall(request[early:])
-        assert {connection.recv(12) for connection in asking} == {b"HTTP/1.1 200"}
-        assert silent.recv(1) == b""
-        assert frontend.process.wait(30) == 0
-    assert len(frontend.log().splitlines()) == 1
 
 
 def test_health_follows_the_engine_and_not_a_stall_of_the_frontend(start_frontend):

@@ -17,9 +17,8 @@ from tokenmill_config import Config
 from tokenmill_frontend.api.service import Api
 from tokenmill_frontend.generator import Generator, open_generator
 from tokenmill_frontend.http.app import App, Gate, with_cors
-from tokenmill_frontend.http.draining import DrainingServer
+from tokenmill_frontend.http.draining import AwaitedHeads, DrainingServer
 from tokenmill_frontend.http.listener import BACKLOG, base_url, open_listener
-from tokenmill_frontend.http.protocol import BoundedHeads
 from tokenmill_protocol.process import ChildFailed
 
 _log = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
     server = DrainingServer(
         uvicorn.Config(
             with_cors(gate, config.http),
-            http=BoundedHeads,
+            http=AwaitedHeads,
             ws="none",
             lifespan="off",
             interface="asgi3",
