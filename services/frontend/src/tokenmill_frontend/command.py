@@ -1,10 +1,9 @@
 """The `tokenmill-frontend` command: the API, in front of engines that it reaches over TCP."""
 
-import secrets
 import sys
 from collections.abc import Sequence
 
-from tokenmill_config import ConfigError, LogConfig, replace
+from tokenmill_config import ConfigError, LogConfig
 from tokenmill_config.command_line import parse_config
 from tokenmill_config.flag_parser import FlagParser
 from tokenmill_config.logs import configure_logging
@@ -23,9 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         config, _ = parse_config(parser, sys.argv[1:] if argv is None else argv)
         configure_logging(config.log, "frontend")
-        # Replicas with one seed would give the same answers to requests that bring none.
-        seed = config.model.seed or secrets.randbits(63)
-        serve(replace(config, model=replace(config.model, seed=seed)), config.fleet.engines)
+        serve(config, config.fleet.engines)
     except (ConfigError, ChildFailed) as error:
         print(f"tokenmill-frontend: {error}", file=sys.stderr)
         return 1

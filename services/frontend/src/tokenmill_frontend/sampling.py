@@ -31,7 +31,8 @@ class RequestBuilder:
         self.defaults = defaults
         self._model = model
         self._seeds = random.Random(config.model.seed)
-        named = (tokenizer.named_id("eos_token"), *defaults.eos_token_ids, *model.eos_token_ids)
+        # As in transformers, config.json counts only where generation_config.json names none.
+        named = (tokenizer.named_id("eos_token"), *(defaults.eos_token_ids or model.eos_token_ids))
         self.eos_ids = frozenset(
             token for token in named if token is not None and 0 <= token < model.vocab_size
         )

@@ -130,4 +130,4 @@ def _find(config: Config) -> tuple[Path, dict[str, Any]]:
 
 def _open_checkpoint(config: Config, folder: Path) -> Checkpoint:
     dummy = config.model.load_format == "dummy"
-    return RandomWeights(config.model.seed) if dummy else Safetensors(folder)
+    return RandomWeights(config.model.seed or 0) if dummy else Safetensors(folder)

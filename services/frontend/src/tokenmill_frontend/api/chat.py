@@ -17,7 +17,8 @@ from tokenmill_frontend.api.replies import (
     ToolCallDelta,
     Usage,
 )
-from tokenmill_frontend.api.requests import ChatRequest, Tool, chat_options
+from tokenmill_frontend.api.requests import ChatRequest, chat_options
+from tokenmill_frontend.api.tools import Tool
 from tokenmill_frontend.choice import Delta
 from tokenmill_frontend.generator import Generator
 from tokenmill_frontend.limits import check_echo

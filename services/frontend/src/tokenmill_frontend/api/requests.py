@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from tokenmill_frontend.api.tools import Tool
 from tokenmill_frontend.grammar import Constraint
 from tokenmill_frontend.params import (
     AllOrCount,
@@ -31,17 +32,6 @@ class JsonSchemaFormat(msgspec.Struct):
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
-
-
-class Function(msgspec.Struct, omit_defaults=True):
-    name: Annotated[str, msgspec.Meta(min_length=1)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(msgspec.Struct, kw_only=True):
-    type: Literal["function"] = "function"
-    function: Function
 
 
 class GenerationRequest(SamplingOptions, kw_only=True):

@@ -42,7 +42,7 @@ def open_pretrained(
             outline = auto.from_config(copy.deepcopy(config), **options)
         if not isinstance(checkpoint, Safetensors):
             _check_outline(outline, written, memory, ())
-            torch.manual_seed(model.seed)
+            torch.manual_seed(model.seed or 0)
             return auto.from_config(config, **options).eval(), ()
         stood_in = stand_ins(outline, checkpoint, quantizer) if quantizer else {}
         _check_outline(outline, written, memory, stood_in)
