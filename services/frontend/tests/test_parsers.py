@@ -339,6 +339,38 @@ def test_the_end_of_the_prompt_says_where_thinking_starts(parser, ending, text, 
     assert folded == Folded(content, reasoning=reasoning)
 
 
+@pytest.mark.parametrize("parser", ["deepseek_r1", "qwen3"])
+@pytest.mark.parametrize(
+    ("header", "continued", "thinks"),
+    [
+        ("", "The answer is", False),
+        ("", "The tag is <think>", False),
+        ("", "<think>Hm.</think>\n\nThe tag <think> is", False),
+        ("", "<think>\n\n</think>\n\n", False),
+        ("<think>\n", "Hm.</think>The answer is", False),
+        ("", "<think>Let me", True),
+        ("", "\n<think>\nThe tag <think> is", True),
+        ("", "<think>\n\n</think>\n\n<think>Let me", True),
+        ("<think>\n", "Let me", True),
+        ("<think>\n", "", True),
+    ],
+)
+def test_a_continued_message_goes_on_in_the_channel_left_open(parser, header, continued, thinks):
+    prompt = f"What is <think>?{PROMPT}{header}{continued}"
+    folded = read(" so.</think>Yes.", None, parser, prompt=prompt, continued=continued)
+    assert folded == (Folded("Yes.", reasoning=" so.") if thinks else Folded(" so.</think>Yes."))
+
+
+@pytest.mark.parametrize("parser", [None, *TOOL_PARSERS])
+def test_tools_that_the_server_describes_are_called_in_hermes_format(parser):
+    text = WRITERS["hermes"](TWO_CALLS)
+    assert read(text, parser, tools=TOOLS, described_tools=True) == Folded("", [OSLO, TIME])
+
+
+def test_qwen3_xml_is_another_name_for_qwen3_coder():
+    assert read(WRITERS["qwen3_coder"](TWO_CALLS), "qwen3_xml") == Folded("", [OSLO, TIME])
+
+
 def test_a_call_that_is_only_thought_about_is_not_made():
     thought, answer = WRITERS["hermes"](TWO_CALLS[1:]), WRITERS["hermes"](TWO_CALLS[:1])
     folded = read(f"<think>{thought}</think>\n\n{answer}", "hermes", "qwen3")

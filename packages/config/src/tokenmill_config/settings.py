@@ -252,7 +252,7 @@ class FrontendConfig:
     enable_auto_tool_choice: bool = False
     """Let the model decide when to call a tool. Needs `--tool-call-parser`."""
     tool_call_parser: (
-        Literal["hermes", "llama3_json", "mistral", "pythonic", "qwen3_coder"] | None
+        Literal["hermes", "llama3_json", "mistral", "pythonic", "qwen3_coder", "qwen3_xml"] | None
     ) = None
     """The format in which the model writes tool calls."""
     reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = None

@@ -81,7 +81,7 @@ class ChatWriter:
         request, parser = self._request, self._parsers[delta.index]
         events = parser.feed(delta.text)
         if delta.finish_reason:
-            events = events + parser.finish()
+            events = events + parser.finish(cut_by_length=delta.finish_reason == "length")
         elif not (events or request.logprobs or request.return_token_ids):
             return chunks
         choice = ChatChunkChoice(delta.index, self._message(delta.index, events), None, None)

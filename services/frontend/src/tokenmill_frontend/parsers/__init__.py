@@ -53,6 +53,7 @@ _FORMATS = {
     "mistral": ToolFormat(mistral.parse, mistral.MARKERS),
     "pythonic": ToolFormat(pythonic.parse),
     "qwen3_coder": ToolFormat(qwen3_coder.parse, qwen3_coder.MARKERS),
+    "qwen3_xml": ToolFormat(qwen3_coder.parse, qwen3_coder.MARKERS),
 }
 
 
@@ -79,16 +80,21 @@ def plan_reply(
     tool_choice: ToolChoice | None = None,
     parallel_tool_calls: bool = True,
     constraint: Constraint | None = None,
+    described_tools: bool = False,
+    continued: str | None = None,
 ) -> ReplyPlan:
     """Check a chat request's tools and constraint, or raise `InvalidRequest`.
 
-    `prompt` is the rendered chat template, and `tools` have OpenAI's shape. With a constraint or a
-    forced call, this blocks while the grammar compiles.
+    `prompt` is the rendered chat template, and `tools` have OpenAI's shape. `described_tools` says
+    that the prompt asks for calls in Hermes's format, because the template has none of its own.
+    `continued` is the end of the prompt from the start of an assistant's turn that is left open.
+
+    With a constraint or a forced call, this blocks while the grammar compiles.
     """
     offered = read_tools(tools)
     thinking = None
     if config.reasoning_parser is not None:
-        thinking = reasoning.thinking_after(prompt, config.reasoning_parser)
+        thinking = reasoning.thinking_after(prompt, continued or "", config.reasoning_parser)
 
     grammar: str | None = None
     calls: ToolFormat | None = None
@@ -98,7 +104,7 @@ def plan_reply(
         grammar = forced.grammar(compiler, allowed, several, thinking)
         calls = ToolFormat(forced.parse)
     elif offered and tool_choice != "none":
-        calls = _auto_format(config)
+        calls = _FORMATS["hermes"] if described_tools else _auto_format(config)
     if constraint is not None:
         # The grammar leaves no room for a call, so whatever resembles one is part of the answer.
         grammar, calls = compiler.compile(constraint, thinking), None

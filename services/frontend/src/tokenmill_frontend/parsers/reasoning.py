@@ -11,8 +11,19 @@ _GAP = "\n\n"
 _ALWAYS_THINKS = {"deepseek_r1": True, "qwen3": False}
 
 
-def thinking_after(prompt: str, parser: str) -> Thinking | None:
-    """How the reply to this prompt thinks. None if the template has already closed the thought."""
+def thinking_after(prompt: str, continued: str, parser: str) -> Thinking | None:
+    """How the reply to this prompt thinks, or None if it starts in the answer.
+
+    `continued` is the part of the reply's own turn that the prompt ends with.
+    """
+    if continued.strip():
+        # Some templates open the thought in the turn's header.
+        header = prompt[: -len(continued)].rstrip()
+        turn = _OPEN + continued if header.endswith(_OPEN) else continued
+        # A template may put an empty thought before the message's own. After words of the answer,
+        # the opener is only a mention.
+        thinks = turn.rpartition(_CLOSE)[2].lstrip().startswith(_OPEN)
+        return Thinking(_OPEN, _CLOSE, _GAP, begun=True) if thinks else None
     ending = prompt.rstrip()
     if ending.endswith(_CLOSE):
         return None

@@ -23,7 +23,7 @@ class ReplyParser(Protocol):
     def feed(self, text: str) -> list[Event]:
         """Take the next piece of the reply. No event has empty text."""
 
-    def finish(self) -> list[Event]:
+    def finish(self, *, cut_by_length: bool = False) -> list[Event]:
         """End the reply, and release what was held back."""
 
     @property
@@ -37,7 +37,7 @@ class PlainParser:
     def feed(self, text: str) -> list[Event]:
         return [Content(text)] if text else []
 
-    def finish(self) -> list[Event]:
+    def finish(self, *, cut_by_length: bool = False) -> list[Event]:
         return []
 
 
@@ -57,8 +57,8 @@ class FormatParser:
         self._text.append(text)
         return self._run()
 
-    def finish(self) -> list[Event]:
-        self._text.end()
+    def finish(self, *, cut_by_length: bool = False) -> list[Event]:
+        self._text.end(cut_by_length)
         return self._run()
 
     def _run(self) -> list[Event]:

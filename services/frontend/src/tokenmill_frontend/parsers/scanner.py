@@ -24,6 +24,8 @@ _ANYTHING = re.compile(r".*", re.DOTALL)
 
 class Scanner:
     def __init__(self) -> None:
+        self.cut_by_length = False
+        """Whether the text has ended because the reply ran out of tokens."""
         self._text = ""
         self._at = 0
         self._ended = False
@@ -33,8 +35,9 @@ class Scanner:
         self._text = self._text[self._at :] + text
         self._at = 0
 
-    def end(self) -> None:
+    def end(self, cut_by_length: bool) -> None:
         self._ended = True
+        self.cut_by_length = cut_by_length
 
     def take(self) -> str:
         """Hand over the held text."""
