@@ -59,6 +59,23 @@ def test_a_v2_limit_on_an_ancestor_counts_and_cached_files_do_not(tmp_path):
     assert usable_cores(tmp_path) == 1
 
 
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({"app/memory.high": 80, "app/memory.max": "max"}, (80, 70)),
+        ({"app/memory.high": 80, "app/memory.max": 200}, (80, 70)),
+        ({"app/memory.high": 200, "app/memory.max": 80}, (80, 70)),
+        ({"app/memory.high": "max", "app/memory.max": 200, "memory.high": 90}, (90, 60)),
+        ({"memory.high": 20}, (20, 0)),
+    ],
+)
+def test_memory_high_is_a_limit_at_any_level(tmp_path, limits, expected):
+    sizes = {"memory.current": 30, "app/memory.current": 10, **limits}
+    files = {f"sys/fs/cgroup/system.slice/{name}": size for name, size in sizes.items()}
+    files["proc/self/cgroup"] = "0::/system.slice/app"
+    assert usable_memory(machine(tmp_path, files)) == expected
+
+
 def test_v1_limits_count_in_a_container_that_sees_only_its_own_group(tmp_path):
     files = {
         "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",

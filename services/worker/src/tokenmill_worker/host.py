@@ -43,16 +43,18 @@ def usable_memory(root: Path = Path("/")) -> Memory:
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if not limit.isdigit():
+        # Above memory.high a process is not killed, but it is throttled until it all but stops.
+        files = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [int(text) for name in files if (text := _read(group / name)).isdigit()]
+        if not limits:
             continue
         used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
         stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
         # Cached files, a checkpoint that was just downloaded among them, give way when asked.
         for name in ("active_file", "inactive_file"):
             used -= int(stats.get(f"total_{name}", stats.get(name, 0)))
-        total, free = min(total, int(limit)), min(free, int(limit) - used)
-    return Memory(total, free)
+        total, free = min(total, *limits), min(free, min(limits) - used)
+    return Memory(total, max(free, 0))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
