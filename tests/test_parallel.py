@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -21,6 +22,7 @@ from fault_rig import alive, ask
 from tiny_llama import save_tiny_llama
 
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
+from tokenmill_config import Config, ConfigError
 from tokenmill_worker.host import usable_cores
 
 SIZES = {
@@ -234,6 +236,17 @@ def test_a_ray_cluster_that_is_too_small_is_named(tiny_model, ray_cluster):
         LLM(tiny_model, tensor_parallel_size=5, placement_timeout=1, **RAY)
 
 
+def test_ray_address_auto_with_no_cluster_gets_one_message(tmp_path, monkeypatch):
+    from tokenmill_engine.ray_executor import RayExecutor
+
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    # Ray looks through all of the machine's processes, and would find other tests' clusters.
+    monkeypatch.setattr("ray._private.services.find_gcs_addresses", Mock(return_value=set()))
+    with pytest.raises(ConfigError, match="RAY_ADDRESS is auto, but no Ray cluster runs"):
+        RayExecutor(Config())
+
+
 def start_on_a_new_cluster(model):
     for _ in range(RAY_STARTS - 1):
         try:
@@ -263,6 +276,7 @@ def test_without_a_cluster_ray_starts_a_private_one_and_takes_it_down(
 
 USERS_EXECUTOR = """
 from pathlib import Path
+from unittest.mock import Mock
 from tokenmill_engine import Executor, start_local_worker
 
 class Noting(Executor):

@@ -104,7 +104,13 @@ def _node_ip() -> str:
 def _connect(config: Config) -> bool:
     """To the cluster of `RAY_ADDRESS` or `ray start`, or else to a new one. Whether it is new."""
     on_terminate = signal.getsignal(signal.SIGTERM)
-    address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    try:
+        address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    except ConnectionError:
+        raise ConfigError(
+            "RAY_ADDRESS is auto, but no Ray cluster runs on this machine. Run `ray start` first, "
+            "or unset RAY_ADDRESS to have a private cluster started."
+        ) from None
     own = address in (None, "local")
     # Under `uv run`, Ray would upload the working directory and build it again for every actor.
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
