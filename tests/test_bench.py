@@ -10,6 +10,7 @@ import numpy
 import pytest
 
 from tokenmill.bench.command import bench
+from tokenmill.bench.flags import parse_flags
 from tokenmill.bench.load import Reply, Run
 from tokenmill.bench.report import summarize
 from tokenmill.bench.workload import arrival_times
@@ -56,6 +57,13 @@ def run(tmp_path):
         return json.loads(path.read_text())
 
     return run
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    flags = ["--result-dir=~/a", "--result-filename=~/b", "--plot=~/c"]
+    given = parse_flags(FlagParser("bench", ""), flags)
+    assert [given.result_dir, given.result_filename, given.plot] == [tmp_path / n for n in "abc"]
 
 
 def test_a_sweep_counts_what_the_server_counts_and_plots_it(server, run, tmp_path):

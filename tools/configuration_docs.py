@@ -30,6 +30,7 @@ Each setting has four spellings. Flags go over variables, and variables over the
 - A list is several values after its flag, or one JSON list: `TOKENMILL_API_KEY='["a", "b"]'`.
 - A JSON object is given whole, or one key at a time: `--hf-overrides.rope_theta 1e6`. A whole
   object replaces the one from the file; a dotted key changes only that key.
+- A path may begin with `~`, wherever it is given.
 - `--dtype` also takes `half` and `float`. `--max-model-len` takes `auto` and `-1` for its default.
 - A hub model that is wholly in the cache is used with no network request, so it does not follow
   later commits. `--revision` names a newer one. The hub client's variables apply: `HF_TOKEN`,
@@ -42,19 +43,16 @@ def render() -> str:
     for title, settings in sections():
         rows = "\n".join(map(_row, settings))
         parts.append(f"## {title}\n\n| flag | default | meaning |\n| --- | --- | --- |\n{rows}\n")
-    renamed = [
+    aliases = [
+        *(f"`{flag(alias)}` is `{flag(name)}`" for alias, name in compatibility.ALIASES.items()),
         *(
-            f"`{flag(old)}` is `{flag(new)}`"
-            for old, (new, _) in compatibility.RENAMED_SETTINGS.items()
-        ),
-        *(
-            f"`{old}` is `{variable(new)}`"
-            for old, (new, _) in compatibility.RENAMED_VARIABLES.items()
+            f"`{alias}` is `{variable(name)}`"
+            for alias, name in compatibility.VARIABLE_ALIASES.items()
         ),
     ]
     parts += [
         "## vLLM's other flags\n",
-        _paragraph("These work under another name, with a warning:", renamed),
+        _paragraph("These are aliases:", aliases),
         _paragraph(
             "These only tune vLLM, or ask for what tokenmill always does. They are ignored, with "
             "one warning:",

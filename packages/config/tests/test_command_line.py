@@ -181,15 +181,42 @@ def test_the_variables_of_a_kubernetes_service_are_not_settings(monkeypatch, cap
     assert not caplog.records
 
 
-def test_old_names_work_and_name_their_replacement(monkeypatch, caplog):
+def test_vllms_other_spellings_are_plain_aliases(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_API_KEY", "hunter2")
-    made = parse("--kv-cache-memory 1M")
-    assert (made.http.api_key, made.cache.kv_cache_memory_bytes) == (("hunter2",), 2**20)
-    assert "since tokenmill 0.1 its name is TOKENMILL_API_KEY" in caplog.text
-    assert "its name is --kv-cache-memory-bytes" in caplog.text
-    assert "hunter2" not in caplog.text
+    settings = {"api_key": "hunter2", "kv_cache_memory_bytes": 2**20, "gpu_memory_utilization": 0.5}
+    expected = with_settings(Config(), settings)
+    Path("c.yaml").write_text("kv-cache-memory: 1M\ndevice_memory_utilization: 0.5")
+    assert parse("--config c.yaml") == expected
+    assert parse("--kv-cache-memory=1M --device-memory-utilization 0.5") == expected
+    assert not caplog.records
     monkeypatch.setenv("TOKENMILL_API_KEY", "new")
     assert parse("").http.api_key == ("new",)
+
+
+def test_the_content_format_is_a_setting_since_it_changes_prompts(caplog):
+    made = parse("--chat-template-content-format string")
+    assert (made.frontend.chat_template_content_format, caplog.records) == ("string", [])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("download_dir", "allowed_lora_dirs", "fleet_secret_file", "gpu_lock_dir"),
+        *("ssl_certfile", "ssl_keyfile", "distributed_executor_backend"),
+    ],
+)
+def test_a_tilde_is_the_home_folder_wherever_a_path_is_given(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    if name == "ssl_keyfile":
+        monkeypatch.setenv("TOKENMILL_SSL_CERTFILE", "certificate")
+    base = parse("")
+    expected = with_settings(base, {name: f"{tmp_path}/x"})
+    Path("c.yaml").write_text(f"{name}: ~/x")
+    assert parse("--config=~/c.yaml") == expected
+    assert parse(f"{flag(name)}=~/x") == expected
+    assert with_settings(base, {name: [Path("~/x")] if "dirs" in name else Path("~/x")}) == expected
+    monkeypatch.setenv(f"TOKENMILL_{name.upper()}", "~/x")
+    assert parse("") == expected
 
 
 @pytest.mark.parametrize(

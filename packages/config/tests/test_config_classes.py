@@ -17,7 +17,6 @@ from tokenmill_config import (
     ModelConfig,
     cache_dir,
     digest,
-    first_attribute,
     from_json,
     metric_labels,
     replace,
@@ -161,16 +160,6 @@ def test_where_a_model_lies_is_not_in_its_digest():
 def test_a_digest_refuses_what_has_no_canonical_form():
     with pytest.raises(TypeError, match="object has no canonical form"):
         digest({"a": [object()]})
-
-
-def test_the_first_attribute_skips_none_but_not_zero(caplog):
-    assert first_attribute({"a": None, "b": 0, "c": 1}, ["a", "b", "c"]) == 0
-    assert first_attribute(Inner(), ["steps"], default=None) is None
-    assert not caplog.text
-    assert first_attribute(Inner(), ["steps"], old=["tokens"]) == 3
-    assert "tokens, an old name for steps" in caplog.text
-    with pytest.raises(ConfigError, match="has no a or b"):
-        first_attribute({}, ["a", "b"])
 
 
 def test_the_cache_follows_xdg(monkeypatch, tmp_path):

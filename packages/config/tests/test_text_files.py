@@ -17,6 +17,19 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, li
         assert list(file) == LINES
 
 
+@pytest.mark.parametrize("text", ["你是助手。{{ x }}", "一\n", "é", "ÿþ", "🙂: 1", "a", "# é\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_file_may_begin_with_any_character(tmp_path, encoding, text):
+    (tmp_path / "file").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "file") == text
+
+
+def test_unmarked_utf_16_that_cannot_be_told_by_its_start_is_refused(tmp_path):
+    (tmp_path / "file").write_bytes("你好 {{ x }}".encode("utf-16-le"))
+    with pytest.raises(ConfigError, match="line 1: this is not UTF-8 text"):
+        read_text(tmp_path / "file")
+
+
 def test_an_empty_file_is_empty_text(tmp_path):
     (tmp_path / "file").touch()
     assert read_text(tmp_path / "file") == ""

@@ -1,6 +1,5 @@
 """Every tokenmill setting, declared once."""
 
-from tokenmill_config.attributes import first_attribute
 from tokenmill_config.canonical import digest
 from tokenmill_config.declare import metric_labels, replace
 from tokenmill_config.errors import ConfigError
@@ -40,7 +39,6 @@ __all__ = [
     "SpeculativeConfig",
     "cache_dir",
     "digest",
-    "first_attribute",
     "from_json",
     "metric_labels",
     "replace",

@@ -1,27 +1,21 @@
-"""Names that are not settings, but that people bring from vLLM or from an older tokenmill."""
+"""Names that are not settings, but that people bring from vLLM."""
 
 import json
 import logging
-from typing import NamedTuple
 
 from tokenmill_config.errors import InvalidSetting, flag
 
 logger = logging.getLogger(__name__)
 
-
-class Renamed(NamedTuple):
-    setting: str
-    since: str
-
-
-RENAMED_SETTINGS = {
-    "device_memory_utilization": Renamed("gpu_memory_utilization", since="0.1"),
-    "kv_cache_memory": Renamed("kv_cache_memory_bytes", since="0.1"),
+ALIASES = {
+    "device_memory_utilization": "gpu_memory_utilization",
+    # vLLM takes it as an abbreviation, and its log tells people to write it.
+    "kv_cache_memory": "kv_cache_memory_bytes",
 }
-RENAMED_VARIABLES = {
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": Renamed("allow_runtime_lora_updating", since="0.1"),
-    "VLLM_API_KEY": Renamed("api_key", since="0.1"),
-    "VLLM_LOGGING_LEVEL": Renamed("log_level", since="0.1"),
+VARIABLE_ALIASES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "allow_runtime_lora_updating",
+    "VLLM_API_KEY": "api_key",
+    "VLLM_LOGGING_LEVEL": "log_level",
 }
 
 SHORT_FLAGS = {
@@ -46,7 +40,7 @@ _IGNORED_SWITCHES = """
     ray_workers_use_nsight skip_mm_profiling use_tqdm_on_load use_v2_block_manager
 """
 _IGNORED_OPTIONS = """
-    api_server_count attention_backend attention_config chat_template_content_format
+    api_server_count attention_backend attention_config
     compilation_config cpu_offload_gb cudagraph_capture_sizes disable_access_log_for_endpoints
     guided_decoding_backend ignore_patterns kernel_config limit_mm_per_prompt
     long_prefill_token_threshold max_cpu_loras max_log_len
@@ -113,10 +107,6 @@ SWITCHES = {
     *_IGNORED_SWITCHES.split(),
     *(name for name, idle in UNSUPPORTED.items() if idle and idle[0] is False),
 }
-
-
-def warn_renamed(old: str, new: str, since: str) -> None:
-    logger.warning("%s still works, but since tokenmill %s its name is %s.", old, since, new)
 
 
 def warn_ignored(names: list[str]) -> None:

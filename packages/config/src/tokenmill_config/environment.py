@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tokenmill_config.catalog import SETTINGS
-from tokenmill_config.compatibility import RENAMED_VARIABLES, warn_renamed
+from tokenmill_config.compatibility import VARIABLE_ALIASES
 from tokenmill_config.errors import suggestion
 from tokenmill_config.flat import KNOWN_NAMES, Given
 
@@ -30,10 +30,9 @@ def client_api_key() -> str | None:
 
 def read_environment(environ: Mapping[str, str]) -> Iterator[Given]:
     """An empty variable counts as unset, since compose files pass those on."""
-    for old, (name, since) in RENAMED_VARIABLES.items():
-        if environ.get(old):
-            warn_renamed(old, variable(name), since)
-            yield Given(name, environ[old], old)
+    for key, name in VARIABLE_ALIASES.items():
+        if environ.get(key):
+            yield Given(name, environ[key], key)
     for key, value in environ.items():
         name = key.removeprefix(_PREFIX)
         if name == key or not value or _describes_link(name, value):

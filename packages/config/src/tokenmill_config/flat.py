@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from tokenmill_config import compatibility
 from tokenmill_config.catalog import SETTINGS
-from tokenmill_config.compatibility import IGNORED, RENAMED_SETTINGS, UNSUPPORTED
+from tokenmill_config.compatibility import ALIASES, IGNORED, UNSUPPORTED
 from tokenmill_config.declare import replace
 from tokenmill_config.errors import ConfigError, InvalidSetting, flag, suggestion
 from tokenmill_config.settings import Config
 from tokenmill_config.spellings import json_object
 
-KNOWN_NAMES = [*SETTINGS, *RENAMED_SETTINGS, *IGNORED, *UNSUPPORTED]
+KNOWN_NAMES = [*SETTINGS, *ALIASES, *IGNORED, *UNSUPPORTED]
 
 
 class Given(NamedTuple):
@@ -38,7 +38,7 @@ def apply(config: Config, given: Iterable[Given]) -> Config:
     try:
         for path, value, origin in given:
             name, *keys = path.split(".")
-            name = _current_name(name)
+            name = ALIASES.get(name, name)
             origins[name] = origin
             if name not in KNOWN_NAMES:
                 raise InvalidSetting(
@@ -51,13 +51,6 @@ def apply(config: Config, given: Iterable[Given]) -> Config:
     except InvalidSetting as error:
         origin = origins.get(error.name, "")
         raise ConfigError(f"{origin}: {error}" if origin else str(error)) from None
-
-
-def _current_name(name: str) -> str:
-    if renamed := RENAMED_SETTINGS.get(name):
-        compatibility.warn_renamed(flag(name), flag(renamed.setting), renamed.since)
-        return renamed.setting
-    return name
 
 
 def _value_in(config: Config, name: str) -> object:

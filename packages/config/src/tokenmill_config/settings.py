@@ -14,6 +14,8 @@ from tokenmill_config.spellings import (
     Count,
     Entries,
     JsonObject,
+    LocalPath,
+    LocalPaths,
     Names,
     Text,
     Within,
@@ -46,7 +48,7 @@ class ModelConfig:
     """A hub name or folder to take the tokenizer from, instead of the model's."""
     revision: Annotated[Text | None, NotInDigest] = None
     """The branch, tag or commit to take from the hub."""
-    download_dir: Annotated[Text | None, NotInDigest] = None
+    download_dir: Annotated[LocalPath | None, NotInDigest] = None
     """Where downloads are kept, instead of the Hugging Face cache."""
     trust_remote_code: Annotated[bool, NotInDigest] = False
     """Allow Python code that comes with the model to run."""
@@ -96,7 +98,7 @@ class LoraConfig:
     """The highest rank that an adapter may have."""
     allow_runtime_lora_updating: bool = False
     """Serve /v1/load_lora_adapter and /v1/unload_lora_adapter."""
-    allowed_lora_dirs: Names = ()
+    allowed_lora_dirs: LocalPaths = ()
     """The folders under which /v1/load_lora_adapter may read."""
 
     @property
@@ -213,7 +215,7 @@ class FleetConfig:
     """The port that `tokenmill-engine` listens on, and that of `--engines` which name none."""
     fleet_secret: Text | None = field(default=None, repr=False)
     """At least 16 characters that frontends and engines share, to authenticate and encrypt."""
-    fleet_secret_file: Text | None = None
+    fleet_secret_file: LocalPath | None = None
     """A file that holds the fleet's secret."""
     peer_timeout: Annotated[float, Within(ge=1, le=3600)] = 4.0
     """Seconds of silence after which an engine or a frontend counts as dead."""
@@ -225,7 +227,7 @@ class FleetConfig:
     """Seconds that a frontend or an engine gives its requests after SIGTERM."""
     max_engine_restarts: Annotated[int, Within(ge=0), WHOLE] = 8
     """How often in a row a local engine is restarted without serving a token in between."""
-    gpu_lock_dir: Text | None = None
+    gpu_lock_dir: LocalPath | None = None
     """Where engines that see the same GPUs note their claims. By default, in tokenmill's cache."""
 
     def __post_init__(self) -> None:
@@ -241,6 +243,9 @@ class FrontendConfig:
     """The names that requests may give as `model`. By default, the model's own."""
     chat_template: Text | None = None
     """A Jinja chat template, or a file that holds one, instead of the model's."""
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    """How the template gets a message's content: as one `string`, or as `openai`'s list of parts.
+    `auto` finds out which it takes."""
     default_chat_template_kwargs: JsonObject = field(default_factory=dict)
     """Variables for the chat template. A request's `chat_template_kwargs` go over them."""
     generation_config: Text = "auto"
@@ -283,9 +288,9 @@ class HttpConfig:
     """The port to listen on. 0 takes a free one."""
     api_key: Names = field(default=(), repr=False)
     """Keys, one of which every route but /health and /metrics then needs as a bearer token."""
-    ssl_keyfile: Text | None = None
+    ssl_keyfile: LocalPath | None = None
     """The TLS private key."""
-    ssl_certfile: Text | None = None
+    ssl_certfile: LocalPath | None = None
     """The TLS certificate."""
     allowed_origins: Names = ("*",)
     """The origins that browsers may call from."""

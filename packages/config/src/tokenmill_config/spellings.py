@@ -1,6 +1,7 @@
 """Field types that take the spellings people use on command lines, in files and in variables."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -80,6 +81,12 @@ def _path_as_text(value: Any) -> object:
     return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
+def _with_home(value: object) -> object:
+    """No shell expands the `~` in a file, a keyword or `--flag=~/path`."""
+    text = _path_as_text(value)
+    return os.path.expanduser(text) if isinstance(text, str) else text  # noqa: PTH111
+
+
 def _class_as_text(value: object) -> object:
     """`folder:module.Class`, by which a process with another `sys.path` can import it."""
     if not isinstance(value, type):
@@ -106,7 +113,9 @@ WHOLE = _Before(_whole_number)
 """An integer: not a bool, but also `1k` (1000) and `1K` (1024), and likewise m, g and t."""
 Count = Annotated[int, Within(ge=1), WHOLE]
 Text = Annotated[str, Within(min_length=1), _Before(_path_as_text)]
-ClassName = Annotated[str, Within(min_length=1), _Before(_class_as_text)]
+LocalPath = Annotated[str, Within(min_length=1), _Before(_with_home)]
+LocalPaths = Annotated[tuple[LocalPath, ...], _Before(_names)]
+ClassName = Annotated[LocalPath, _Before(_class_as_text)]
 Names = Annotated[tuple[Text, ...], _Before(_names)]
 Entries = Annotated[tuple[Text, ...], _Before(_entries)]
 """As `Names`, and an object among them becomes its JSON."""

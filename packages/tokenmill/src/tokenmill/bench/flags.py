@@ -4,11 +4,11 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenmill_config import ConfigError
 from tokenmill_config.flag_parser import FlagParser
+from tokenmill_config.folders import user_path
 
 T = TypeVar("T")
 
@@ -120,10 +120,17 @@ def _add_output(add: Callable[..., object]) -> None:
         metavar="P,P",
         help="Reported beside the mean and the median. (default: 90,99)",
     )
-    add("--result-filename", metavar="FILE", help="Write the results as JSON.")
+    add("--result-filename", type=user_path, metavar="FILE", help="Write the results as JSON.")
     add("--save-result", action="store_true", help="The same, to a file named for the time.")
-    add("--result-dir", type=Path, default=Path(), metavar="DIR", help="The folder for that file.")
-    add("--plot", type=Path, metavar="FILE", help="Draw latency against throughput: PNG, SVG, PDF.")
+    add(
+        "--result-dir", type=user_path, default=".", metavar="DIR", help="The folder for that file."
+    )
+    add(
+        "--plot",
+        type=user_path,
+        metavar="FILE",
+        help="Draw latency against throughput: PNG, SVG, PDF.",
+    )
     add("--disable-tqdm", action="store_true", help="Show no progress bar.")
 
 

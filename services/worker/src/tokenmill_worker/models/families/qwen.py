@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tokenmill_config import first_attribute
 from tokenmill_worker.models.families.llama import NAMES, like_llama, with_attention_bias
 from tokenmill_worker.models.fields import Fields, refuse_set, windows
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, MlpNames
@@ -26,7 +25,7 @@ def qwen3_moe(config: Fields) -> DecoderSpec:
         refuse_set(config, "layer_types")
     names = replace(_QWEN3, router="mlp.gate", expert=EXPERT)
     spec = like_llama(config, "Qwen3MoeForCausalLM", windows(config), names)
-    count = first_attribute(config, ["num_local_experts", "num_experts"])
+    count = config["num_local_experts"]
     routing = Routing(config["num_experts_per_tok"], config["norm_topk_prob"])
     step, dense = config["decoder_sparse_step"], config["mlp_only_layers"]
     return replace(
