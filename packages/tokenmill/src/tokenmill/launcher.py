@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenmill.supervisor import Supervisor
 from tokenmill_config import Config, replace, to_json
-from tokenmill_config.model_files import draft_model, locate, locate_tokenizer
+from tokenmill_config.model_identity import ResolvedModel, resolve_model
 from tokenmill_protocol.process import Child, Launch, socket_folder
 
 # For the frontend to exit in, after its streams have had their time.
@@ -19,6 +19,7 @@ _EXIT_SECONDS = 5.0
 class LocalEngine:
     config: Config
     """With the model and the tokenizer as local folders."""
+    model: ResolvedModel
     addresses: list[str]
     """One for each of `--data-parallel-size` engines, which may still be loading."""
     supervisor: Supervisor
@@ -26,15 +27,16 @@ class LocalEngine:
 
 
 @contextlib.contextmanager
-def start_engine(config: Config) -> Iterator[LocalEngine]:
-    """Download the model if need be, and keep engines running with their workers."""
-    config = _sharing_cores(_with_local_files(config))
+def start_engine(config: Config, model: ResolvedModel | None = None) -> Iterator[LocalEngine]:
+    """Keep engines running with their workers, all on one model: by default, `config`'s now."""
+    model = model or resolve_model(config)
+    config = _sharing_cores(model.applied_to(config))
     with socket_folder() as folder:
         ranks = range(config.fleet.data_parallel_size)
         addresses = [f"ipc://{folder}/{rank}" for rank in ranks]
         supervisor = Supervisor(config, addresses)
         try:
-            yield LocalEngine(config, addresses, supervisor)
+            yield LocalEngine(config, model, addresses, supervisor)
         finally:
             supervisor.stop()
 
@@ -64,18 +66,3 @@ def _sharing_cores(config: Config) -> Config:
 
     threads = max(usable_cores() // (engines * parallel.world_size), 1)
     return replace(config, device={"cpu_threads": threads})
-
-
-def _with_local_files(config: Config) -> Config:
-    """Resolved once, so that there is one progress bar and all services read the same files."""
-    model = config.model
-    folder = locate(model, weights=True)
-    if (speculation := config.scheduler.speculative_config) and speculation.draft_model:
-        draft = locate(draft_model(config), weights=True)
-        config = replace(config, scheduler={"speculative_config": {"model": str(draft)}})
-    names = config.frontend.served_model_name or (model.model,)
-    return replace(
-        config,
-        model=replace(model, model=str(folder), tokenizer=str(locate_tokenizer(model))),
-        frontend=replace(config.frontend, served_model_name=names),
-    )

@@ -9,24 +9,26 @@ from dataclasses import dataclass
 from tokenmill.launcher import LocalEngine, start_engine
 from tokenmill.loop_thread import LoopThread
 from tokenmill_config import Config
+from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_frontend import Generator, open_generator
 
 
 @dataclass(frozen=True)
 class LocalCore:
     generator: Generator
+    model: ResolvedModel
     thread: LoopThread
     """Runs the generator's loop. Once the engine is gone, work on it raises the cause."""
 
 
 @contextlib.contextmanager
-def open_local_core(config: Config) -> Iterator[LocalCore]:
+def open_local_core(config: Config, model: ResolvedModel | None = None) -> Iterator[LocalCore]:
     """Blocks until the model is loaded, or raises why it cannot be."""
-    with start_engine(config) as engine, contextlib.closing(LoopThread()) as thread:
+    with start_engine(config, model) as engine, contextlib.closing(LoopThread()) as thread:
         opened: Future[Generator] = Future()
         hosting = thread.submit(_host(engine, thread, opened))
         hosting.add_done_callback(lambda _: opened.cancel())
-        yield LocalCore(thread.result(opened), thread)
+        yield LocalCore(thread.result(opened), engine.model, thread)
 
 
 async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[Generator]) -> None:

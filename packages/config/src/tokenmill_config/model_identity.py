@@ -1,0 +1,216 @@
+"""One model for a server's life: its folders are found once, and its files known by content."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenmill_config.canonical import digest
+from tokenmill_config.declare import replace
+from tokenmill_config.errors import ConfigError
+from tokenmill_config.file_digests import FileDigest, Stamp, file_digests
+from tokenmill_config.folders import user_path
+from tokenmill_config.model_files import draft_model, locate, locate_tokenizer
+from tokenmill_config.model_layout import CODE, CONFIGS, TOKENIZER_FILES, files_in, weight_files
+from tokenmill_config.settings import Config
+
+# Files are keyed by their part and their name, as in "weights:model.safetensors".
+_MODEL, _TOKENIZER, _WEIGHTS, _DRAFT = "model", "tokenizer", "weights", "draft"
+_HUB_NAME = "the hub name"
+
+
+class ModelChanged(ConfigError):
+    """The model's files are not the ones that it was resolved to."""
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """Real, absolute folders, and the content of every file in them that is part of the model.
+
+    Whatever reads those files does so inside `reading`, and keeps nothing open or mapped after it.
+    """
+
+    folder: str
+    tokenizer: str
+    draft: str | None
+    hub_name: str | None
+    with_weights: bool
+    with_code: bool
+    random_weights: str | None
+    """Describes the weights of `--load-format dummy`."""
+    files: dict[str, FileDigest] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the answers, wherever it is kept. A draft model decides none."""
+        return digest({key: mark for key, mark in self.marks.items() if key != _HUB_NAME})
+
+    @property
+    def marks(self) -> dict[str, str]:
+        """For `differences`, between services that may each have only some of the files."""
+        marks, weights = {}, []
+        for key, file in self.files.items():
+            part, _, name = key.partition(":")
+            if part == _WEIGHTS:
+                weights.append(file.digest)
+            elif part != _DRAFT:
+                marks[f"the {part}'s {name}"] = file.digest
+        if weights or self.random_weights:
+            marks[_WEIGHTS] = self.random_weights or digest(weights)
+        return marks | ({_HUB_NAME: self.hub_name.lower()} if self.hub_name else {})
+
+    def applied_to(self, config: Config) -> Config:
+        """With these folders in place of names, so that nothing is looked up again."""
+        if self.draft:
+            config = replace(config, scheduler={"speculative_config": {"model": self.draft}})
+        names = config.frontend.served_model_name or (config.model.model,)
+        return replace(
+            config,
+            model=replace(config.model, model=self.folder, tokenizer=self.tokenizer),
+            frontend=replace(config.frontend, served_model_name=names),
+        )
+
+    def checked(self) -> "ResolvedModel":
+        """Raise `ModelChanged`, or return this model with the stamps that its files have now."""
+        for folder in filter(None, (self.folder, self.tokenizer, self.draft)):
+            if not Path(folder).exists():
+                raise _changed(f"the folder {folder} is gone")
+        try:
+            return dataclasses.replace(self, files=self._same_files())
+        except ModelChanged:
+            raise
+        except OSError as error:
+            raise _changed(f"{error.filename} cannot be read ({error.strerror})") from None
+        except ConfigError as error:
+            raise _changed(str(error).partition(". ")[0]) from None
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raise `ModelChanged` unless all that the block read of the files was this model."""
+        before = self.checked()
+        try:
+            yield
+        except Exception:
+            before.checked()  # A change is then the likelier cause.
+            raise
+        for key, file in before.checked().files.items():
+            # It is as it was, but may have been otherwise in between.
+            if file.stamp != before.files[key].stamp:
+                raise ModelChanged(
+                    f"{self._path(key)} was written to while the model was loading. "
+                    "Start again when nothing is changing the model's files."
+                )
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "ResolvedModel":
+        fields = json.loads(text)
+        files = {key: FileDigest(Stamp(*s), d) for key, (s, d) in fields.pop("files").items()}
+        return cls(**fields, files=files)
+
+    def _keys(self) -> list[str]:
+        """Of the files that the folders have now."""
+        folder, code = Path(self.folder), CODE if self.with_code else ()
+        names = {
+            _MODEL: files_in(folder, [*CONFIGS, *code]),
+            # config.json can choose the tokenizer's class.
+            _TOKENIZER: files_in(Path(self.tokenizer), [*TOKENIZER_FILES, "config.json", *code]),
+            _WEIGHTS: weight_files(folder) if self.with_weights else [],
+        }
+        if self.draft:
+            weights = weight_files(Path(self.draft)) if self.with_weights else []
+            names[_DRAFT] = ["config.json", *weights]
+        return [f"{part}:{name}" for part in names for name in names[part]]
+
+    def _path(self, key: str) -> Path:
+        part, _, name = key.partition(":")
+        return Path({_TOKENIZER: self.tokenizer, _DRAFT: self.draft}.get(part) or self.folder, name)
+
+    def _read(self, keys: list[str]) -> dict[str, FileDigest]:
+        digests = file_digests(map(self._path, keys))
+        return {key: digests[self._path(key)] for key in keys}
+
+    def _same_files(self) -> dict[str, FileDigest]:
+        if odd := min(self.files.keys() ^ self._keys(), default=None):
+            path = self._path(odd)
+            how = "new" if odd not in self.files else "superseded" if path.exists() else "gone"
+            raise _changed(f"{path} is {how}")
+        stamps = {key: Stamp.of(self._path(key)) for key in self.files}
+        touched = [key for key, file in self.files.items() if file.stamp != stamps[key]]
+        # Sizes first: a file that is still being copied is not worth reading.
+        other = [key for key in touched if stamps[key].size != self.files[key].stamp.size]
+        now = {} if other else self._read(touched)
+        other += [key for key, file in now.items() if file.digest != self.files[key].digest]
+        if other:
+            raise _changed(f"{self._path(other[0])} has other content")
+        return self.files | now
+
+
+def resolve_model(config: Config) -> ResolvedModel:
+    """Find or download the model, its tokenizer and any draft model, and read what they hold."""
+    speculation = config.scheduler.speculative_config
+    folder = locate(config.model, weights=True)
+    has_draft = speculation and speculation.draft_model
+    draft = locate(draft_model(config), weights=True) if has_draft else None
+    return _identify(config, folder, draft, weights=True)
+
+
+def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
+    """Downloads no weights. With `weights`, they count if all of them are at hand."""
+    folder = locate(config.model, weights=False)
+    weights = weights and all((folder / name).is_file() for name in weight_files(folder))
+    return _identify(config, folder, None, weights=weights)
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    """In words, or nothing if the marks that both have agree."""
+    shared = [key for key in ours if key in theirs]
+    if _WEIGHTS in shared:  # The name only stands in for them.
+        shared = [key for key in shared if key != _HUB_NAME]
+
+    def shown(key: str, mark: str) -> str:
+        return mark if key == _HUB_NAME or " " in mark else mark[:12]
+
+    return "; ".join(
+        f"{key}: {shown(key, ours[key])} here and {shown(key, theirs[key])} there"
+        for key in shared
+        if ours[key] != theirs[key]
+    )
+
+
+def _identify(config: Config, folder: Path, draft: Path | None, *, weights: bool) -> ResolvedModel:
+    model, dummy = config.model, config.model.load_format == "dummy"
+    real = folder.resolve()
+    # Not by its name again, which by now could lead to another folder or commit.
+    own_tokenizer = model.tokenizer in (None, model.model)
+    tokenizer = locate_tokenizer(
+        replace(model, model=str(real), tokenizer=None) if own_tokenizer else model
+    )
+    found = ResolvedModel(
+        folder=str(real),
+        tokenizer=str(tokenizer.resolve()),
+        draft=str(draft.resolve()) if draft else None,
+        hub_name=None if folder == user_path(model.model) else model.model,
+        with_weights=weights and not dummy,
+        with_code=model.trust_remote_code,
+        random_weights=f"random from seed {model.seed or 0}" if weights and dummy else None,
+    )
+    try:
+        return dataclasses.replace(found, files=found._read(found._keys()))
+    except FileNotFoundError as error:
+        raise ConfigError(
+            f"The weight file {error.filename} is missing. Download or copy the model again."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {error.filename or real}: {error.strerror}.") from None
+
+
+def _changed(how: str) -> ModelChanged:
+    return ModelChanged(
+        f"The model's files changed after tokenmill started: {how}. "
+        "Put them back, or start tokenmill again to use other files."
+    )
