@@ -13,8 +13,10 @@ from tokenmill_frontend import ChatOptions, Message
 from tokenmill_frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_template
 from tokenmill_frontend.text.prompts import Prompts
-from tokenmill_frontend.text.tokenizer import Tokenizer
+from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
+
+from .test_tokenizer import write_sentencepiece
 
 TOOLS = [{"type": "function", "function": {"name": "zoo", "description": "<é> & 'co'"}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "zoo", "arguments": {"z": 1, "a": 2}}}
@@ -151,10 +153,12 @@ def test_a_message_that_the_template_drops_cannot_be_continued():
         render("nothing", continue_final_message=True)
 
 
-def test_the_flag_goes_over_the_file_and_the_file_over_the_config(smol_tokenizer, tmp_path):
+def test_the_flag_goes_over_the_file_and_the_file_over_the_config(tmp_path):
+    write_sentencepiece(tmp_path, metaspace=True)
+
     def rendered(declared, tools=None, **flags):
-        tokenizer = Tokenizer(smol_tokenizer.backend, {"chat_template": declared})
-        template = load_chat_template(tmp_path, tokenizer, FrontendConfig(**flags))
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": declared}))
+        template = load_chat_template(tmp_path, load_tokenizer(tmp_path), FrontendConfig(**flags))
         return template.render(HELLO, tools=tools)
 
     with pytest.raises(InvalidRequest, match="--chat-template"):

@@ -352,7 +352,7 @@ def test_an_engines_last_tokens_are_read_even_after_it_has_hung_up(start_fronten
         assert chunks.result()[-1]["choices"][0]["finish_reason"] == "length"
 
 
-def test_without_a_tokenizer_json_a_constraint_gets_a_400(start_frontend, smol_folder, tmp_path):
+def test_without_a_tokenizer_json_constraints_work(start_frontend, smol_folder, tmp_path):
     model = json.loads((smol_folder / "tokenizer.json").read_text())["model"]
     merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"])
     (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
@@ -365,9 +365,8 @@ def test_without_a_tokenizer_json_a_constraint_gets_a_400(start_frontend, smol_f
         {"messages": HELLO, "response_format": {"type": "json_object"}},
         {"messages": HELLO, "tools": tools, "tool_choice": "required"},
     ):
-        error = frontend.post(**body).json()["error"]
-        assert error["code"] == 400 and "needs a tokenizer.json" in error["message"]
-    frontend.whole(messages=HELLO)
+        frontend.whole(**body)
+        assert frontend.engine.requests[-1].sampling.grammar
 
 
 def test_call_ids_repeat_with_a_seed_but_never_within_a_conversation(frontend):

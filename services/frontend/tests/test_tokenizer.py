@@ -1,7 +1,6 @@
 """Ids against transformers', and text against the tokenizer's own decoding."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -138,14 +137,10 @@ def test_a_lone_surrogate_is_an_invalid_request(smol_tokenizer):
         smol_tokenizer.encode("a\ud83d", add_special_tokens=False)
 
 
-def test_without_tokenizer_json_transformers_builds_one_and_says_so(
-    smol_tokenizer, tmp_path, caplog
-):
+def test_vocab_json_and_merges_txt_are_enough(smol_tokenizer, smol_folder, tmp_path):
     smol_tokenizer.backend.model.save(str(tmp_path))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(smol_tokenizer.settings))
-    with caplog.at_level(logging.WARNING):
-        built = load_tokenizer(tmp_path)
-    assert "no tokenizer.json" in caplog.text
+    shutil.copy(smol_folder / "tokenizer_config.json", tmp_path)
+    built = load_tokenizer(tmp_path)
     text = "Hello 🦜  12<|im_end|>"
     ids = smol_tokenizer.encode(text, add_special_tokens=True)
     assert (built.encode(text, add_special_tokens=True), built.named_id("eos_token")) == (ids, 2)

@@ -16,6 +16,8 @@ from tokenizers import (
     trainers,
 )
 
+from tokenmill_config import ConfigError
+from tokenmill_config.hf.tokenizer import resolve_tokenizer
 from tokenmill_worker import grammar_vocabulary
 from tokenmill_worker.grammar import GrammarError, Grammars
 
@@ -38,9 +40,9 @@ def tokenizer():
     return made
 
 
-def grammars_of(tokenizer, folder, end=END):
+def grammars_of(tokenizer, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
-    return Grammars(folder / "tokenizer.json", VOCAB, [end])
+    return Grammars(resolve_tokenizer(folder).backend_json, VOCAB)
 
 
 def walk(grammars, rule, pick=max, end=END):
@@ -110,7 +112,7 @@ def test_tokens_that_only_the_tokenizers_settings_declare_can_be_named(tokenizer
     first = tokenizer.get_vocab_size()
     declared = {first: {"content": "<think>"}, first + 1: {"content": "<stop>", "special": True}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": declared}))
-    grammars = grammars_of(tokenizer, tmp_path, end=first + 1)
+    grammars = grammars_of(tokenizer, tmp_path)
     assert walk(grammars, "<think>", end=first + 1) == [first]
 
 
@@ -139,10 +141,10 @@ def test_the_choices_of_a_slow_grammar_leave_threads_for_others(tokenizer, tmp_p
 
 
 def test_the_vocabulary_is_indexed_once_when_no_work_comes(tokenizer, tmp_path, monkeypatch):
-    grammars, read = grammars_of(tokenizer, tmp_path), grammar_vocabulary.read_vocabulary
+    grammars, read = grammars_of(tokenizer, tmp_path), grammar_vocabulary.index_vocabulary
     events = []
     monkeypatch.setattr(
-        grammar_vocabulary, "read_vocabulary", lambda *args: events.append("index") or read(*args)
+        grammar_vocabulary, "index_vocabulary", lambda *args: events.append("index") or read(*args)
     )
     grammars.index_if_idle(lambda _: events.append("work") or True)
     grammars.index_if_idle(lambda _: events.append("idle"))
@@ -152,8 +154,8 @@ def test_the_vocabulary_is_indexed_once_when_no_work_comes(tokenizer, tmp_path, 
     assert walk(grammars, '"hello"') and events.count("index") == 1
 
 
-def test_an_idle_worker_without_a_tokenizer_fails_only_grammars(tmp_path):
-    grammars = Grammars(tmp_path / "tokenizer.json", VOCAB, [END])
+def test_an_idle_worker_without_a_tokenizer_fails_only_grammars():
+    grammars = Grammars(ConfigError("The tokenizer is unusable."), VOCAB)
     grammars.index_if_idle(lambda _: False)
     with pytest.raises(GrammarError, match="unusable"):
         grammars.start('start: "a"', [], [END]).result(60)

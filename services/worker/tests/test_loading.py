@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.models.hf_config import with_defaults
+from tokenmill_config.hf.config import with_defaults
 from tokenmill_worker.startup import start_runner
 
 from .tiny_checkpoints import configure, ours, theirs
@@ -151,7 +151,7 @@ def test_transformers_answers_alike_from_a_process_without_torch(monkeypatch, tm
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delitem(sys.modules, "transformers")
     assert with_defaults(written) == with_defaults(written) == expected
-    assert len(list(tmp_path.rglob("*.json"))) == 1
+    assert len(list(tmp_path.glob("tokenmill/transformers/*"))) == 1
     with pytest.raises(ConfigError, match=r"transformers cannot read.*hidden_size"):
         with_defaults({"model_type": "llama", "hidden_size": "wide"})
 

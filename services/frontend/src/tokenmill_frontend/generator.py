@@ -122,7 +122,7 @@ async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generat
     tokenizer = load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
     template = load_chat_template(folder, tokenizer, config.frontend)
     defaults = load_generation_config(locate(config.model, weights=False), config.frontend)
-    grammars = GrammarCompiler(tokenizer.backend if (folder / "tokenizer.json").exists() else None)
+    grammars = GrammarCompiler(tokenizer.backend)
     adapters = read_lora_modules(config)
     async with open_pool(config, engines) as pool:
         model = await pool.first_model

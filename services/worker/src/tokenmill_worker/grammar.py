@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ _THREADS_PER_GRAMMAR = 2
 # Long enough that it seldom falls between start-up and a first request.
 _IDLE_MILLISECONDS = 5000
 _DEAD_END = "no token of this model can write what must follow"
+_NO_END = "the model names no end-of-sequence token to end it with; give stop_token_ids"
 
 
 class GrammarError(Exception):
@@ -87,10 +87,10 @@ class _Compilers:
 
 
 class Grammars:
-    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_tokens: Sequence[int]) -> None:
-        self._tokenizer_file = tokenizer_file
+    def __init__(self, tokenizer: str | ConfigError, vocab_size: int) -> None:
+        """`tokenizer` is the backend's JSON, or the reason why there is none."""
+        self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._eos_tokens = eos_tokens
         # llguidance recurses through a grammar's rules; on macOS and musl the default is too small.
         threading.stack_size(16 << 20)
         # Apart, so that grammars which are slow to compile hold up none that runs.
@@ -135,33 +135,36 @@ class Grammars:
     ) -> GrammarState:
         tokenizer, known_bytes = self._vocabulary()
         for token in tokens:
-            if token == tokenizer.eos_token or token in stop_tokens:
+            if token in stop_tokens:
                 return GrammarState(matcher, stop_tokens, None)
             matcher.consume_token(token)
-        allowed = np.zeros((self._vocab_size + 31) // 32, np.uint32)
-        # The tokenizer can know more tokens than the model has logits for.
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(allowed)]
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint32)
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise GrammarError(_DEAD_END if reason == "NoExtensionBias" else reason)
         # The mask would skip such a byte, and allow the text after it.
         if unknown := matcher.compute_ff_bytes().translate(None, known_bytes):
             raise GrammarError(f"{_DEAD_END}, for none has the byte {unknown[0]:#04x}")
-        allowed[: len(bits)] = bits
-        if matcher.is_accepting():
+        # The tokenizer can know more tokens than the model has logits for.
+        allowed = bits[: (self._vocab_size + 31) // 32].copy()
+        if bits[tokenizer.eos_token // 32] >> tokenizer.eos_token % 32 & 1:
             for token in stop_tokens:
                 allowed[token // 32] |= np.uint32(1 << token % 32)
+            if not stop_tokens and not allowed.any():
+                raise GrammarError(_NO_END)
         return GrammarState(matcher, stop_tokens, allowed)
 
     def _vocabulary(self) -> "Vocabulary":
         """Built late, since it would add half again to the time that start-up takes."""
         with self._loading:
             if self._loaded is None:
-                from tokenmill_worker.grammar_vocabulary import read_vocabulary
+                from tokenmill_worker.grammar_vocabulary import index_vocabulary
 
+                if isinstance(self._tokenizer, ConfigError):
+                    raise GrammarError(str(self._tokenizer).rstrip("."))
                 try:
-                    eos = self._eos_tokens[0] if self._eos_tokens else None
-                    self._loaded = read_vocabulary(self._tokenizer_file, eos)
-                except (OSError, ValueError) as error:
-                    raise GrammarError(f"the model's tokenizer.json is unusable: {error}") from None
+                    self._loaded = index_vocabulary(self._tokenizer, self._vocab_size)
+                except ValueError as error:
+                    raise GrammarError(f"the model's tokenizer is unusable: {error}") from None
+                self._tokenizer = ""  # Megabytes that are not needed again.
             return self._loaded

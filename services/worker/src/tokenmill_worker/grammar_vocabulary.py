@@ -1,14 +1,11 @@
 """A model's tokenizer, in the form that llguidance needs."""
 
-import json
-from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from llguidance import LLTokenizer, TokenizerWrapper
 
 _SPECIAL = b"\xff"
-_NO_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+_END = _SPECIAL + b"<end of text>"
 
 
 class Vocabulary(NamedTuple):
@@ -17,8 +14,8 @@ class Vocabulary(NamedTuple):
     """Those that are in some token. SmolLM2, for one, lacks a few."""
 
 
-def read_vocabulary(file: Path, eos_token: int | None) -> Vocabulary:
-    lossless = _Lossless(LLTokenizer(_as_served(file), eos_token=eos_token, slices=[]))
+def index_vocabulary(tokenizer_json: str, vocab_size: int) -> Vocabulary:
+    lossless = _Lossless(LLTokenizer(tokenizer_json, slices=[]), vocab_size)
     known_bytes = bytes(set(b"".join([_SPECIAL, *lossless.tokens])))
     return Vocabulary(LLTokenizer(TokenizerWrapper(lossless)), known_bytes)
 
@@ -31,10 +28,13 @@ class _Lossless:
 
     bos_token_id = None
 
-    def __init__(self, plain: LLTokenizer) -> None:
+    def __init__(self, plain: LLTokenizer, vocab_size: int) -> None:
         self._plain = plain
-        self.eos_token_id = plain.eos_token
         self.tokens = list(map(self._spell, range(plain.vocab_size)))
+        # Which tokens end an answer is each request's choice. So llguidance's own end is no token
+        # of the model: it comes after the last word of the model's masks.
+        self.eos_token_id = max(len(self.tokens), vocab_size + -vocab_size % 32)
+        self.tokens += [b""] * (self.eos_token_id - len(self.tokens)) + [_END]
 
     def __call__(self, text: bytes) -> list[int]:
         tokens = self._plain.tokenize_bytes(text)
@@ -47,17 +47,3 @@ class _Lossless:
         if self._plain.is_special_token(token):
             return _SPECIAL + spelling
         return b"" if spelling == b"<[%d]>" % token else spelling  # An id that has no token.
-
-
-def _as_served(file: Path) -> str:
-    """As the frontend has it: with no padding or truncation, and with the declared tokens."""
-    parts = msgspec.json.decode(file.read_bytes(), type=dict[str, msgspec.Raw])
-    added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
-    if (settings := file.with_name("tokenizer_config.json")).exists():
-        declared = json.loads(settings.read_bytes()).get("added_tokens_decoder") or {}
-        known = {token["content"] for token in added}
-        for id in sorted(declared, key=int):
-            if declared[id]["content"] not in known:
-                added.append(_NO_FLAGS | declared[id] | {"id": int(id)})
-    changes = {"added_tokens": added, "padding": None, "truncation": None}
-    return msgspec.json.encode(parts | changes).decode()

@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill_config import Config, ConfigError, digest
+from tokenmill_config.hf.tokenizer import resolve_tokenizer
 from tokenmill_config.model_files import locate_tokenizer
 from tokenmill_protocol.messages import ModelFacts
 from tokenmill_worker.distributed.sharing import agree_on, claim_cores, share_of
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 def start_runner(config: Config) -> tuple[Runner[Any], ModelFacts]:
     """A worker that holds the whole model."""
+    tokenizer = _read_tokenizer(config)
     memory = usable_memory()
     config, spec, *_ = opened = open_model(config, memory)
     shard, load = opened.prepare(*cut_shards(spec, config.parallel))
@@ -38,7 +40,7 @@ def start_runner(config: Config) -> tuple[Runner[Any], ModelFacts]:
     assert logits, "The only stage is the last."
     facts = _facts(config, opened, ops, plan, [ops.kernel_path], adapters)
     speculator = start_speculator(config, ops, model, shared_vocab)
-    grammars = _grammars(config, facts)
+    grammars = _grammars(config, tokenizer, facts)
     runner = Runner(
         ops,
         forward,
@@ -59,6 +61,7 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
     from tokenmill_worker.distributed.gloo import GlooCommunicator
     from tokenmill_worker.distributed.links import Links
 
+    tokenizer = _read_tokenizer(config)
     # No rank loads before all have measured, since they have yet to compare their models.
     host = usable_memory()
     config, spec, *_ = opened = open_model(config, host)
@@ -90,7 +93,8 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
     speculator = start_speculator(config, ops, model, shared_vocab)
     longest_draft = config.scheduler.longest_draft
     if logits and world.rank == leader:
-        grammars, tell = _grammars(config, facts), partial(announce, everyone, links, longest_draft)
+        grammars = _grammars(config, tokenizer, facts)
+        tell = partial(announce, everyone, links, longest_draft)
         runner = Runner(ops, forward, logits, spec.vocab_size, grammars, speculator, tell, adapters)
         return runner, facts
     return Follower(ops, forward, logits, links, everyone, leader, longest_draft, adapters), facts
@@ -102,9 +106,20 @@ def _open_adapters(opened: OpenModel, shard: Shard, ops: Ops[Any]) -> Adapters[A
     return Adapters(opened.lora, ops, step_tokens(opened.config, shard.spec, ops))
 
 
-def _grammars(config: Config, facts: ModelFacts) -> Grammars:
-    tokenizer = locate_tokenizer(config.model) / "tokenizer.json"
-    grammars = Grammars(tokenizer, facts.vocab_size, facts.eos_token_ids)
+def _read_tokenizer(config: Config) -> str | ConfigError:
+    """Read before the model, so that a first start's one subprocess also reads config.json.
+
+    Only grammars need the tokenizer, so only they fail without one.
+    """
+    folder, trusted = locate_tokenizer(config.model), config.model.trust_remote_code
+    try:
+        return resolve_tokenizer(folder, trust_remote_code=trusted).backend_json
+    except ConfigError as error:
+        return error
+
+
+def _grammars(config: Config, tokenizer: str | ConfigError, facts: ModelFacts) -> Grammars:
+    grammars = Grammars(tokenizer, facts.vocab_size)
     if config.scheduler.preload_grammars:
         grammars.preload()
     return grammars

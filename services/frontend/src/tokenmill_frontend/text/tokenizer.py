@@ -1,23 +1,15 @@
-"""A model's tokenizer, giving transformers' ids without the cost of importing transformers."""
+"""A model's tokenizer: the backend that transformers resolved, and the bytes of each token."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
 
-from tokenmill_config import ConfigError
-from tokenmill_frontend.text.json_files import read_optional_object
+from tokenmill_config.hf.tokenizer import ResolvedTokenizer, resolve_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
-_log = logging.getLogger(__name__)
-
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Their tokenizer_config.json names Llama's class, which transformers knows not to believe.
-_AS_WRITTEN = {"ministral", "mistral", "mixtral", "phi3", "phimoe"}
-_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -80,12 +72,16 @@ class TokenBytes(dict[int, bytes]):
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        self.backend = backend
-        self.settings = settings
-        """The content of tokenizer_config.json."""
-        self.named_tokens = _named_tokens(settings)
-        """`bos_token` and its kin, as text."""
+    def __init__(self, resolved: ResolvedTokenizer) -> None:
+        self.backend = backend = tokenizers.Tokenizer.from_str(resolved.backend_json)
+        backend.encode_special_tokens = resolved.split_special_tokens
+        self.named_tokens = resolved.named_tokens
+        """`bos_token` and its kin, as a chat template gets them."""
+        self.chat_templates = resolved.chat_templates
+        """By name. The main one is `default`."""
+        named = [{"name": name, "template": text} for name, text in self.chat_templates.items()]
+        self.settings: dict[str, Any] = {"chat_template": named}
+        self._fill_token = resolved.fill_token
         self.token_bytes = TokenBytes(backend)
         self.special_ids = frozenset(
             token for token, added in backend.get_added_tokens_decoder().items() if added.special
@@ -97,6 +93,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool, field: str = "prompt") -> list[int]:
         utf8_size(text, field)
+        if self._fill_token and self._fill_token in text:
+            raise InvalidRequest(
+                field,
+                f"{field} holds {self._fill_token}, around which CodeLlamaTokenizer rearranges a "
+                "text. Write the prompt as `<PRE> {prefix} <SUF>{suffix} <MID>` instead.",
+            )
         # Unlike `encode`, the batch call lets go of the GIL, so streams flow meanwhile.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
@@ -113,90 +115,4 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Tokenizer:
-    settings = read_optional_object(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # The older layout.
-        settings |= read_optional_object(folder / "special_tokens_map.json")
-    file = folder / "tokenizer.json"
-    if file.exists():
-        backend = _read(file)
-        if str(read_optional_object(folder / "config.json").get("model_type")) not in _AS_WRITTEN:
-            _follow_tokenizer_class(backend, settings)
-        _add_declared_tokens(backend, settings)
-    else:
-        backend, named_tokens = _convert_with_transformers(folder, trust_remote_code)
-        settings |= named_tokens
-    backend.no_truncation()
-    backend.no_padding()
-    return Tokenizer(backend, settings)
-
-
-def _read(file: Path) -> tokenizers.Tokenizer:
-    try:
-        return tokenizers.Tokenizer.from_file(str(file))
-    except Exception as error:  # The library raises nothing narrower.
-        raise ConfigError(
-            f"{file} cannot be read: {error}. Download the model again, or give --tokenizer."
-        ) from error
-
-
-def _follow_tokenizer_class(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """For these two classes transformers, and so vLLM, sets aside the file's way of splitting."""
-    name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
-    prefix_space = settings.get("add_prefix_space")
-    if name == "GPT2Tokenizer" and _decodes_with(backend, "ByteLevel"):
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif name == "LlamaTokenizer" and _decodes_with(backend, "ByteFallback"):
-        scheme = "always" if settings.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(
-            prepend_scheme="never" if prefix_space is False else scheme, split=False
-        )
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        unprefix = [] if prefix_space is False else [decoders.Strip(" ", left=1)]
-        backend.decoder = decoders.Sequence([*steps, *unprefix])
-
-
-def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """Fine-tunes often declare tokens in tokenizer_config.json alone."""
-    known = {added.content for added in backend.get_added_tokens_decoder().values()}
-    declared = settings.get("added_tokens_decoder") or {}
-    for key in sorted(declared, key=int):
-        entry = declared[key]
-        if entry["content"] not in known:
-            flags = {flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
-            backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
-            known.add(entry["content"])
-    extras = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    extras = extras.values() if isinstance(extras, dict) else extras
-    special = [*_named_tokens(settings).values(), *map(_content, extras)]
-    if missing := [text for text in special if text not in known]:
-        backend.add_special_tokens(missing)
-
-
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: _content(token)
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-
-
-def _content(token: str | dict[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _convert_with_transformers(
-    folder: Path, trust_remote_code: bool
-) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    _log.warning("%s has no tokenizer.json, so transformers builds one. This is slow.", folder)
-    try:
-        from transformers import AutoTokenizer
-
-        built: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return built.backend_tokenizer, built.special_tokens_map
-    except Exception as error:  # Tokenizer classes fail in many ways.
-        raise ConfigError(
-            f"{folder} has no tokenizer.json, and transformers could not build one: {error}\n"
-            "Give --tokenizer a model or folder that has that file."
-        ) from error
+    return Tokenizer(resolve_tokenizer(folder, trust_remote_code=trust_remote_code))

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenmill_config import ConfigError
+from tokenmill_config.errors import ConfigError
 from tokenmill_config.text_files import read_text
 
 

@@ -1,0 +1,63 @@
+"""A model's tokenizer as transformers' `AutoTokenizer` resolves it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenmill_config.errors import ConfigError
+from tokenmill_config.hf.cache import Call, cached_result
+from tokenmill_config.hf.config import config_call
+from tokenmill_config.json_files import read_optional_object
+from tokenmill_config.model_layout import CODE, TOKENIZER_FILES, files_in
+
+# transformers sees only these keys of config.json, so models that differ in size share an entry.
+_CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+_HUB_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+")
+_CODE_OF_ANOTHER_REPOSITORY = re.compile(r'"[\w.-]+/[\w.-]+--\w+\.\w+"')
+
+
+class ResolvedTokenizer(NamedTuple):
+    backend_json: str
+    """For `tokenizers.Tokenizer.from_str`."""
+    named_tokens: dict[str, str]
+    """`bos_token` and its kin, as a chat template gets them."""
+    chat_templates: dict[str, str]
+    """By name. The main one is `default`."""
+    split_special_tokens: bool
+    """The backend's `encode_special_tokens`, which its JSON leaves out."""
+    fill_token: str | None
+    """Code Llama's class rearranges a text around this token, which the backend does not."""
+
+
+def resolve_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> ResolvedTokenizer:
+    config = read_optional_object(folder / "config.json")
+    try:
+        call = _call(folder, config, trust_remote_code)
+        # On a first start the worker asks for the config next.
+        result = cached_result(call, prefetch=[config_call(config)])
+    except (ConfigError, OSError) as error:
+        raise ConfigError(f"The tokenizer in {folder} cannot be used. {error}") from None
+    fields, _, backend_json = result.partition("\n")
+    return ResolvedTokenizer(backend_json, **json.loads(fields))
+
+
+def _call(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Call:
+    code = []
+    if trust_remote_code:
+        settings = read_optional_object(folder / "tokenizer_config.json")
+        code = [auto_map for file in (config, settings) if (auto_map := file.get("auto_map"))]
+    names = files_in(folder, TOKENIZER_FILES + CODE if code else TOKENIZER_FILES)
+    files = {name: (folder / name).read_bytes() for name in names}
+    if config:
+        seen = config if code else {key: config[key] for key in _CONFIG_KEYS if key in config}
+        files["config.json"] = json.dumps(seen).encode()
+    arguments = {"hub_name": _hub_name(folder), "trust_remote_code": trust_remote_code}
+    cacheable = not _CODE_OF_ANOTHER_REPOSITORY.search(json.dumps(code))
+    return Call("tokenizer", arguments, files, cacheable)
+
+
+def _hub_name(folder: Path) -> str | None:
+    """The services get a hub model as its folder in the hub's cache, which is named after it."""
+    snapshot = _HUB_SNAPSHOT.fullmatch(folder.as_posix())
+    return snapshot[1].replace("--", "/") if snapshot else None
