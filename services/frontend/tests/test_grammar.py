@@ -430,3 +430,14 @@ def test_a_forced_call_follows_the_thought(thinker):
     plan = thinker.plan("deepseek_r1", tools=TOOLS, tool_choice=NamedTool("get_time"))
     text = thinker.write(plan.grammar, 0, start="[Hm.]</think>")
     assert parse(plan, text) == ("[Hm.]", "", [["get_time", "{}"]], False)
+
+
+def test_json_can_be_made_compact_and_closed(model):
+    schema = {"patternProperties": {"^x": {"type": "null"}}}
+    plain, compact, closed = (
+        model.compiler.compile(Constraint("format", "json", schema, **options))
+        for options in ({}, {"compact": True}, {"closed": True})
+    )
+    assert model.allows(plain, '{"x": null, "y": 1}')
+    assert model.allows(compact, '{"x":null,"y":1}') and not model.allows(compact, '{"x": null}')
+    assert model.allows(closed, '{"x": null}') and not model.allows(closed, '{"y": 1}')

@@ -33,6 +33,10 @@ class Constraint:
     kind: Literal["json", "json_object", "regex", "choice", "grammar"]
     value: Mapping[str, Any] | Sequence[str] | str | None = None
     """A schema or its text, nothing, a regex, a list of strings, or a Lark or GBNF grammar."""
+    compact: bool = False
+    """Whether JSON has no space after `:` and `,`."""
+    closed: bool = False
+    """Whether every object that describes its keys has no others, unless its schema says so."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,24 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._loaded: LLTokenizer | None = None
 
-    def compile(self, constraint: Constraint, thinking: Thinking | None = None) -> str:
-        """Return a grammar for `Sampling.grammar`, or raise `InvalidRequest`."""
+    def compile(
+        self, constraint: Constraint, thinking: Thinking | None = None, calls: str | None = None
+    ) -> str:
+        """Return a grammar for `Sampling.grammar`, or raise `InvalidRequest`.
+
+        `calls` is Lark for the tool calls that may stand in place of the answer.
+        """
         answer = _to_lark(constraint)
-        return self.compile_lark(answer, constraint.field, thinking, answer == constraint.value)
+        by_client = answer == constraint.value
+        return self.compile_lark(answer, constraint.field, thinking, by_client, calls)
 
     def compile_lark(
-        self, answer: str, field: str, thinking: Thinking | None, by_client: bool = False
+        self,
+        answer: str,
+        field: str,
+        thinking: Thinking | None,
+        by_client: bool = False,
+        calls: str | None = None,
     ) -> str:
         """Like `compile`, for Lark that is already within the limits."""
         if self._vocabulary is None:
@@ -74,12 +89,14 @@ class GrammarCompiler:
         # Checked alone, so that an answer that nothing satisfies does not hide behind the thought.
         grammar = json.dumps({"grammars": [{"lark_grammar": answer}]})
         problem = self._problem(grammar)
-        if thinking is not None and not problem:
-            parts = [
-                {"lark_grammar": self._think_first(thinking)},
-                {"name": "answer", "lark_grammar": answer},
-            ]
-            grammar = json.dumps({"grammars": parts})
+        if (thinking or calls) and not problem:
+            parts = [{"name": "answer", "lark_grammar": answer}]
+            reply = "@answer"
+            if calls:
+                parts.append({"name": "calls", "lark_grammar": calls})
+                reply = "(@answer | @calls)"
+            start = self._think_first(thinking, reply) if thinking else f"start: {reply}"
+            grammar = json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
             problem = self._problem(grammar)
         if problem:
             raise InvalidRequest(field, f"{field} cannot be enforced: {_cause(problem, by_client)}")
@@ -104,8 +121,8 @@ class GrammarCompiler:
         matcher.compute_bitmask()
         return matcher.get_error()
 
-    def _think_first(self, thinking: Thinking) -> str:
-        opener, closer = self._special(thinking.opener), self._special(thinking.closer)
+    def _think_first(self, thinking: Thinking, reply: str) -> str:
+        opener, closer = self.special(thinking.opener), self.special(thinking.closer)
         spelled = lark.quote(thinking.closer)
         if closer is None:
             thought = f"thought[lazy]: ANY {spelled}"
@@ -117,9 +134,9 @@ class GrammarCompiler:
             start = f"({opener or lark.quote(thinking.opener)} {rest})?"
         else:
             start = f"{opener}? {rest}" if opener else rest
-        return f"start: {start} @answer\n{thought}\nANY: /(?s:.*)/"
+        return f"start: {start} {reply}\n{thought}\nANY: /(?s:.*)/"
 
-    def _special(self, marker: str) -> str | None:
+    def special(self, marker: str) -> str | None:
         """Name the marker's token, if it has one that text in a grammar never matches."""
         token = self._vocabulary and self._vocabulary.specials.get(marker)
         return None if token is None else f"<[{token}]>"
@@ -142,10 +159,9 @@ def _to_lark(constraint: Constraint) -> str:
     from llguidance import regex_to_lark
 
     field, value = constraint.field, constraint.value
-    if constraint.kind == "json_object":
-        return f"start: {schema_rule({'type': 'object'}, field)}"
-    if constraint.kind == "json":
-        return f"start: {schema_rule(value, field)}"
+    if constraint.kind in ("json", "json_object"):
+        schema = value if constraint.kind == "json" else {"type": "object"}
+        return f"start: {schema_rule(schema, field, constraint.compact, constraint.closed)}"
     if constraint.kind == "choice":
         if not (isinstance(value, list | tuple) and {type(choice) for choice in value} == {str}):
             raise InvalidRequest(field, f"{field} must be a list of one or more strings.")

@@ -35,7 +35,7 @@ _COMBINABLE = _OBJECT_KEYWORDS | {"minProperties", "items", "prefixItems", "enum
 _OPENING = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 
 
-def schema_rule(source: object, field: str) -> str:
+def schema_rule(source: object, field: str, compact: bool = False, closed: bool = False) -> str:
     """Return the body of a Lark rule for the JSON that a schema, or a schema's text, allows."""
     schema = _load(source, field)
     parts = list(_subschemas(schema))
@@ -50,7 +50,11 @@ def schema_rule(source: object, field: str) -> str:
     if not any(isinstance(node, dict) and _combines(node) for node, _, _ in _nodes(schema)):
         for part in filter(_lists_its_keys, parts):
             part["additionalProperties"] = False
-    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+    for part in parts:
+        if closed and part.keys() & {"properties", "patternProperties"}:
+            part.setdefault("additionalProperties", False)
+    options = _OPTIONS | ({"item_separator": ",", "key_separator": ":"} if compact else {})
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def check_schema_size(source: object, field: str) -> None:
