@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tokenmill_frontend.api.tools import Tool
+from tokenmill_frontend.api.tools import Tool, ToolAsSent, check_tools
 from tokenmill_frontend.grammar import Constraint
 from tokenmill_frontend.params import (
     AllOrCount,
@@ -111,7 +111,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     max_completion_tokens: _Positive | None = None
     logprobs: bool = False
     top_logprobs: AllOrCount = 0
-    tools: list[Tool] | None = None
+    tools: list[ToolAsSent] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
@@ -144,7 +144,7 @@ class TokenizeRequest(msgspec.Struct, kw_only=True):
     prompt: str | None = None
     messages: list[Message] | None = None
     return_token_strs: bool = False
-    tools: list[Tool] | None = None
+    tools: list[ToolAsSent] | None = None
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
@@ -165,6 +165,7 @@ def chat_options(request: ChatRequest | TokenizeRequest) -> ChatOptions:
             "chat_template",
             "A request cannot bring a chat template. Start the server with --chat-template.",
         )
+    check_tools(request.tools or [])
     effort = request.reasoning_effort
     variables = {
         "documents": request.documents,
@@ -172,7 +173,7 @@ def chat_options(request: ChatRequest | TokenizeRequest) -> ChatOptions:
         "enable_thinking": None if effort is None else effort != "none",
     }
     return ChatOptions(
-        tools=msgspec.to_builtins(request.tools) or None,
+        tools=request.tools or None,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         add_special_tokens=bool(request.add_special_tokens),
