@@ -61,7 +61,9 @@ def test_a_disconnect_stops_running_and_queued_work_and_frees_its_blocks(serve, 
     server = serve(tiny_model, "--max-num-seqs", 1)
     fields = {"prompt": "a", "n": 64, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
     body = json.dumps(fields).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(
+        body
+    )
     gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
         connection.sendall(head + body)

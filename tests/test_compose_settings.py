@@ -25,3 +25,4 @@ def test_the_shell_dot_env_and_the_settings_file_each_reach_the_services(tmp_pat
     for service in ("frontend", "engine"):
         variables = yaml.safe_load(merged)["services"][service]["environment"]
         assert {name: variables.get(name) for name in given} == given
+        assert variables["TOKENMILL_PUBLISHED_AT"] == shell.get("PUBLISH", "127.0.0.1:8000")

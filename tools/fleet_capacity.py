@@ -71,7 +71,9 @@ async def measure(
     for stream, connection in enumerate(connections):
         messages = [{"role": "user", "content": f"Tell story {stream}."}]
         body = json.dumps({"messages": messages, "stream": True, "ignore_eos": True}).encode()
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+        head = (
+            b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+        )
         connection.write(head % len(body) + body)
 
     def all_run() -> bool:

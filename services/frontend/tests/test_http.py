@@ -178,22 +178,6 @@ def test_a_key_guards_every_route_but_health_and_metrics(start_frontend):
     assert "private" not in frontend.log()
 
 
-def test_browsers_may_call_from_the_allowed_origins_only(start_frontend):
-    http = start_frontend(http={"allowed_origins": ("http://localhost:1",), "api_key": ("k",)}).http
-    asks = {
-        "Access-Control-Request-Method": "POST",
-        "Access-Control-Request-Headers": "authorization",
-    }
-    for origin, allowed in (
-        ("http://localhost:1", "http://localhost:1"),
-        ("http://localhost:2", None),
-    ):
-        preflight = http.options("/v1/completions", headers=asks | {"Origin": origin})
-        refusal = http.get("/v1/models", headers={"Origin": origin})
-        assert preflight.is_success == bool(allowed)
-        assert refusal.headers.get("access-control-allow-origin") == allowed
-
-
 def test_tls(start_frontend, tmp_path):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trust)

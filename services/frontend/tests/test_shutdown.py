@@ -13,7 +13,7 @@ import trustme
 
 from tokenmill_protocol.messages import Output
 
-REQUEST = b"GET /version HTTP/1.1\r\nHost: x\r\n\r\n"
+REQUEST = b"GET /version HTTP/1.1\r\nHost: localhost\r\n\r\n"
 # A frontend that waits this out fails the test.
 PATIENT = {"shutdown_timeout": 600}
 

@@ -288,12 +288,20 @@ class HttpConfig:
     """The port to listen on. 0 takes a free one."""
     api_key: Names = field(default=(), repr=False)
     """Keys, one of which every route but /health and /metrics then needs as a bearer token."""
+    share_prefix_cache: bool = False
+    """Let API keys reuse each other's cached prompts. Each can then tell what the others sent."""
     ssl_keyfile: LocalPath | None = None
     """The TLS private key."""
     ssl_certfile: LocalPath | None = None
     """The TLS certificate."""
-    allowed_origins: Names = ("*",)
-    """The origins that browsers may call from."""
+    allowed_origins: Names = ()
+    """The origins that browsers may call from, beside local ones. A proxy on this machine may pass
+    their names as `Host`. `*` allows all."""
+    published_at: Text | None = None
+    """In a container, the host's `address:port` for this server. If that is on loopback, a foreign
+    `Host` is refused whatever `--host` is."""
+    head_timeout: Annotated[float, Within(gt=0)] = 20.0
+    """Seconds that a client has for its TLS handshake and a request's URL and headers."""
     max_body_bytes: Count = 16 * 2**20
     """The largest request body. A larger one gets a 413."""
 

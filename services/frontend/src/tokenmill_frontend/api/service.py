@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import hmac
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from tokenmill_frontend.api.adapters import AdapterUpdates
 from tokenmill_frontend.api.admission import Lane, Quota
@@ -59,6 +63,7 @@ class Api:
     """Whatever a method raises, `error_reply` turns into the answer for the client.
 
     Requests that are marked `large` take turns at being prepared, so they delay only each other.
+    A `tenant` is a secret, and requests share cached prefixes only with those that have the same.
     """
 
     def __init__(self, generator: Generator) -> None:
@@ -71,24 +76,32 @@ class Api:
         self._large = Lane(_LARGE_REQUESTS_AT_ONCE)
 
     async def stream(
-        self, request: ChatRequest | CompletionRequest, *, large: bool = False
+        self,
+        request: ChatRequest | CompletionRequest,
+        *,
+        large: bool = False,
+        tenant: bytes | None = None,
     ) -> AsyncGenerator[list[ChatChunk | Completion], None]:
         """The chunks that are ready, batch by batch. Closing it aborts the request."""
         options, arrived = request.stream_options or StreamOptions(), time.monotonic()
         async with (
             self._admitted(request, large) as (writer, adapter),
-            contextlib.aclosing(self._run(writer, options, arrived, adapter)) as batches,
+            contextlib.aclosing(self._run(writer, options, arrived, adapter, tenant)) as batches,
         ):
             async for batch in batches:
                 yield batch
 
     async def reply(
-        self, request: ChatRequest | CompletionRequest, *, large: bool = False
+        self,
+        request: ChatRequest | CompletionRequest,
+        *,
+        large: bool = False,
+        tenant: bytes | None = None,
     ) -> ChatCompletion | Completion:
         """The stream, folded. Cancelling it aborts the request."""
         options, arrived = StreamOptions(include_usage=True), time.monotonic()
         async with self._admitted(request, large) as (writer, adapter):
-            batches = self._run(writer, options, arrived, adapter)
+            batches = self._run(writer, options, arrived, adapter, tenant)
             chunks = [chunk async for batch in batches for chunk in batch]
             if len(chunks) <= _CHUNKS_PER_TURN:
                 return writer.fold(chunks)
@@ -175,8 +188,9 @@ class Api:
         options: StreamOptions,
         arrived: float,
         adapter: Adapter | None,
+        tenant: bytes | None,
     ) -> AsyncGenerator[list[_Chunk], None]:
-        job = writer.job
+        job = writer.job if tenant is None else _for_tenant(writer.job, tenant)
         # A prompt counts once, however many choices it has.
         read = sum(len(request.prompt) for request in job.requests[:: job.params.n])
         written = cached = 0
@@ -231,3 +245,10 @@ class Api:
         """Kept, since the tokenizer copies its vocabulary to count it."""
         size: int = self.generator.tokenizer.backend.get_vocab_size()
         return max(self.generator.model.vocab_size, size)
+
+
+def _for_tenant(job: Job, tenant: bytes) -> Job:
+    """Without a tenant's secret, no `cache_salt` leads to the salts that its requests get."""
+    salt = hmac.digest(tenant, job.requests[0].cache_salt.encode(), "sha256").hex()
+    requests = [replace(request, cache_salt=salt) for request in job.requests]
+    return dataclasses.replace(job, requests=requests)

@@ -5,7 +5,6 @@ each handle every token.
 """
 
 import asyncio
-import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,9 +12,8 @@ from typing import Any
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tokenmill_config import HttpConfig
 from tokenmill_frontend.api import replies, requests
@@ -25,6 +23,7 @@ from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.api.parsing import decode_json, parse_request
 from tokenmill_frontend.api.service import Api
 from tokenmill_frontend.http.exchange import Exchange
+from tokenmill_frontend.http.keys import ApiKeys
 from tokenmill_frontend.http.openapi import Operation, openapi_document
 
 _TEXT = "text/plain; charset=utf-8"
@@ -43,7 +42,7 @@ class _Route:
 class App:
     def __init__(self, api: Api, config: HttpConfig) -> None:
         self._api = api
-        self._keys = [key.encode() for key in config.api_key]
+        self._keys = ApiKeys(api.generator.config)
         self._max_body_bytes = config.max_body_bytes
         most = api.generator.config.frontend.max_queued_bytes
         self._bodies = Quota(most, "bytes of bodies", "--max-queued-bytes")
@@ -109,7 +108,7 @@ class App:
         if route is None and path.startswith(_MODELS):  # A model's id can have slashes.
             route = self._routes[_ONE_MODEL]
         if route is None or not route.operation.public:
-            self._authenticate(exchange.headers.get("authorization", ""))
+            exchange.key = self._keys.authenticate(exchange.headers.get("authorization", ""))
         if route is None:
             raise Refusal(404, f"There is no such route. The routes are {', '.join(self._routes)}.")
         operation = route.operation
@@ -131,26 +130,21 @@ class App:
         exchange.large = len(body) > _LARGE_BODY_BYTES
         return await self._parsing.run(parse) if exchange.large else parse()
 
-    def _authenticate(self, authorization: str) -> None:
-        scheme, _, token = authorization.encode("latin-1").partition(b" ")
-        known = any(hmac.compare_digest(token.strip(), key) for key in self._keys)
-        if self._keys and not (known and scheme.lower() == b"bearer"):
-            raise Refusal(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-
     async def _generate(
         self, exchange: Exchange, request: requests.ChatRequest | requests.CompletionRequest
     ) -> None:
         scores_prompt = request.prompt_logprobs is not None or request.echo
+        large, tenant = exchange.large, await self._keys.tenant(exchange.key)
 
         async def send_whole() -> None:
-            reply = await self._api.reply(request, large=exchange.large)
+            reply = await self._api.reply(request, large=large, tenant=tenant)
             await exchange.send_json(reply, sliced=scores_prompt or bool(request.logprobs))
 
         if given_id := exchange.headers.get("x-request-id"):
             request = msgspec.structs.replace(request, request_id=given_id[:256])
         await exchange.while_attended(
             exchange.send_events(
-                self._api.stream(request, large=exchange.large), sliced=scores_prompt
+                self._api.stream(request, large=large, tenant=tenant), sliced=scores_prompt
             )
             if request.stream
             else send_whole()
@@ -188,7 +182,7 @@ class App:
     async def _openapi(self, exchange: Exchange, _: str) -> None:
         operations = {path: route.operation for path, route in self._routes.items()}
         version = metadata.version("tokenmill-frontend")
-        await exchange.send_json(openapi_document(operations, version, keyed=bool(self._keys)))
+        await exchange.send_json(openapi_document(operations, version, keyed=self._keys.required))
 
 
 class Gate:
@@ -208,14 +202,3 @@ class Gate:
             await self.app.result()(scope, receive, send)
         else:
             await Exchange(scope, receive, send).send_error(Refusal(503, "No engine is up yet."))
-
-
-def with_cors(app: ASGIApp, config: HttpConfig) -> ASGIApp:
-    # Outermost, because a browser's preflight carries no key, and a 401 must be readable too.
-    return CORSMiddleware(
-        app,
-        allow_origins=config.allowed_origins,
-        allow_methods=["*"],
-        allow_headers=["*"],
-        expose_headers=["retry-after", "x-should-retry"],
-    )

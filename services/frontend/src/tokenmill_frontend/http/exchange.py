@@ -35,6 +35,8 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.large = False
         """Whether the body is, once it has been read."""
+        self.key = b""
+        """The API key, once it has been checked."""
         self._request = Request(scope, receive)
         self._receive = receive
         self._send = send

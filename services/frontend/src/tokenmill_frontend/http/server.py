@@ -16,18 +16,17 @@ import uvloop
 from tokenmill_config import Config
 from tokenmill_frontend.api.service import Api
 from tokenmill_frontend.generator import Generator, open_generator
-from tokenmill_frontend.http.app import App, Gate, with_cors
-from tokenmill_frontend.http.draining import AwaitedHeads, DrainingServer
+from tokenmill_frontend.http.app import App, Gate
+from tokenmill_frontend.http.connections import Connections
+from tokenmill_frontend.http.draining import DrainingServer
 from tokenmill_frontend.http.listener import BACKLOG, base_url, open_listener
+from tokenmill_frontend.http.origins import OriginGuard
 from tokenmill_protocol.process import ChildFailed
 
 _log = logging.getLogger(__name__)
 
 # Longer than clients and proxies keep an idle connection, so they never write to a closing one.
 _KEEP_ALIVE_SECONDS = 75
-# libuv accepts one connection for each descriptor in a turn of its loop, and a turn that writes to
-# a thousand streams is long.
-_ACCEPTS_PER_TURN = 32
 # At Python's 700, one step's tokens would start several, each walking objects that are about to go.
 _ALLOCATIONS_PER_COLLECTION = 50_000
 # The loop gives the GIL up several times for each token, and at Python's 5 ms a thread that renders
@@ -48,8 +47,8 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
     gate = Gate(config.fleet.engine_wait_timeout)
     server = DrainingServer(
         uvicorn.Config(
-            with_cors(gate, config.http),
-            http=AwaitedHeads,
+            OriginGuard(gate, config.http, listener.getsockname()[0]),
+            http="httptools",
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -62,7 +61,8 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
             timeout_graceful_shutdown=math.ceil(config.fleet.shutdown_timeout),
             ssl_certfile=config.http.ssl_certfile,
             ssl_keyfile=config.http.ssl_keyfile,
-        )
+        ),
+        Connections(listener, config.http.head_timeout),
     )
     url = base_url(config.http, listener)
 
@@ -85,7 +85,7 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
 
     generating = asyncio.create_task(run_generator())
     try:
-        await server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_TURN - 1))])
+        await server.serve()
     finally:
         generating.cancel()
         with contextlib.suppress(asyncio.CancelledError):
