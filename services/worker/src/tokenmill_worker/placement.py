@@ -34,6 +34,8 @@ class Model(NamedTuple):
     draft: "Model | None" = None
     fill_cache: Callable[[Batch[Ints]], Any] | None = None
     """A cheaper `forward`, for a step from which no logits are taken."""
+    unrecorded: Callable[[Batch[Ints]], Any] | None = None
+    """A slower `forward` with the same bits, which may make other calls for each batch."""
 
 
 class Draft(NamedTuple):
@@ -81,7 +83,8 @@ def place_model(
 def _guarded(model: Model, whole: DecoderSpec, config: Config) -> Model:
     plan, block_size = model.plan, config.cache.block_size
     bounds = StepBounds(whole.vocab_size, plan.max_model_len, plan.num_blocks, block_size)
-    return model._replace(forward=bounds.guard(model.forward))
+    unrecorded = model.unrecorded and bounds.guard(model.unrecorded)
+    return model._replace(forward=bounds.guard(model.forward), unrecorded=unrecorded)
 
 
 def _assemble_all(
@@ -109,7 +112,7 @@ def _assemble(
     sequences = min(config.scheduler.max_num_seqs, plan.max_step_tokens)
     tables = sequences * math.ceil(plan.max_model_len / block_size)
     record = partial(ops.record, max_rows=plan.max_step_tokens, max_blocks=tables)
-    model = Model(record(forward), decoder.logits, plan)
+    model = Model(record(forward), decoder.logits, plan, unrecorded=eager(ops, forward))
     # On a GPU a second recording would double the graphs, and other ranks could not follow it.
     on_cpu = ops.kernel_path.startswith("cpu") and config.parallel.world_size == 1
     if on_cpu and isinstance(decoder, Decoder):

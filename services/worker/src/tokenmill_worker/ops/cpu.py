@@ -1,5 +1,6 @@
 """The native CPU backend: bf16 weights and KV cache, float32 activations."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,8 +15,8 @@ from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.arena import Arena
 from tokenmill_worker.ops.cpu_caches import Caches
 from tokenmill_worker.ops.cpu_packing import Packed, pack_gated, pack_side_by_side
-from tokenmill_worker.ops.cpu_slots import CpuSlots
-from tokenmill_worker.ops.cpu_tape import RecycledRows, Tape, TorchCall
+from tokenmill_worker.ops.cpu_slots import CpuOverlay, CpuSlots
+from tokenmill_worker.ops.cpu_tape import HostCall, RecycledRows, Tape, TorchCall
 from tokenmill_worker.ops.interface import (
     Activation,
     Attention,
@@ -73,6 +74,14 @@ class CpuOps:
 
     def slots(self, count: int, max_rank: int, max_rows: int) -> CpuSlots:
         return CpuSlots(self._cpu, self._fuse, count, max_rank, max_rows)
+
+    def overlay(self, max_rows: int, width: int) -> CpuOverlay:
+        return CpuOverlay(lambda call, x: self._submit(HostCall(call), x))
+
+    def apart(self) -> "CpuOps":
+        other = copy.copy(self)
+        other._arena = Arena()
+        return other
 
     def experts(
         self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
@@ -188,6 +197,9 @@ class CpuOps:
 
     def take(self, x: _Array, rows: Sequence[int]) -> _Array:
         return x.take(rows, axis=0)
+
+    def put(self, x: _Array, rows: Ints, values: _Array, columns: Ints | None = None) -> None:
+        x[rows if columns is None else np.ix_(rows, columns)] = values
 
     def sample(self, logits: _Array, draws: Sequence[Draw]) -> Drawn:
         return Drawn(self._cpu.sample(logits, draws))

@@ -29,6 +29,26 @@ class _Part(NamedTuple):
     first_panel: int
 
 
+class CpuOverlay:
+    def __init__(self, submit: Callable[[Callable[[Floats], None], Floats], None]) -> None:
+        self._submit = submit
+        self._covers: list[tuple[Ints, Floats]] = []
+
+    def __call__(self, x: Floats) -> Floats:
+        self._submit(self._apply, x)
+        return x
+
+    def cover(self, rows: Ints, values: Floats) -> None:
+        self._covers.append((rows, values))
+
+    def clear(self) -> None:
+        self._covers.clear()
+
+    def _apply(self, x: Floats) -> None:
+        for rows, values in self._covers:
+            x[rows] = values
+
+
 class CpuSlots:
     def __init__(
         self,

@@ -19,9 +19,16 @@ _Call = tuple[Callable[..., None], list[Any]]
 
 
 @dataclass(frozen=True)
-class TorchCall:
+class HostCall:
+    """Python code among the kernels."""
+
     call: Callable[..., None]
 
+    def __call__(self, *arrays: NDArray[Any]) -> None:
+        self.call(*arrays)
+
+
+class TorchCall(HostCall):
     def __call__(self, *arrays: NDArray[Any]) -> None:
         import torch  # Takes seconds, which only a worker with peers should pay.
 
@@ -39,10 +46,10 @@ class Tape:
         )
 
     def segments(self, cpu: Cpu) -> list[Callable[[int], None]]:
-        """Each takes a number of rows. Kernels replay natively, as far as the next torch call."""
+        """Each takes a number of rows. Kernels replay natively, as far as the next `HostCall`."""
         segments: list[Callable[[int], None]] = []
-        for in_torch, calls in itertools.groupby(self._calls, lambda c: type(c[0]) is TorchCall):
-            if in_torch:
+        for on_host, calls in itertools.groupby(self._calls, lambda c: isinstance(c[0], HostCall)):
+            if on_host:
                 segments += [partial(_on_first_rows, call) for call in calls]
             else:
                 segments.append(cpu.record(partial(_make, list(calls))).replay)

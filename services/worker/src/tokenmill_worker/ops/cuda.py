@@ -41,6 +41,7 @@ from tokenmill_worker.ops.interface import (
     Weight,
 )
 from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.ops.torch_slots import TorchOverlay, put
 
 # Pinned memory is never given back, so weights pass through it in pieces.
 _STAGED_BYTES = 32 << 20
@@ -90,6 +91,12 @@ class CudaOps:
 
     def slots(self, count: int, max_rank: int, max_rows: int) -> CudaSlots:
         return CudaSlots(self._gpu, self._fuse, count, max_rank, max_rows)
+
+    def overlay(self, max_rows: int, width: int) -> TorchOverlay:
+        return TorchOverlay(self.upload, self._gpu.empty(max_rows, width))
+
+    def apart(self) -> "CudaOps":
+        return self
 
     def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor], Tensor]:
         return partial(row_kernels.rms_norm, self._gpu, self._wide(weight), epsilon)
@@ -166,6 +173,9 @@ class CudaOps:
             return x[: len(rows)]
         indices = self._gpu.upload(np.array(rows, np.int32))
         return row_kernels.gather(self._gpu, x, indices, self._drawn)
+
+    def put(self, x: Tensor, rows: Ints, values: Tensor, columns: Ints | None = None) -> None:
+        put(self.upload, x, rows, values, columns)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Drawing:
         check_draws(draws, logits.shape[1])

@@ -137,6 +137,18 @@ class Adapted(NamedTuple, Generic[Tensor]):
     """Fills a slot, with an entry for each part, once the work that is under way has run."""
 
 
+class Overlay(Protocol[Tensor]):
+    """Rows that take the place of some of a tensor's, in a forward pass that is recorded or not."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """In place."""
+
+    def cover(self, rows: Ints, values: Tensor) -> None:
+        """In every pass from the next one on, until `clear`."""
+
+    def clear(self) -> None: ...
+
+
 class Slots(Protocol[Tensor]):
     """Room for LoRA adapters. A row with `NO_SLOT` gets the same bits as without them."""
 
@@ -183,6 +195,11 @@ class Ops(Protocol[Tensor]):
         """The activation of the first part's outputs, times the second's if there is one."""
 
     def slots(self, count: int, max_rank: int, max_rows: int) -> Slots[Tensor]: ...
+
+    def overlay(self, max_rows: int, width: int) -> Overlay[Tensor]: ...
+
+    def apart(self) -> "Ops[Tensor]":
+        """For operations that are never recorded, and whose memory is freed along with them."""
 
     def experts(
         self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
@@ -243,6 +260,9 @@ class Ops(Protocol[Tensor]):
     def download(self, x: Tensor) -> Floats: ...
 
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
+
+    def put(self, x: Tensor, rows: Ints, values: Tensor, columns: Ints | None = None) -> None:
+        """Overwrite those rows, or those columns of them. It cannot be recorded."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Drawing: ...
 

@@ -36,6 +36,7 @@ from tokenmill_worker.ops.interface import (
     eager,
 )
 from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.ops.torch_slots import TorchOverlay, put
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -70,6 +71,13 @@ class ReferenceOps:
 
     def slots(self, count: int, max_rank: int, max_rows: int) -> Slots[Tensor]:
         return _Slots(self.linear, self._weight)
+
+    def overlay(self, max_rows: int, width: int) -> TorchOverlay:
+        staged = torch.empty(max_rows, width, dtype=self._dtype, device=self._device)
+        return TorchOverlay(self.upload, staged)
+
+    def apart(self) -> "ReferenceOps":
+        return self
 
     def experts(
         self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
@@ -160,6 +168,9 @@ class ReferenceOps:
 
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x[list(rows)]
+
+    def put(self, x: Tensor, rows: Ints, values: Tensor, columns: Ints | None = None) -> None:
+        put(self.upload, x, rows, values, columns)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
         rows = zip(logits.cpu(), draws, strict=True)
