@@ -30,6 +30,8 @@ class MemoryPlan:
     num_blocks: int
     weight_bytes: int
     kv_bytes: int
+    spare_bytes: int = 0
+    """What is left for the whole matrices that adapters bring."""
 
 
 def step_tokens(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
@@ -142,7 +144,8 @@ def _plan(
         )
         max_len = fits
     rows, weights = step_tokens(config, spec, ops), _weight_bytes(spec, ops)
-    return MemoryPlan(max_len, rows, num_blocks, weights, num_blocks * block_bytes)
+    spare = memory.free - taken - kv_bytes - _HEADROOM_BYTES // 2
+    return MemoryPlan(max_len, rows, num_blocks, weights, num_blocks * block_bytes, spare)
 
 
 def _size(count: int) -> str:

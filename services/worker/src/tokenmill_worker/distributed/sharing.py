@@ -44,4 +44,5 @@ def agree_on(plan: MemoryPlan, world: World) -> MemoryPlan:
         num_blocks=blocks,
         weight_bytes=sum(plan.weight_bytes for plan in plans),
         kv_bytes=sum(plan.kv_bytes // plan.num_blocks * blocks for plan in plans),
+        spare_bytes=min(plan.spare_bytes for plan in plans),
     )
