@@ -41,13 +41,15 @@ def test_serve_restarts_its_only_engine_after_it_or_its_worker_is_killed(fleet, 
 
 
 def test_serve_gives_up_on_an_engine_that_no_longer_starts(tiny_model, tmp_path):
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    with Fleet(model, "--max-engine-restarts", 1) as fleet:
+    module = tmp_path / "vanishing.py"
+    module.write_text("from tokenmill_engine.executor import MultiprocExecutor as Executor")
+    executor = "--distributed-executor-backend", f"{tmp_path}:vanishing.Executor"
+    with Fleet(tiny_model, *executor, "--max-engine-restarts", 1) as fleet:
         server = fleet.server().sees(1)
-        (model / "model.safetensors").unlink()
+        module.unlink()
         descendants(server, "tokenmill_engine")[0].kill()
         assert server.process.wait(60) == 1
-        assert "safetensors" in server.log() and "--max-engine-restarts" in server.log()
+        assert "cannot be imported" in server.log() and "--max-engine-restarts" in server.log()
 
 
 def test_serve_spreads_requests_over_its_engines_and_replaces_a_frozen_one(fleet, finishes):

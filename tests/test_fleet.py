@@ -65,8 +65,11 @@ FROM_THE_FUTURE = """
 import sys
 from tokenmill_protocol import messages
 
-Versions = messages.Versions
-messages.Versions = lambda: Versions(98, 99)
+class Versions(messages.Versions, frozen=True):
+    oldest: int = 98
+    newest: int = 99
+
+messages.Versions = Versions
 from tokenmill_frontend.command import main
 sys.exit(main())
 """
@@ -88,7 +91,7 @@ def test_a_peer_with_another_model_or_protocol_is_never_used_and_both_logs_say_w
         for service in (stranger, engine):
             service.says("another model.*config.json is")
         for service in (future, engine):
-            service.says("protocol versions (1 to .* 98 to 99|98 to 99 .* 1 to)")
+            service.says("protocol versions (2 to .* 98 to 99|98 to 99 .* 2 to)")
         assert (stranger.health(), future.health()) == (503, 503)
 
 
@@ -98,15 +101,24 @@ def test_a_frontend_without_the_weights_never_mixes_two_fine_tunes(tiny_model, t
     )
     tuned = shutil.copytree(bare, tmp_path / "tuned")
     weights = (tiny_model / "model.safetensors").read_bytes()
-    (tuned / "model.safetensors").write_bytes(weights[: -(2**20)] + bytes(2**20))
+    (tuned / "model.safetensors").write_bytes(
+        weights[:-2] + bytes([weights[-2] ^ 1]) + weights[-1:]
+    )
     with Fleet("--cpu-threads", 1) as fleet:
         first, port = fleet.engine("--model", tiny_model), free_port()
         frontend = fleet.frontend([first.port, port], "--model", bare).sees(1)
         for service in (fleet.engine("--model", tuned, port=port), frontend):
-            service.says("another model.*model.safetensors is")
+            service.says("another model.*weights is")
         assert frontend.metric("tokenmill:engines") == 1
+        answer = post(frontend, temperature=0).json()["choices"]
         first.kill()
-        frontend.says(f"{port} is up")
+        imposter = fleet.engine("--model", tuned, port=first.port)
+        refusal = post(frontend)
+        assert refusal.status_code == 503
+        assert "Every engine has another model" in refusal.text and "weights" in refusal.text
+        imposter.kill()
+        fleet.engine("--model", shutil.copytree(tiny_model, tmp_path / "copy"), port=first.port)
+        assert post(frontend.sees(1), temperature=0).json()["choices"] == answer
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux sets another process's limits.")

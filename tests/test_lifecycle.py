@@ -1,5 +1,6 @@
 """However `tokenmill serve` ends, it says why once and leaves nothing behind."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -140,3 +141,33 @@ def test_a_truncated_or_missing_weight_file_is_one_message(tiny_model, temp_fold
 def test_a_model_too_big_for_memory_is_one_message(tiny_model, temp_folder):
     flags = ["--load-format", "dummy", "--hf-overrides", '{"intermediate_size": 100000000000}']
     assert "is free. Choose a smaller model" in refusal(temp_folder, tiny_model, *flags)
+
+
+def test_it_goes_on_after_its_temporary_folder_and_working_directory_are_removed(
+    tiny_model, temp_folder, serve, monkeypatch
+):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.chdir(temp_folder)
+        server = serve(tiny_model, "--peer-timeout", 3)
+
+    def answer():
+        reply = server.client.completions.create(model=server.model, prompt="a", temperature=0)
+        return reply.choices[0].text
+
+    expected = answer()
+    for victim in ("tokenmill_worker", "tokenmill_engine"):
+        running = processes(temp_folder)
+        running["tokenmill_engine"].suspend()  # Or it would make the folder again at once.
+        shutil.rmtree(temp_folder)
+        running[victim].kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            running["tokenmill_engine"].resume()
+        assert answer() == expected
+    assert processes(temp_folder)["tokenmill_worker"].cwd() == "/"
+    (sockets,) = temp_folder.glob("tokenmill-*")
+    assert sockets.stat().st_mode & 0o777 == 0o700
+    # A frontend that has lost its connection needs the file of an engine that lives on.
+    (sockets / "0").unlink()
+    wait_until((sockets / "0").is_socket)
+    server.stop()
+    assert_nothing_is_left(temp_folder)

@@ -1,4 +1,4 @@
-"""Record encoded samples of today's messages, which every later protocol version must read.
+"""Record encoded samples of today's messages, which later releases must still read.
 
 It only appends, so running it cannot hide a break.
 """

@@ -1,4 +1,4 @@
-"""Services are released apart, so today's code must read what every earlier version wrote."""
+"""Services are released apart, so today's code must read every version that it claims to speak."""
 
 import typing
 
@@ -6,9 +6,10 @@ import msgspec
 import pytest
 from protocol_fixtures import DIRECTIONS, fixture_file, named, read_fixtures, unrecorded
 
-from tokenmill_protocol import messages
+from tokenmill_protocol import greetings, messages
 
-VERSIONS = range(1, messages.MAX_VERSION + 1)
+VERSIONS = range(messages.MIN_VERSION, messages.MAX_VERSION + 1)
+RETIRED = range(1, messages.MIN_VERSION)
 
 
 def assert_kept(old, new, where):
@@ -36,6 +37,34 @@ def test_every_recorded_message_reads_as_it_was_written(version):
     assert fixtures
     for fixture in fixtures:
         assert_readable(fixture, getattr(messages, fixture["direction"]))
+
+
+def recorded(version, kind):
+    return [each for each in read_fixtures(fixture_file(version)) if each["type"] == kind.__name__]
+
+
+@pytest.mark.parametrize("version", RETIRED)
+@pytest.mark.parametrize("kind", [messages.Hello, messages.Welcome, messages.WorkerReady])
+def test_the_greeting_of_a_retired_version_still_gives_its_versions(version, kind):
+    fixtures = recorded(version, kind)
+    assert fixtures
+    for fixture in fixtures:
+        frames = [bytes.fromhex(fixture["encoded"])]
+        assert named(greetings.other_versions(frames, kind)) == fixture["fields"]["versions"]
+        assert greetings.other_versions(frames, messages.Tokens) is None
+        if kind is messages.Hello:  # An engine reads it whole.
+            assert_readable(fixture, messages.ToEngine)
+
+
+@pytest.mark.parametrize("version", range(1, messages.MAX_VERSION + 1))
+def test_the_welcome_for_any_version_is_a_start_of_each_versions_own(version):
+    today = bytes.fromhex(recorded(messages.MAX_VERSION, messages.Welcome)[0]["encoded"])
+    welcome = msgspec.msgpack.decode(today, type=messages.Welcome)
+    *head, model = msgspec.msgpack.decode(greetings.encode_for_any_version(welcome))
+    theirs = msgspec.msgpack.decode(
+        bytes.fromhex(recorded(version, messages.Welcome)[0]["encoded"])
+    )
+    assert [*head, model] == [*theirs[:3], theirs[3][:12]]
 
 
 def test_every_message_and_field_has_a_fixture():

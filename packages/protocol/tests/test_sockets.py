@@ -1,10 +1,13 @@
 """What the services count on ZeroMQ to do, and which is not its default."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import zmq
 
 from tokenmill_protocol import sockets
-from tokenmill_protocol.process import socket_folder
+from tokenmill_protocol.socket_files import UnusableFolder, keep_bound, socket_folder
 
 PATIENCE = 60_000
 
@@ -57,3 +60,29 @@ def test_on_the_network_a_message_over_the_limit_ends_its_connection(context, mo
         dealer.send(bytes(2000))
         assert hang_ups.recv_multipart()
         assert not list(sockets.receive_waiting(router))
+
+
+def test_a_socket_whose_file_was_removed_keeps_its_peers_and_takes_new_ones(context, local_pair):
+    router, route, dealer = local_pair
+    address = router.last_endpoint.decode()
+    shutil.rmtree(Path(address.removeprefix("ipc://")).parent)
+    keep_bound(router, address)
+    assert sockets.send_to(router, route, b"old") and dealer.recv() == b"old"
+    with sockets.connect_dealer(context, address) as newcomer:
+        newcomer.send(b"new")
+        assert router.recv_multipart()[1] == b"new"
+
+
+@pytest.mark.parametrize("fault", ["open to others", "a link", "another user's"])
+def test_a_folder_that_is_not_private_gets_no_socket(context, monkeypatch, fault):
+    with socket_folder() as parent:
+        folder = Path(parent, "sockets")
+        if fault == "a link":
+            folder.symlink_to(parent)
+        else:
+            folder.mkdir()
+            folder.chmod(0o755 if fault == "open to others" else 0o700)
+        if fault == "another user's":
+            monkeypatch.setattr("os.geteuid", lambda: folder.stat().st_uid + 1)
+        with pytest.raises(UnusableFolder, match="private to this user"):
+            sockets.bind_router(context, f"ipc://{folder}/0")

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import zmq
@@ -66,7 +67,7 @@ def test_a_workers_orders_hold_every_setting_but_the_secrets():
     with (
         zmq.Context() as context,
         pytest.raises(LookupError) as orders,
-        start_workers(executor, context, "inproc://workers"),
+        start_workers(executor, context, "inproc://workers", mock.Mock()),
     ):
         pass
     assert from_json(*orders.value.args) == configured("mp", seed=5)

@@ -139,7 +139,7 @@ def test_a_frontend_that_has_lost_track_of_its_engines_is_not_healthy(opened, mo
 
 def test_a_pool_closes_quietly_when_it_is_cancelled_twice(engine, caplog):
     async def host(up):
-        async with open_pool(Config(), [engine.address]) as pool:
+        async with open_pool(Config(), [engine.address], {}) as pool:
             up.set_result(await pool.first_model)
             await asyncio.Event().wait()
 

@@ -18,7 +18,7 @@ from tokenmill_config.settings import Config
 
 # Files are keyed by their part and their name, as in "weights:model.safetensors".
 _MODEL, _TOKENIZER, _WEIGHTS, _DRAFT = "model", "tokenizer", "weights", "draft"
-_HUB_NAME = "the hub name"
+_HUB_NAME_MARK, _WEIGHTS_MARK = "the name on the hub", "the digest of the weights"
 
 
 class ModelChanged(ConfigError):
@@ -35,31 +35,34 @@ class ResolvedModel:
     folder: str
     tokenizer: str
     draft: str | None
-    hub_name: str | None
+    hub_name: str
     with_weights: bool
     with_code: bool
-    random_weights: str | None
+    random_weights: str
     """Describes the weights of `--load-format dummy`."""
     files: dict[str, FileDigest] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
         """Of all that decides the answers, wherever it is kept. A draft model decides none."""
-        return digest({key: mark for key, mark in self.marks.items() if key != _HUB_NAME})
+        return digest([self._digests(_MODEL), self._digests(_TOKENIZER), self._weights_digest])
 
     @property
     def marks(self) -> dict[str, str]:
         """For `differences`, between services that may each have only some of the files."""
-        marks, weights = {}, []
-        for key, file in self.files.items():
-            part, _, name = key.partition(":")
-            if part == _WEIGHTS:
-                weights.append(file.digest)
-            elif part != _DRAFT:
-                marks[f"the {part}'s {name}"] = file.digest
-        if weights or self.random_weights:
-            marks[_WEIGHTS] = self.random_weights or digest(weights)
-        return marks | ({_HUB_NAME: self.hub_name.lower()} if self.hub_name else {})
+        marks = {
+            f"the tokenizer's {name}": mark for name, mark in self._digests(_TOKENIZER).items()
+        }
+        if self.tokenizer == self.folder:  # Said once is enough.
+            marks.pop("the tokenizer's config.json", None)
+        marks |= self._digests(_MODEL)
+        marks |= {_WEIGHTS_MARK: self._weights_digest, _HUB_NAME_MARK: self.hub_name.lower()}
+        return {key: mark for key, mark in marks.items() if mark}
+
+    @property
+    def _weights_digest(self) -> str:
+        shards = list(self._digests(_WEIGHTS).values())
+        return digest(shards) if shards else self.random_weights
 
     def applied_to(self, config: Config) -> Config:
         """With these folders in place of names, so that nothing is looked up again."""
@@ -112,6 +115,11 @@ class ResolvedModel:
         files = {key: FileDigest(Stamp(*s), d) for key, (s, d) in fields.pop("files").items()}
         return cls(**fields, files=files)
 
+    def _digests(self, part: str) -> dict[str, str]:
+        """By the names of the part's files."""
+        own = (key for key in self.files if key.startswith(f"{part}:"))
+        return {key.partition(":")[2]: self.files[key].digest for key in own}
+
     def _keys(self) -> list[str]:
         """Of the files that the folders have now."""
         folder, code = Path(self.folder), CODE if self.with_code else ()
@@ -162,6 +170,7 @@ def resolve_model(config: Config) -> ResolvedModel:
 def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
     """Downloads no weights. With `weights`, they count if all of them are at hand."""
     folder = locate(config.model, weights=False)
+    weights = weights and config.model.load_format != "dummy"
     weights = weights and all((folder / name).is_file() for name in weight_files(folder))
     return _identify(config, folder, None, weights=weights)
 
@@ -169,14 +178,14 @@ def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """In words, or nothing if the marks that both have agree."""
     shared = [key for key in ours if key in theirs]
-    if _WEIGHTS in shared:  # The name only stands in for them.
-        shared = [key for key in shared if key != _HUB_NAME]
+    if _WEIGHTS_MARK in shared:  # The name only stands in for them.
+        shared = [key for key in shared if key != _HUB_NAME_MARK]
 
     def shown(key: str, mark: str) -> str:
-        return mark if key == _HUB_NAME or " " in mark else mark[:12]
+        return mark if key == _HUB_NAME_MARK or " " in mark else mark[:12]
 
     return "; ".join(
-        f"{key}: {shown(key, ours[key])} here and {shown(key, theirs[key])} there"
+        f"{key} is {shown(key, ours[key])} here and {shown(key, theirs[key])} there"
         for key in shared
         if ours[key] != theirs[key]
     )
@@ -194,10 +203,10 @@ def _identify(config: Config, folder: Path, draft: Path | None, *, weights: bool
         folder=str(real),
         tokenizer=str(tokenizer.resolve()),
         draft=str(draft.resolve()) if draft else None,
-        hub_name=None if folder == user_path(model.model) else model.model,
+        hub_name="" if folder == user_path(model.model) else model.model,
         with_weights=weights and not dummy,
         with_code=model.trust_remote_code,
-        random_weights=f"random from seed {model.seed or 0}" if weights and dummy else None,
+        random_weights=f"random from seed {model.seed or 0}" if weights and dummy else "",
     )
     try:
         return dataclasses.replace(found, files=found._read(found._keys()))

@@ -1,15 +1,15 @@
 """Every message that crosses a process boundary.
 
-Structs travel as arrays, and separately released services meet in mixed versions. So a field is
-only ever appended, with a default, and a tag is never reused.
+Structs travel as arrays, and separately released services meet in mixed versions. So within a
+version a field is only ever appended, with a default, and a tag is never reused.
 """
 
 from typing import Literal
 
 import msgspec
 
-MIN_VERSION = 1
-MAX_VERSION = 1
+MIN_VERSION = 2
+MAX_VERSION = 2
 
 NO_SLOT = -1
 
@@ -67,7 +67,6 @@ class ModelFacts(_Struct, frozen=True):
     """The kernel path, for people: "cpu avx2, 8 threads"."""
     weight_bytes: int
     kv_bytes: int
-    capabilities: list[str] = []
     lora: LoraFacts | None = None
 
 
@@ -192,6 +191,13 @@ class Welcome(_Struct, frozen=True, tag=4):
     """As in `Hello`."""
     name: str = ""
     """The same for every frontend, and after a restart."""
+
+
+class Unavailable(_Struct, frozen=True, tag=23):
+    """In place of a `Welcome`, from an engine that cannot load the model."""
+
+    reason: str
+    """In words for a client."""
 
 
 Finish = Literal["stop", "length", "invalid", "error"]
@@ -338,7 +344,7 @@ class StepResult(_Struct, frozen=True, tag=9):
 
 
 ToEngine = Hello | Generate | Abort | Ping | AdapterPart | DropAdapter
-ToFrontend = Welcome | Tokens | Beat | Alone | Farewell
+ToFrontend = Welcome | Unavailable | Tokens | Beat | Alone | Farewell
 ToWorker = Notice | Step | AdapterPart
 FromWorker = Notice | WorkerReady | StepResult
 Message = ToEngine | ToFrontend | ToWorker | FromWorker

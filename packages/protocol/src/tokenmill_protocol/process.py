@@ -20,8 +20,6 @@ import msgspec
 
 SERVED = b"+"
 """The pulse of a child that has done work."""
-# An ipc:// path must fit in about 100 bytes.
-_LONGEST_TEMP_FOLDER = 60
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -36,6 +34,8 @@ class Launch(msgspec.Struct, frozen=True):
     """Keys the connection to `address`, where strangers could reach it."""
     pulse_fd: int | None = None
     """A pipe that the child inherits, for `pulse`."""
+    model: str = ""
+    """For an engine or a worker: the `ResolvedModel` that it is held to, as JSON."""
 
     def pulse(self, served: bool) -> None:
         """Tell a parent that listens that the child's loop runs, and whether it has done work."""
@@ -69,6 +69,7 @@ class Child:
                 stdin=theirs.fileno(),
                 pass_fds=() if launch.pulse_fd is None else (launch.pulse_fd,),
                 start_new_session=True,
+                cwd=_working_directory(),
             )
         with contextlib.suppress(ConnectionError):  # `failure` tells why it died.
             self._lifeline.sendall(orders[sent:])
@@ -108,12 +109,13 @@ class Child:
             self._lifeline.close()
 
 
-def socket_folder() -> contextlib.AbstractContextManager[str]:
-    """A private folder for ipc:// addresses."""
-    import tempfile  # Children need none, and it would add to their start.
-
-    parent = None if len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_FOLDER else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent)
+def _working_directory() -> str | None:
+    """None for this process's own. In one that was deleted, torch and Ray fail to start."""
+    try:
+        os.getcwd()  # noqa: PTH109
+    except FileNotFoundError:
+        return "/"
+    return None
 
 
 def run_child(

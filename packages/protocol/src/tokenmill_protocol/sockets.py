@@ -11,6 +11,7 @@ import zmq
 
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import FromWorker, Message, ToEngine, ToFrontend, ToWorker
+from tokenmill_protocol.socket_files import restore_folder
 
 _log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ def bind_router(
 
     With a `peer_timeout`, so is one that is frozen or cut off for that many seconds.
     """
+    restore_folder(address)
     socket = _open(context, zmq.ROUTER, address)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
     # Over the limit, ZeroMQ hangs up without a word. So there is one only where strangers can call.

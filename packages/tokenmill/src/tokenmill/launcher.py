@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from tokenmill.supervisor import Supervisor
 from tokenmill_config import Config, replace, to_json
 from tokenmill_config.model_identity import ResolvedModel, resolve_model
-from tokenmill_protocol.process import Child, Launch, socket_folder
+from tokenmill_protocol.process import Child, Launch
+from tokenmill_protocol.socket_files import socket_folder
 
 # For the frontend to exit in, after its streams have had their time.
 _EXIT_SECONDS = 5.0
@@ -34,7 +35,7 @@ def start_engine(config: Config, model: ResolvedModel | None = None) -> Iterator
     with socket_folder() as folder:
         ranks = range(config.fleet.data_parallel_size)
         addresses = [f"ipc://{folder}/{rank}" for rank in ranks]
-        supervisor = Supervisor(config, addresses)
+        supervisor = Supervisor(config, model, addresses)
         try:
             yield LocalEngine(config, model, addresses, supervisor)
         finally:

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill_config import Config, to_json
+from tokenmill_config.model_identity import ModelChanged, ResolvedModel
 from tokenmill_protocol.process import SERVED, Child, ChildFailed, ChildKilled, Launch
 
 _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
+_RECHECK_SECONDS = 1.0
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
 # An engine that stood this long was not in a crash loop, even if nobody asked it anything.
@@ -31,8 +33,10 @@ class _Life:
 class Supervisor:
     """A thread for each engine. From outside it is like a `Child` that ends if any gives up."""
 
-    def __init__(self, config: Config, addresses: Sequence[str]) -> None:
+    def __init__(self, config: Config, model: ResolvedModel, addresses: Sequence[str]) -> None:
         self._config = config
+        self._model = model
+        self._serving: set[int] = set()
         self._failures: list[Exception] = []
         self._ended, self._end = os.pipe()
         self._threads = [
@@ -70,6 +74,14 @@ class Supervisor:
             restarts = 0 if life.sound else restarts
             if not ever_started or not most:
                 raise life.failure
+            if not life.started and self._files_changed():
+                # Another try would end the same way. Engines that hold the model are worth keeping.
+                if not self._serving:
+                    raise life.failure
+                while self._serving and self._files_changed():
+                    if select.select([self], [], [], _RECHECK_SECONDS)[0]:
+                        return
+                continue
             if restarts == most:
                 raise ChildFailed(
                     f"{life.failure} After {most} restarts in a row (--max-engine-restarts), "
@@ -81,19 +93,28 @@ class Supervisor:
             if select.select([self], [], [], backoff)[0]:
                 return
 
+    def _files_changed(self) -> bool:
+        try:
+            self._model = self._model.checked()
+        except ModelChanged:
+            return True
+        return False
+
     def _live(self, rank: int, address: str) -> _Life | None:
         """Run an engine to its end. None if the supervisor was stopped first."""
         pulses, theirs = os.pipe()
         with open(pulses, "rb", buffering=0), open(theirs, "wb") as pulse_writer:  # noqa: PTH123
             os.set_blocking(pulse_writer.fileno(), False)
-            launch = Launch(to_json(self._config), address, rank, pulse_fd=theirs)
+            config, model = to_json(self._config), self._model.to_json()
+            launch = Launch(config, address, rank, pulse_fd=theirs, model=model)
             engine = Child("engine", "tokenmill_engine", launch)
             try:
-                return self._watch(engine, pulses)
+                return self._watch(rank, engine, pulses)
             finally:
+                self._serving.discard(rank)
                 engine.stop()
 
-    def _watch(self, engine: Child, pulses: int) -> _Life | None:
+    def _watch(self, rank: int, engine: Child, pulses: int) -> _Life | None:
         # Later than the frontend gives up on it, since a kill cannot be taken back.
         patience = 2 * self._config.fleet.peer_timeout
         born, pulse, silent_ticks = time.monotonic(), b"", 0
@@ -104,6 +125,7 @@ class Supervisor:
                 return None
             if pulses in readable:
                 pulse, silent_ticks = os.read(pulses, 4096)[-1:], 0
+                self._serving.add(rank)
             elif readable:
                 failure = engine.failure()
                 break

@@ -1,16 +1,17 @@
 """The engine process, as `tokenmill serve` starts it."""
 
 import contextlib
-import shutil
-from pathlib import Path
 
 from tokenmill_config import ConfigError, from_json, replace
 from tokenmill_config.logs import configure_logging
+from tokenmill_config.model_identity import ResolvedModel
+from tokenmill_engine.changed_files import wait_for_files
 from tokenmill_engine.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine
 from tokenmill_protocol.process import Launch, run_child
+from tokenmill_protocol.socket_files import UnusableFolder, remove_folder_at_exit
 
 
 def _serve(launch: Launch) -> None:
@@ -26,17 +27,15 @@ def _serve(launch: Launch) -> None:
         if not on_gpu and config.parallel.distributed_executor_backend != "ray":
             share = config.cache.gpu_memory_utilization / engines
             config = replace(config, cache={"gpu_memory_utilization": share})
-        # No marks to compare: the launcher gave the frontend the same files.
-        run_engine(config, port, {}, f"{launch.address}-workers", launch.pulse)
+        model = ResolvedModel.from_json(launch.model)
+        model = wait_for_files(model, port, config.fleet.shutdown_timeout)
+        run_engine(config, port, model, f"{launch.address}-workers", launch.pulse)
 
 
 def _remove_sockets(launch: Launch) -> None:
     """The launcher made a private folder for them, and was killed before it could remove it."""
-    folder = Path(launch.address.removeprefix("ipc://")).parent
-    if folder.name.startswith("tokenmill-"):
-        with contextlib.suppress(OSError):  # Moved first, so that no socket is bound in it anew.
-            shutil.rmtree(folder.rename(folder.with_suffix(".gone")))
+    remove_folder_at_exit(launch.address)
 
 
 if __name__ == "__main__":
-    run_child(_serve, explained=(ConfigError,), on_orphaned=_remove_sockets)
+    run_child(_serve, explained=(ConfigError, UnusableFolder), on_orphaned=_remove_sockets)

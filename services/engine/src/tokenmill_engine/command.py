@@ -14,14 +14,15 @@ from tokenmill_config.command_line import parse_config
 from tokenmill_config.flag_parser import FlagParser
 from tokenmill_config.fleet_secret import fleet_secret
 from tokenmill_config.logs import configure_logging
-from tokenmill_config.model_marks import model_marks
+from tokenmill_config.model_identity import resolve_model
 from tokenmill_engine.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port, listening_address
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import Beat, Ping
-from tokenmill_protocol.process import ChildFailed, socket_folder
+from tokenmill_protocol.process import ChildFailed
+from tokenmill_protocol.socket_files import UnusableFolder, socket_folder
 from tokenmill_protocol.sockets import connect_dealer, encode, to_frontend_decoder
 
 _log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif not _answers(address, keys, config.fleet.peer_timeout):
             print(f"tokenmill-engine: No engine answers at {address}.", file=sys.stderr)
             return 1
-    except (ConfigError, ChildFailed) as error:
+    except (ConfigError, ChildFailed, UnusableFolder) as error:
         print(f"tokenmill-engine: {error}", file=sys.stderr)
         return 1
     return 0
@@ -66,9 +67,8 @@ def _serve(config: Config, address: str, keys: Keys | None) -> None:
         claim_gpus(config),
         socket_folder() as folder,
     ):
-        # This downloads the model too, once for all the workers.
-        marks = model_marks(config.model, weights=True)
-        run_engine(config, port, marks, f"ipc://{folder}/workers", lambda _: announce())
+        model, workers_address = resolve_model(config), f"ipc://{folder}/workers"
+        run_engine(model.applied_to(config), port, model, workers_address, lambda _: announce())
 
 
 def _answers(address: str, keys: Keys | None, seconds: float) -> bool:

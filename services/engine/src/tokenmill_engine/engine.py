@@ -13,7 +13,7 @@ import zmq
 from msgspec.structs import replace
 
 from tokenmill_config import FleetConfig
-from tokenmill_config.model_marks import differences
+from tokenmill_config.model_identity import differences
 from tokenmill_engine.adapter_store import AdapterStore
 from tokenmill_engine.dispatch import Dispatcher
 from tokenmill_engine.port import Port
@@ -154,7 +154,9 @@ class Engine:
                 hello.versions,
                 Versions(),
             )
-        elif differing := differences(self._welcome.marks, hello.marks):
+            self._port.tell_versions(route, self._welcome)
+            return
+        if differing := differences(self._welcome.marks, hello.marks):
             _log.error("A frontend has another model, so it is not served: %s.", differing)
         else:
             self._frontends.setdefault(route, {})
@@ -252,6 +254,7 @@ class Engine:
         load = (len(scheduler.running), len(scheduler.waiting))
         if now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
+            self._port.stay_reachable()
             self._port.count_refusals()
             self._watchdog.tick(self._dispatcher.awaited)
             self._on_tick(self._served)

@@ -14,7 +14,9 @@ import zmq
 
 from tokenmill_config import ConfigError, FleetConfig
 from tokenmill_protocol.curve import Authenticator, Keys
-from tokenmill_protocol.messages import ToEngine, ToFrontend
+from tokenmill_protocol.greetings import encode_for_any_version
+from tokenmill_protocol.messages import ToEngine, ToFrontend, Welcome
+from tokenmill_protocol.socket_files import keep_bound
 from tokenmill_protocol.sockets import (
     bind_router,
     encode,
@@ -53,6 +55,7 @@ class Port:
 
     def __init__(self, address: str, keys: Keys | None, peer_timeout: float) -> None:
         self.name = f"{socket.gethostname()} {address}"
+        self._address = address
         self._context = zmq.Context()
         self._authenticator = Authenticator(self._context, keys) if keys else None
         try:
@@ -94,6 +97,10 @@ class Port:
             if time.monotonic() > deadline:
                 return
 
+    def stay_reachable(self) -> None:
+        """Call this now and then."""
+        keep_bound(self._socket, self._address)
+
     def count_refusals(self) -> None:
         """As connections that finish no handshake, since ZeroMQ reports no failure for garbage."""
         deadlines, now = self._handshake_deadlines, time.monotonic()
@@ -116,6 +123,10 @@ class Port:
     def send(self, route: bytes, message: ToFrontend) -> bool:
         """False if the peer is gone."""
         return send_to(self._socket, route, encode(message))
+
+    def tell_versions(self, route: bytes, welcome: Welcome) -> None:
+        """To a frontend that speaks none of them."""
+        send_to(self._socket, route, encode_for_any_version(welcome))
 
     def close(self) -> None:
         self._monitoring.close()

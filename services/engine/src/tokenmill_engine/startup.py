@@ -5,6 +5,7 @@ from collections.abc import Callable
 import zmq
 
 from tokenmill_config import Config
+from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_engine.engine import Engine
 from tokenmill_engine.executor import Executor
 from tokenmill_engine.port import Port
@@ -16,14 +17,14 @@ from tokenmill_engine.workers import start_workers
 def run_engine(
     config: Config,
     port: Port,
-    marks: dict[str, str],
+    model: ResolvedModel,
     workers_address: str,
     on_tick: Callable[[bool], None],
 ) -> None:
-    """Until it is shut down, or a worker fails."""
+    """Until it is shut down, or a worker fails. `config` has the folders of `model`."""
     context = zmq.Context()
     executor = Executor.get_class(config)(config)
-    with start_workers(executor, context, workers_address) as workers:
+    with start_workers(executor, context, workers_address, model) as workers:
         scheduler = Scheduler(config, workers.model)
-        engine = Engine(config.fleet, port, scheduler, workers, marks, on_tick)
+        engine = Engine(config.fleet, port, scheduler, workers, model.marks, on_tick)
         engine.run(Shutdown(config.fleet.shutdown_timeout))

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import zmq
 
 from tokenmill_config import ConfigError, to_json
+from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_engine.executor import Executor, Worker
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.curve import Authenticator, Keys
+from tokenmill_protocol.greetings import other_versions
 from tokenmill_protocol.messages import ModelFacts, Notice, Step, StepResult, Versions, WorkerReady
-from tokenmill_protocol.process import Launch
+from tokenmill_protocol.process import ChildFailed, Launch
+from tokenmill_protocol.socket_files import keep_bound
 from tokenmill_protocol.sockets import (
     bind_router,
     encode,
@@ -68,7 +71,7 @@ def wait(poller: zmq.Poller, handles: Sequence[Worker], seconds: float) -> None:
 
 @contextlib.contextmanager
 def start_workers(
-    executor: Executor, context: zmq.Context[zmq.Socket[bytes]], address: str
+    executor: Executor, context: zmq.Context[zmq.Socket[bytes]], address: str, model: ResolvedModel
 ) -> Iterator[Workers]:
     """`address` is an ipc:// one in a private folder, for workers on this machine."""
     with contextlib.ExitStack() as stack:
@@ -83,12 +86,18 @@ def start_workers(
         # Workers need none of the operator's secrets, and an executor may carry this in the clear.
         config, handles = to_json(executor.config, secrets=False), []
         for rank in range(executor.config.parallel.world_size):
-            handles.append(executor.start_worker(Launch(config, address, rank, secret)))
+            launch = Launch(config, address, rank, secret, model=model.to_json())
+            handles.append(executor.start_worker(launch))
             stack.callback(handles[-1].stop)
-        yield _introduce(socket, handles)
+        try:
+            workers = _introduce(socket, address, handles)
+        except ChildFailed:
+            model.checked()  # A file that is cut short under a worker kills it without a word.
+            raise
+        yield workers
 
 
-def _introduce(socket: zmq.Socket[bytes], handles: Sequence[Worker]) -> Workers:
+def _introduce(socket: zmq.Socket[bytes], address: str, handles: Sequence[Worker]) -> Workers:
     """Pass the workers' notices between them, until all are ready."""
     poller = zmq.Poller()
     watch(poller, socket, handles)
@@ -97,23 +106,30 @@ def _introduce(socket: zmq.Socket[bytes], handles: Sequence[Worker]) -> Workers:
     told: dict[bytes, int] = {}
     while len(ready) < len(handles):
         wait(poller, handles, 1)
+        keep_bound(socket, address)
         for route, *frames in receive_waiting(socket):
+            if theirs := other_versions(frames, WorkerReady):
+                raise _mismatch(f"speaks protocol versions {theirs}")
             match _decoder.decode(frames):
                 case Notice():
                     notices += frames
                     told.setdefault(route, 0)
-                case WorkerReady(versions, rank, model) if versions.overlaps(Versions()):
+                case WorkerReady(_, rank, model):
                     ready[rank] = (route, model)
                 case _:
-                    raise ConfigError(
-                        f"The worker does not speak the engine's protocol (versions {Versions()}). "
-                        "Install matching releases of tokenmill-engine and tokenmill-worker."
-                    )
+                    raise _mismatch("sent a message that the engine cannot read")
         for route, count in told.items():
             for notice in notices[count:]:
                 send_to(socket, route, notice)
             told[route] = len(notices)
     return Workers(ready[0][1], socket, handles, [ready[rank][0] for rank in sorted(ready)])
+
+
+def _mismatch(what: str) -> ConfigError:
+    return ConfigError(
+        f"A worker {what}, and the engine speaks protocol versions {Versions()}. "
+        "Install matching releases of tokenmill-engine and tokenmill-worker."
+    )
 
 
 @contextlib.contextmanager

@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from tokenmill_config import Config
-from tokenmill_config.model_files import locate, locate_tokenizer
+from tokenmill_config.model_identity import resolve_for_frontend
 from tokenmill_frontend.choice import Choice
+from tokenmill_frontend.fleet.discovery import is_local
 from tokenmill_frontend.fleet.membership import open_pool
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.generation import Generation, Strand
@@ -118,13 +120,16 @@ class Generator:
 @contextlib.asynccontextmanager
 async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generator]:
     """Read the model's text files while the engines boot, then wait for the first."""
-    folder = locate_tokenizer(config.model)
-    tokenizer = load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
-    template = load_chat_template(folder, tokenizer, config.frontend)
-    defaults = load_generation_config(locate(config.model, weights=False), config.frontend)
-    grammars = GrammarCompiler(tokenizer.backend)
+    # A launcher has read the weights, and holds its own engines to them.
+    files = resolve_for_frontend(config, weights=not all(map(is_local, engines)))
+    with files.reading():
+        folder = Path(files.tokenizer)
+        tokenizer = load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
+        template = load_chat_template(folder, tokenizer, config.frontend)
+        defaults = load_generation_config(Path(files.folder), config.frontend)
+        grammars = GrammarCompiler(tokenizer.backend)
     adapters = read_lora_modules(config)
-    async with open_pool(config, engines) as pool:
+    async with open_pool(config, engines, files.marks) as pool:
         model = await pool.first_model
         generator = Generator(
             config, pool, model, tokenizer, template, defaults, grammars, adapters

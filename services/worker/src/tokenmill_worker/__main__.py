@@ -7,6 +7,7 @@ import zmq
 
 from tokenmill_config import ConfigError, from_json
 from tokenmill_config.logs import configure_logging
+from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import AdapterPart, Step, Versions, WorkerReady
 from tokenmill_protocol.process import Launch, run_child
@@ -29,11 +30,12 @@ def _serve(launch: Launch) -> None:
     configure_logging(config.log, f"worker {launch.rank}" if size > 1 else "worker")
     keys = Keys(launch.secret) if launch.secret else None
     socket = connect_dealer(zmq.Context(), launch.address, keys)
-    runner, facts = (
-        start_rank(config, join_world(socket, launch.address, launch.rank, size))
-        if size > 1
-        else start_runner(config)
-    )
+    with ResolvedModel.from_json(launch.model).reading():
+        runner, facts = (
+            start_rank(config, join_world(socket, launch.address, launch.rank, size))
+            if size > 1
+            else start_runner(config)
+        )
     gc.freeze()  # Spares later collections the walk through everything that start-up made.
     socket.send(encode(WorkerReady(Versions(), launch.rank, facts)))
     decoder = to_worker_decoder()

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from tokenmill_config import ConfigError
-from tokenmill_config.model_files import indexed_shards
+from tokenmill_config.model_layout import weight_files
 from tokenmill_worker.ops.interface import Weight
 
 DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
@@ -124,12 +124,8 @@ def _map(name: str, entry: _Entry, dtypes: dict[str, Any]) -> Weight:
 
 
 def _files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if shards := indexed_shards(folder):
-        return [folder / shard for shard in shards]
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
+    if names := weight_files(folder):
+        return [folder / name for name in names]
     raise ConfigError(
         f"{folder} has no .safetensors file. Pickled weights (.bin, .pt) are never loaded: convert "
         "them, or use --load-format dummy for random weights."

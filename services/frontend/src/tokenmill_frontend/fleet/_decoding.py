@@ -10,7 +10,8 @@ from typing import Any, cast
 import msgspec
 
 from tokenmill_protocol import sockets
-from tokenmill_protocol.messages import Logprobs, Output, ToFrontend, Tokens
+from tokenmill_protocol.greetings import other_versions
+from tokenmill_protocol.messages import Logprobs, Output, ToFrontend, Tokens, Versions, Welcome
 
 _LARGE_FRAME_BYTES = 1 << 16
 
@@ -43,11 +44,22 @@ class _Positions(Sequence[Logprobs]):
         return _unpack(self._packed[place])
 
 
+class OtherVersions(Exception):
+    """The engine speaks only protocol versions that this frontend does not."""
+
+    def __init__(self, versions: Versions) -> None:
+        self.versions = versions
+
+
 class Decoder:
     def __init__(self) -> None:
+        self._first = True
         self._whole = sockets.to_frontend_decoder()
 
     def decode(self, frames: list[bytes]) -> ToFrontend | None:
+        if self._first and (theirs := other_versions(frames, Welcome)):
+            raise OtherVersions(theirs)
+        self._first = False
         if len(frames[0]) > _LARGE_FRAME_BYTES and len(frames) == 1:
             # What is not tokens, or is malformed, is the other decoder's to judge.
             with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):

@@ -15,11 +15,16 @@ _log = logging.getLogger(__name__)
 _TARGET = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
+def is_local(engine: str) -> bool:
+    """Whether this is the address of an engine that the launcher started."""
+    return engine.startswith("ipc://")
+
+
 class Target:
     """One entry: `host[:port]`, or the `ipc://` address of a local engine."""
 
     def __init__(self, text: str, default_port: int) -> None:
-        self.local = text.startswith("ipc://")
+        self.local = is_local(text)
         self._host, self._port = text, default_port
         self._failing = False
         if self.local:

@@ -13,7 +13,6 @@ class Link:
         self.address = address
         self.name = welcome.name or welcome.boot_id
         self.model = welcome.model
-        self.marks = welcome.marks
         self.beat = Beat(welcome.boot_id, 0, 0, 0, 0.0, 0, 0, 0)
         """The engine's latest report."""
         self.flights: dict[int, Flight] = {}

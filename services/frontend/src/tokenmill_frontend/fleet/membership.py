@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from tokenmill_config import Config, ConfigError
 from tokenmill_config.fleet_secret import fleet_secret
-from tokenmill_config.model_marks import differences, model_marks
+from tokenmill_config.model_identity import differences
+from tokenmill_frontend.fleet._decoding import OtherVersions
 from tokenmill_frontend.fleet.connection import Connection, connect
 from tokenmill_frontend.fleet.discovery import Target
 from tokenmill_frontend.fleet.link import Link
@@ -24,9 +25,11 @@ from tokenmill_protocol.messages import (
     Hello,
     ToFrontend,
     Tokens,
+    Unavailable,
     Versions,
     Welcome,
 )
+from tokenmill_protocol.socket_files import UnusableFolder, check_private
 
 _log = logging.getLogger(__name__)
 
@@ -39,21 +42,31 @@ class _Unfit(Exception):
     """Why an engine is not used."""
 
 
+class _LacksModel(_Unfit):
+    """`explanation` is for the clients of a frontend that has no other engine."""
+
+    def __init__(self, reason: str, explanation: str) -> None:
+        super().__init__(reason)
+        self.explanation = explanation
+
+
 class _Membership:
+    """Lets only engines with one model into the pool, for as long as the frontend lives."""
+
     _context: zmq.Context[zmq.Socket[bytes]]
 
-    def __init__(self, config: Config, engines: Sequence[str]) -> None:
+    def __init__(self, config: Config, engines: Sequence[str], marks: dict[str, str]) -> None:
         self.pool = Pool(config.fleet.engine_wait_timeout)
         self._targets = [Target(text, config.fleet.engine_port) for text in engines]
-        # A launcher's engines are in a private folder, and read the same files as its frontend.
-        local = all(target.local for target in self._targets)
-        secret = None if local else fleet_secret(config.fleet)
-        marks = {} if local else model_marks(config.model, weights=False)
+        # A launcher's engines are in a private folder.
+        self._local = all(target.local for target in self._targets)
+        secret = None if self._local else fleet_secret(config.fleet)
         self._keys = Keys(secret) if secret else None
         self._patience = config.fleet.peer_timeout
         self._hello = Hello(Versions(), uuid.uuid4().hex, marks)
         self._listed: dict[Target, set[str]] = {}
         self._followed: set[str] = set()
+        self._lacking_model: dict[str, str] = {}
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -78,6 +91,7 @@ class _Membership:
             self._listed[target] = await target.addresses()
             for address in self._listed[target] - self._followed:
                 self._followed.add(address)
+                self._note_lack(address, "")
                 tasks.create_task(self._follow(address, target.local))
             await asyncio.sleep(_RESOLVE_SECONDS)
 
@@ -93,8 +107,12 @@ class _Membership:
                 if connection.refused and refused_before and not local:
                     raise _Unfit("the handshake failed, so check that --fleet-secret is the same")
                 refused_before = connection.refused
+                self._note_lack(address, "")
                 await asyncio.sleep(_RECONNECT_SECONDS)
             except _Unfit as unfit:
+                self._note_lack(
+                    address, unfit.explanation if isinstance(unfit, _LacksModel) else ""
+                )
                 if local and not self.pool.first_model.done():  # No other will ever be there.
                     self._give_up(ConfigError(f"The engine cannot be used: {unfit}."))
                 elif str(unfit) != complaint:
@@ -102,30 +120,37 @@ class _Membership:
                 complaint = str(unfit)
                 await asyncio.sleep(_AFTER_REFUSAL_SECONDS)
         self._followed.remove(address)
+        self._note_lack(address, "")
+
+    def _note_lack(self, address: str, explanation: str) -> None:
+        """Once every engine has said that it lacks the model, there is none to wait for."""
+        self._lacking_model.pop(address, None)
+        if explanation:
+            self._lacking_model[address] = explanation
+        everyone = self._lacking_model.keys() >= self._followed
+        reason = min(self._lacking_model.values(), default="") if everyone else ""
+        # In a fleet, an engine that can finish an answer may yet come at another address.
+        self.pool.refuse(reason, begun_too=self._local)
 
     @contextlib.contextmanager
     def _connect(self, address: str, local: bool) -> Iterator[Connection]:
         with contextlib.ExitStack() as stack:
             try:
+                check_private(address)
                 keys = None if local else self._keys
                 connection = stack.enter_context(connect(self._context, address, keys))
             except zmq.ZMQError as error:  # As while clients hold every file descriptor.
                 raise _Unfit(f"no socket could be opened for it ({error})") from None
+            except UnusableFolder as error:
+                raise _Unfit(str(error).rstrip(".")) from None
             yield connection
-
-    def _marks(self) -> dict[str, str]:
-        """What this frontend has no file for, as the weights, is settled by the engines in use."""
-        theirs = {key: mark for link in self.pool.serving for key, mark in link.marks.items()}
-        return theirs | self._hello.marks
 
     async def _attend(self, address: str, connection: Connection, local: bool) -> bool:
         """Returns when the connection has ended, with whether an engine served on it."""
-        hello = replace(self._hello, marks=self._marks())
-        async with contextlib.aclosing(connection.messages(hello, self._patience)) as heard:
-            welcome = await anext(heard, None)
-            if not isinstance(welcome, Welcome):
+        async with contextlib.aclosing(connection.messages(self._hello, self._patience)) as heard:
+            if not (welcome := await self._welcome(heard)):
                 return False
-            self._check(hello, welcome)
+            self._note_lack(address, "")
             if welcome.boot_id in self.pool.links:  # One engine, at another of its addresses.
                 await asyncio.sleep(_AFTER_REFUSAL_SECONDS)
                 return False
@@ -142,16 +167,28 @@ class _Membership:
         self.pool.leave(link, farewell, alone)
         return True
 
-    def _check(self, ours: Hello, welcome: Welcome) -> None:
-        if not ours.versions.overlaps(welcome.versions):
+    async def _welcome(self, heard: AsyncIterator[ToFrontend]) -> Welcome | None:
+        """Return the engine's answer to the greeting, if it gives one. Raises `_Unfit`."""
+        try:
+            answer = await anext(heard, None)
+        except OtherVersions as other:
             raise _Unfit(
-                f"it speaks protocol versions {welcome.versions} and this frontend "
-                f"{ours.versions}, so upgrade the older of the two"
+                f"it speaks protocol versions {other.versions} and this frontend "
+                f"{Versions()}, so upgrade the older of the two"
+            ) from None
+        if isinstance(answer, Unavailable):
+            raise _LacksModel(answer.reason.rstrip("."), answer.reason)
+        if not isinstance(answer, Welcome):
+            return None
+        if differing := differences(self._hello.marks, answer.marks):
+            raise _LacksModel(
+                f"it has another model ({differing})",
+                f"Every engine has another model than this frontend ({differing}). If the model's "
+                "files changed on purpose, restart the frontend.",
             )
-        # The engine has judged by the greeting, and others may have joined since.
-        for marks in (ours.marks, self._marks()):
-            if differing := differences(marks, welcome.marks):
-                raise _Unfit(f"it has another model ({differing})")
+        # What this frontend has no file for, such as the weights, its first engine settles.
+        self._hello = replace(self._hello, marks=answer.marks | self._hello.marks)
+        return answer
 
     async def _relay(
         self, link: Link, heard: AsyncIterator[ToFrontend]
@@ -172,9 +209,11 @@ class _Membership:
 
 
 @contextlib.asynccontextmanager
-async def open_pool(config: Config, engines: Sequence[str]) -> AsyncIterator[Pool]:
+async def open_pool(
+    config: Config, engines: Sequence[str], marks: dict[str, str]
+) -> AsyncIterator[Pool]:
     """It may have no engine yet: `first_model` is done once it has had one."""
-    membership = _Membership(config, engines)
+    membership = _Membership(config, engines, marks)
     running = asyncio.create_task(membership.run())
     try:
         yield membership.pool

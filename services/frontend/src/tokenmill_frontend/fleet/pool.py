@@ -24,6 +24,7 @@ class Pool:
         self.closed = asyncio.Event()
         self.preemptions = self.dropped = self.resumes = 0
         self._wait_seconds = wait_seconds
+        self._refusal, self._refuses_begun = "", False
         self._attempts = itertools.count()
 
     @property
@@ -80,24 +81,23 @@ class Pool:
         for flight in guilty:
             flight.fail(CrashesEngines("This request crashes the engines that run it."))
 
+    def refuse(self, reason: str, *, begun_too: bool) -> None:
+        """Say why no engine has the model, or "" once one may. Requests then need not wait.
+
+        Answers that have begun do still wait, unless `begun_too`.
+        """
+        self._refusal, self._refuses_begun = reason, begun_too
+
     async def expire_waiting(self) -> None:
         """Until cancelled."""
         while True:
             await asyncio.sleep(_EXPIRY_SECONDS)
             now = time.monotonic()
-            for flight in [flight for flight in self.waiting if flight.deadline <= now]:
+            for flight in [flight for flight in self.waiting if self._is_due(flight, now)]:
                 if flight not in self.waiting:  # Another choice of its request has just failed.
                     continue
                 del self.waiting[flight]
-                which = "that gives the same answers " if self.serving else ""
-                if self.serving and flight.adapter and not flight.delivered:
-                    which = "that can take the adapter "
-                flight.fail(
-                    NoEngine(
-                        f"No engine {which}came up within {self._wait_seconds:g} s "
-                        "(--engine-wait-timeout)."
-                    )
-                )
+                flight.fail(NoEngine(self._refusal or self._why_expired(flight)))
 
     def close(self) -> None:
         self.closed.set()
@@ -105,6 +105,16 @@ class Pool:
         self.abort(flights)
         for flight in flights:
             flight.fail(GenerationFailed("The frontend has left its engines."))
+
+    def _is_due(self, flight: Flight, now: float) -> bool:
+        refused = bool(self._refusal) and (self._refuses_begun or not flight.delivered)
+        return refused or flight.deadline <= now
+
+    def _why_expired(self, flight: Flight) -> str:
+        which = "that gives the same answers " if self.serving else ""
+        if self.serving and flight.adapter and not flight.delivered:
+            which = "that can take the adapter "
+        return f"No engine {which}came up within {self._wait_seconds:g} s (--engine-wait-timeout)."
 
     def _candidates(self, flight: Flight) -> list[Link]:
         links = [link for link in self.serving if link.continues(flight)]

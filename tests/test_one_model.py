@@ -1,0 +1,157 @@
+"""A server answers from the model that it started with, or says why it cannot."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from fault_rig import descendants, post
+from local_fleet import Fleet, wait_until
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.local_core import open_local_core
+from tokenmill_config import Config, ConfigError, with_settings
+from tokenmill_config.model_identity import resolve_model
+from tokenmill_frontend.failures import NoEngine
+from tokenmill_protocol.process import ChildFailed
+
+CHANGED = "The model's files changed after tokenmill started"
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def flip_a_bit(file):
+    """In place, with its size and its modification time kept."""
+    before = file.stat()
+    with file.open("r+b") as opened:
+        opened.seek(-2, os.SEEK_END)
+        byte = opened.read(1)[0]
+        opened.seek(-2, os.SEEK_END)
+        opened.write(bytes([byte ^ 1]))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def answer(server, **body):
+    reply = post(server, temperature=0, logprobs=1, max_tokens=8, **body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"]
+
+
+def kill_a_worker(server):
+    worker = descendants(server, "tokenmill_worker")[0]
+    worker.kill()
+    wait_until(lambda: not worker.is_running())
+
+
+def test_after_a_restart_changed_weights_are_refused_until_they_are_put_back(model):
+    with Fleet(model, "--shutdown-timeout", 600) as fleet:
+        server = fleet.server().sees(1)
+        expected = answer(server)
+        flip_a_bit(weights := model / "model.safetensors")
+        kill_a_worker(server)
+        refusal = post(server)
+        assert (refusal.status_code, server.health()) == (503, 503)
+        assert f"{CHANGED}: {weights} has other content" in refusal.json()["error"]["message"]
+        flip_a_bit(weights)
+        assert answer(server.sees(1)) == expected
+        assert server.log().count("Starting the engine again") == 1
+
+
+def test_a_relative_folder_that_is_gone_is_not_looked_for_on_the_hub(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("HuggingFaceTB").mkdir()
+    folder = model.rename(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    with Fleet(folder.relative_to(tmp_path), "--shutdown-timeout", 0) as fleet:
+        server = fleet.server().sees(1)
+        folder.rename(model)
+        kill_a_worker(server)
+        assert server.process.wait(60) == 1
+        assert f"the folder {folder} is gone" in server.log().splitlines()[-1]
+        assert server.log().count("Starting the engine again") == 1
+
+
+def test_a_repointed_link_and_files_copied_anew_leave_the_model_as_it_was(
+    model, tiny_model, tmp_path
+):
+    other, link = shutil.copytree(model, tmp_path / "other"), tmp_path / "current"
+    (other / "model.safetensors").write_bytes(b"")
+    link.symlink_to(model)
+    with Fleet(link) as fleet:
+        server = fleet.server().sees(1)
+        expected = answer(server)
+        link.unlink()
+        link.symlink_to(other)
+        shutil.rmtree(model)
+        shutil.copytree(tiny_model, model, copy_function=shutil.copyfile)
+        kill_a_worker(server)
+        assert answer(server) == expected
+
+
+def test_an_engine_that_holds_the_model_serves_on_beside_one_that_cannot_load_it(model):
+    with Fleet(model, "--data-parallel-size", 2, "--shutdown-timeout", 0) as fleet:
+        server = fleet.server().sees(2)
+        expected = answer(server)
+        (template := model / "chat_template.json").write_text("{}")
+        kill_a_worker(server)
+        server.says(f"{CHANGED}: {template} is new")
+        wait_until(lambda: len(descendants(server, "tokenmill_engine")) == 1)
+        assert answer(server.sees(1)) == expected
+        template.unlink()
+        assert answer(server.sees(2)) == expected
+
+
+def test_llm_raises_that_the_files_changed(model):
+    others = psutil.Process().children(recursive=True)
+    with LLM(model) as llm:
+        ours = set(psutil.Process().children(recursive=True)).difference(others)
+        (worker,) = (each for each in ours if "tokenmill_worker" in each.cmdline())
+        (model / "generation_config.json").unlink()
+        worker.kill()
+        with pytest.raises(NoEngine, match=f"{CHANGED}: .*generation_config.json is gone"):
+            llm.generate("Hello", SamplingParams(max_tokens=1))
+
+
+def test_files_that_change_before_the_first_load_are_refused(model):
+    config = with_settings(Config(), {"model": model})
+    resolved = resolve_model(config)
+    flip_a_bit(model / "model.safetensors")
+    with (
+        pytest.raises((ConfigError, ChildFailed), match=CHANGED),
+        open_local_core(config, resolved),
+    ):
+        pass
+
+
+SWAPPING = """
+import runpy, sys
+from pathlib import Path
+from tokenmill_engine import Executor
+from tokenmill_protocol.process import Child
+
+class Swapping(Executor):
+    def start_worker(self, launch):
+        return Child("worker", "swapping", launch)
+
+def swap(event, arguments):
+    if event == "mmap.__new__" and not swapped:
+        swapped.append(Path(__file__).with_name("model") / "model.safetensors")
+        with swapped[0].open("r+b") as weights:
+            weights.seek(-2, 2)
+            weights.write(b"ab")
+
+if __name__ == "__main__":
+    swapped = []
+    sys.addaudithook(swap)
+    runpy.run_module("tokenmill_worker", run_name="__main__")
+"""
+
+
+def test_weights_that_change_while_they_load_are_refused(model, tmp_path, monkeypatch):
+    (tmp_path / "swapping.py").write_text(SWAPPING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(ChildFailed, match=f"{CHANGED}: .*model.safetensors has other content"):
+        LLM(model, distributed_executor_backend="swapping.Swapping")
