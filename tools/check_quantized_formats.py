@@ -22,6 +22,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 VOCAB = 512
+# The libraries round to 16 bits. One level of 256 is over 0.015.
+ALLOWED = 0.004
 
 
 def save_plain(folder):
@@ -177,23 +179,22 @@ WRITERS = {
 
 
 def worst_error(folder, meant):
-    """Of any matrix, relative to its norm, and the most that is right for the format."""
+    """Of any matrix, relative to its norm."""
     from tokenmill_worker.checkpoint import Safetensors
     from tokenmill_worker.quantization.formats import open_format
     from tokenmill_worker.quantization.regrouping import dequantize
-    from tokenmill_worker.quantization.rounding import Rounder
     from tokenmill_worker.quantization.stored import Module
 
     written = json.loads((folder / "config.json").read_text())["quantization_config"]
-    method, find = open_format(written, Rounder(1))
+    _, find = open_format(written)
     errors = []
     for name, theirs in meant.items():
         theirs = theirs.detach().float().numpy()
         stored = find(Module(Safetensors(folder), name, *theirs.shape))
-        ours = dequantize(stored.read(*(slice(0, size) for size in theirs.shape)), stored.groups)
+        levels = stored.read(*(slice(0, size) for size in theirs.shape))
+        ours = dequantize(levels, stored.groups, stored.exponent_bits)
         errors.append(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    # The libraries round to 16 bits, and we round FP8 to int8. One level of 256 is over 0.015.
-    return max(errors), 0.008 if method == "fp8" else 0.004
+    return max(errors)
 
 
 def main():
@@ -207,9 +208,9 @@ def main():
         save_plain(root / "plain")
         for index, write in enumerate(WRITERS[arguments.library]):
             meant = write(root / "plain", root / str(index))
-            error, allowed = worst_error(next(root.glob(f"{index}/**/config.json")).parent, meant)
-            failed |= not error <= allowed
-            lines.append(f"{'ok' if error <= allowed else 'WRONG':5} {error:.5f} {write.keywords}")
+            error = worst_error(next(root.glob(f"{index}/**/config.json")).parent, meant)
+            failed |= not error <= ALLOWED
+            lines.append(f"{'ok' if error <= ALLOWED else 'WRONG':5} {error:.5f} {write.keywords}")
     print("", *lines, sep="\n")
     sys.exit(failed)
 

@@ -41,7 +41,7 @@ def our_logprobs(config, chunks):
     written, checkpoint = read_config_json(folder, {}), Safetensors(folder)
     quantizer = open_quantizer(config, take_scheme(written), checkpoint)
     (shard,) = cut_shards(describe(written, None), config.parallel)
-    shard, weights = open_weights(shard, checkpoint, quantizer)
+    shard, weights = open_weights(shard, checkpoint, quantizer, config.model.dtype)
     ops, _ = open_backend(config, shard)
     gc.collect()
     before = psutil.Process().memory_info().rss

@@ -162,7 +162,7 @@ inline void amx_band(const Linear& op, const Operands& operands, int panel, int 
                                            : tall_band<Reader>;
     band(op, operands, panel, first, rows, scratch);
   };
-  if (op.weight.bits == 8) return read_by.operator()<LevelReader>();
+  if (op.weight.format == Format::kInt8) return read_by.operator()<LevelReader>();
   Squeezed::marks(op.weight, panel) ? read_by.operator()<SqueezedReader>()
                                     : read_by.operator()<PlainReader>();
 }

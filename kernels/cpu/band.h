@@ -10,11 +10,17 @@ namespace tokenmill::TM_PATH {
 struct Operands {
   // Scaling each group's integer sums would keep the matrix unit waiting, so it has 8-bit weights
   // widened to bf16. Widening 4-bit ones would take longer than reading them.
-  static bool are_integers(const Matrix& matrix) { return matrix.bits < (kHasMatrixUnit ? 8 : 16); }
+  static bool are_integers(const Matrix& matrix) {
+    return kHasMatrixUnit ? matrix.format == Format::kInt4 : is_integer(matrix.format);
+  }
+
+  static int padded_depth(const Matrix& matrix) {
+    return round_up(matrix.depth, is_fp8(matrix.format) ? matrix.group : kChunk);
+  }
 
   static size_t row_bytes(const Matrix& matrix) {
     const int bytes = are_integers(matrix) ? matrix.groups() * group_bytes(matrix)
-                                           : round_up(matrix.depth, kChunk) * sizeof(Operand);
+                                           : padded_depth(matrix) * sizeof(Operand);
     // The extra cache line keeps rows whose size is a power of two out of one cache set.
     return round_up(bytes, 2 * kChunk) + 64;
   }
@@ -22,8 +28,9 @@ struct Operands {
   void write(const Matrix& matrix, size_t row, const float* from) const {
     if (are_integers(matrix)) return to_integer_operands(start + row * stride, from, matrix);
     auto* to = reinterpret_cast<Operand*>(start + row * stride);
-    if (!matrix.order) return to_operands(to, from, matrix.depth, round_up(matrix.depth, kChunk));
-    for (int first = 0; first < matrix.depth; first += kChunk) {
+    const int padded = padded_depth(matrix);
+    if (!matrix.order) return to_operands(to, from, matrix.depth, padded);
+    for (int first = 0; first < padded; first += kChunk) {
       float gathered[kChunk];
       const int count = lesser(kChunk, matrix.depth - first);
       for (int i = 0; i < count; ++i) gathered[i] = from[matrix.order[first + i]];
@@ -56,10 +63,10 @@ struct Stretch {
   size_t pace;   // In bytes for each word.
 };
 
-template <int Rows, int Bits, Fetch Fetching>
+template <int Rows, Format F, Fetch Fetching>
 __attribute__((noinline)) void linear_tile(float* results, const std::byte* left, size_t stride,
                                            const Matrix& matrix, const Stretch& stretch) {
-  constexpr int kVectors = Bits == 16 ? tile_vectors(Rows) : integer_tile_vectors(Rows);
+  constexpr int kVectors = is_integer(F) ? integer_tile_vectors(Rows) : tile_vectors(Rows);
   // With fewer strips at a time, each needs more lines on their way.
   constexpr int kAhead = kLinesAhead * (kLanes == 8 ? kPanel / kLanes / kVectors : 1);
   const size_t strip = size_t(matrix.column_words()) * kStrip;
@@ -67,7 +74,7 @@ __attribute__((noinline)) void linear_tile(float* results, const std::byte* left
     const Pair* columns[kVectors];
     TM_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int own = column + v * kLanes;
-      columns[v] = stretch.weights + own / kStrip * strip + own % kStrip;
+      columns[v] = stretch.weights + own / kStrip * strip + place_in_line(F, own);
     }
     const auto fetch = [&](size_t word) __attribute__((always_inline)) {
       TM_UNROLL for (int v = 0; v < kVectors; v += kStrip / kLanes) {
@@ -76,24 +83,29 @@ __attribute__((noinline)) void linear_tile(float* results, const std::byte* left
           prefetch(beyond(columns[v], stretch.ahead + word * stretch.pace));
       }
     };
-    if constexpr (Bits == 16) {
-      accumulate_into<Rows>(results + column, reinterpret_cast<const Operand*>(left),
-                            stride / sizeof(Operand), columns, kStrip, stretch.words, fetch);
+    const auto* inputs = reinterpret_cast<const Operand*>(left);
+    if constexpr (is_integer(F)) {
+      accumulate_groups<bits_of(F), Rows>(results + column, left, stride, columns, matrix,
+                                          stretch.words, fetch);
+    } else if constexpr (is_fp8(F)) {
+      accumulate_scaled<Rows, F>(results + column, inputs, stride / sizeof(Operand), columns,
+                                 column, matrix.group, stretch.words, fetch);
     } else {
-      accumulate_groups<Bits, Rows>(results + column, left, stride, columns, matrix, stretch.words,
-                                    fetch);
+      accumulate_into<Rows, F>(results + column, inputs, stride / sizeof(Operand), columns, kStrip,
+                               stretch.words, fetch);
     }
   }
 }
 
 // One panel's outputs for up to kRowsPerTask rows.
-template <int Bits>
+template <Format F>
 void linear_band(const Linear& op, const Operands& operands, int panel, int first, int rows) {
   const Matrix& matrix = op.weight;
-  constexpr int kMostRows = Bits == 16 ? kTileRows : kIntegerTileRows;
-  // Stretches end between pairs, or between groups.
-  const int unit_words = Bits == 16 ? 1 : matrix.group_words();
-  const size_t unit_bytes = Bits == 16 ? 2 * sizeof(Operand) : group_bytes(matrix);
+  constexpr int kMostRows = is_integer(F) ? kIntegerTileRows : kTileRows;
+  // Stretches end between lines, or between groups.
+  const int unit_words = is_quantized(F) ? matrix.group_words() : 1;
+  const int unit_inputs = is_quantized(F) ? matrix.group : kLineInputs<F>;
+  const size_t unit_bytes = is_integer(F) ? group_bytes(matrix) : unit_inputs * sizeof(Operand);
   const int words = matrix.column_words(), units = words / unit_words;
   const int step = ceil_div(units, ceil_div(matrix.depth, kStretch));
 
@@ -108,10 +120,10 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
       const std::byte* left = operands.start + (first + row) * operands.stride + unit * unit_bytes;
       const Stretch stretch{weights, count, (next + count * row / rows) * kLine,
                             size_t(ceil_div(kLine * Rows, rows))};
-      auto tile = linear_tile<Rows, Bits, Fetch::kOwn>;
+      auto tile = linear_tile<Rows, F, Fetch::kOwn>;
       // Of more rows than one tile holds, every tile has at least half as many.
       if constexpr (2 * Rows >= kMostRows) {
-        if (rows > Rows) tile = linear_tile<Rows, Bits, Fetch::kNext>;
+        if (rows > Rows) tile = linear_tile<Rows, F, Fetch::kNext>;
       }
       if (last) prepare_finish(op, panel, first + row, Rows);
       tile(results[row], left, operands.stride, matrix, stretch);

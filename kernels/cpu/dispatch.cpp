@@ -41,6 +41,7 @@ bool has_amx() {
 std::vector<std::pair<std::string, const Path*>> runnable_paths() {
   std::vector<std::pair<std::string, const Path*>> paths;
 #if defined(__x86_64__)
+  // F16C is older than both, and not every compiler can ask for it.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
@@ -56,6 +57,13 @@ std::vector<std::pair<std::string, const Path*>> runnable_paths() {
 #endif
   paths.emplace_back("portable", &portable::path);
   return paths;
+}
+
+const Path* with_float_operands(const Path* path) {
+#if defined(__x86_64__)
+  if (path == &amx::path || path == &avx512_bf16::path) return &avx512_vnni::path;
+#endif
+  return path;
 }
 
 }  // namespace tokenmill

@@ -30,20 +30,52 @@ constexpr int kPage = kStrip;
 constexpr int ceil_div(int value, int by) { return (value + by - 1) / by; }
 constexpr int round_up(int value, int to) { return ceil_div(value, to) * to; }
 
-// In a quantised matrix a weight is (level - zero) * scale, and a strip is a run of groups of
-// inputs. A group starts with one word: its float scale, whose low byte gives way to its zero. Each
-// word after that holds 16 / bits pairs of levels, the first pair at the bottom of the two halves.
+// A line of bf16 has a Pair for each column. One of float32 has a float for each. One of float16
+// has the columns' weights for one input and then those for the next, as conversions take them.
+//
+// In a quantised matrix a strip is a run of groups of inputs, each of which starts with a line of
+// float scales.
+// - With integers a weight is (level - zero) * scale, and a scale's low byte gives way to its zero.
+//   Each later word holds 16 / bits pairs of levels, the first pair at the bottom of the two
+//   halves.
+// - With FP8 a weight is level * scale. Lines are as in float16, with two levels for each value.
+//   E4M3 has no NaN here: all ones is 480.
+enum class Format { kBf16, kF16, kF32, kE4M3, kE5M2, kInt8, kInt4 };
+
+constexpr bool is_integer(Format format) {
+  return format == Format::kInt8 || format == Format::kInt4;
+}
+constexpr bool is_fp8(Format format) { return format == Format::kE4M3 || format == Format::kE5M2; }
+constexpr bool is_quantized(Format format) { return is_integer(format) || is_fp8(format); }
+
+// Whether its products need float inputs, which a path with bf16 products does not have.
+constexpr bool needs_float_operands(Format format) {
+  return format != Format::kBf16 && !is_integer(format);
+}
+
+constexpr int bits_of(Format format) {
+  if (is_quantized(format)) return format == Format::kInt4 ? 4 : 8;
+  return format == Format::kF32 ? 32 : 16;
+}
+
+// How many words into a line the weights from a column on start.
+constexpr int place_in_line(Format format, int column) {
+  return format == Format::kF16 || is_fp8(format) ? column % kStrip / 2 : column % kStrip;
+}
+
 struct Matrix {
   const Pair* words;
-  int depth;             // The length of the reduced axis.
-  int bits;              // 16 is bf16; 8 and 4 are quantised.
+  int depth;  // The length of the reduced axis.
+  Format format;
   int group;             // A multiple of kStrip, up to kLargestGroup.
   const int32_t* order;  // Which input stands at each place of a quantised axis, or null.
 
+  constexpr int bits() const { return bits_of(format); }
   constexpr int groups() const { return ceil_div(depth, group); }
-  constexpr int group_words() const { return 1 + group * bits / 32; }
+  constexpr int group_words() const { return 1 + group * bits() / 32; }
   constexpr int column_words() const {
-    return bits == 16 ? ceil_div(depth, 2) : groups() * group_words();
+    if (is_quantized(format)) return groups() * group_words();
+    return format == Format::kF32 ? depth : ceil_div(depth, 2);
   }
   constexpr const Pair* panel(size_t index) const {
     return words + index * column_words() * kPanel;
@@ -153,6 +185,7 @@ struct Attention {
   int heads, kv_heads, head_dim, rotary_dim, block_size;
   int window;             // How many keys a query sees, its own being the last.
   float scale, soft_cap;  // A cap of 0 is none.
+  Format format;          // Of the cache: bf16 or float16.
 };
 
 // logit = repeat(logit + bias) - penalty, where repeat() moves it towards -inf by `repetition`.

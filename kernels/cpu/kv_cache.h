@@ -43,29 +43,54 @@ TM_INLINE void rotate(const Attention& op, size_t row, int head, float* out) {
   for (int i = op.rotary_dim; i < op.head_dim; ++i) out[i] = in[i];
 }
 
+// Earlier tokens, and the block's later owners, mask a key but only multiply a value by zero. So
+// the cache's values are always finite, and the key carries the NaN.
+TM_INLINE void write_bf16(const Attention& op, Pair* keys, int slot, const float* key,
+                          const float* value) {
+  const int dim = op.head_dim;
+  for (int i = 0; i < dim / 2; ++i) {
+    keys[i * kPage + slot] = to_bf16(key[2 * i]) | Pair(to_bf16(key[2 * i + 1])) << 16;
+  }
+  auto* values = reinterpret_cast<Bf16*>(keys + page_pairs(op) + slot / 2 * padded_dim(op));
+  bool spoiled = false;
+  for (int i = 0; i < dim; ++i) {
+    const Bf16 bits = to_bf16(value[i]);
+    const bool finite = (bits & 0x7f80) != 0x7f80;
+    spoiled |= !finite;
+    values[2 * i + slot % 2] = finite ? bits : 0;
+  }
+  if (spoiled) keys[slot] = 0x7fc0;
+}
+
+// A key that overflows becomes NaN too: a score of -inf would hide its token without a sign.
+TM_INLINE void write_f16(const Attention& op, Pair* page, int slot, const float* key,
+                         const float* value) {
+  auto* keys = reinterpret_cast<F16*>(page) + slot;
+  auto* values = reinterpret_cast<F16*>(page + page_pairs(op) + slot / 2 * padded_dim(op));
+  bool spoiled = false;
+  for (int i = 0; i < op.head_dim; ++i) {
+    const F16 key_bits = to_f16(key[i]), bits = to_f16(value[i]);
+    spoiled |= !is_finite(key_bits) || !is_finite(bits);
+    keys[i * kPage] = key_bits;
+    values[(i / kStrip * 2 + slot % 2) * kStrip + i % kStrip] = is_finite(bits) ? bits : 0;
+  }
+  if (spoiled) keys[0] = 0x7e00;
+}
+
 inline void write_kv(Pool& pool, const Attention& op, int rows) {
   for_each_row(pool, rows, op.head_dim * sizeof(float), [&](size_t row, std::byte* scratch) {
     auto* key = reinterpret_cast<float*>(scratch);
-    const int position = op.positions[row], slot = position % kPage, dim = op.head_dim;
+    const int position = op.positions[row], slot = position % kPage;
     if (row + 1 < size_t(rows)) fetch_heads(op, row + 1, op.heads, 2 * op.kv_heads);
     for (int head = 0; head < op.kv_heads; ++head) {
-      Pair* keys = find_page(op, row, position, head);
+      Pair* page = find_page(op, row, position, head);
       rotate(op, row, op.heads + head, key);
-      for (int i = 0; i < dim / 2; ++i) {
-        keys[i * kPage + slot] = to_bf16(key[2 * i]) | Pair(to_bf16(key[2 * i + 1])) << 16;
-      }
       const float* value = find_head(op, row, op.heads + op.kv_heads + head);
-      auto* values = reinterpret_cast<Bf16*>(keys + page_pairs(op) + slot / 2 * padded_dim(op));
-      bool spoiled = false;
-      for (int i = 0; i < dim; ++i) {
-        const Bf16 bits = to_bf16(value[i]);
-        const bool finite = (bits & 0x7f80) != 0x7f80;
-        spoiled |= !finite;
-        values[2 * i + slot % 2] = finite ? bits : 0;
+      if (op.format == Format::kF16) {
+        write_f16(op, page, slot, key, value);
+      } else {
+        write_bf16(op, page, slot, key, value);
       }
-      // Earlier tokens, and the block's later owners, mask a key but only multiply a value by zero.
-      // So the cache's values are always finite, and the key carries the NaN.
-      if (spoiled) keys[slot] = 0x7fc0;
     }
   });
 }

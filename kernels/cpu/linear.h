@@ -27,17 +27,25 @@ constexpr size_t kBandScratchBytes = kStretch * kPanel * sizeof(Bf16);
 // `scratch` has kBandScratchBytes.
 inline void multiply_band(const Linear& op, const Operands& operands, int panel, int first,
                           int rows, std::byte* scratch) {
-  if (op.weight.bits == 4) return linear_band<4>(op, operands, panel, first, rows);
+  using enum Format;
+  const Format format = op.weight.format;
+  if (format == kInt4) return linear_band<kInt4>(op, operands, panel, first, rows);
+#if !defined(__AVX512BF16__)  // See `with_float_operands`.
+  if (format == kF16) return linear_band<kF16>(op, operands, panel, first, rows);
+  if (format == kF32) return linear_band<kF32>(op, operands, panel, first, rows);
+  if (format == kE4M3) return linear_band<kE4M3>(op, operands, panel, first, rows);
+  if (format == kE5M2) return linear_band<kE5M2>(op, operands, panel, first, rows);
+#endif
 #if defined(TM_AMX)
   amx_band(op, operands, panel, first, rows, *reinterpret_cast<BandScratch*>(scratch));
 #else
-  if (op.weight.bits == 8) return linear_band<8>(op, operands, panel, first, rows);
+  if (format == kInt8) return linear_band<kInt8>(op, operands, panel, first, rows);
 #if TM_LANES > 4
   if (Squeezed::marks(op.weight, panel)) {
     return squeezed_band(op, operands, panel, first, rows, reinterpret_cast<Pair*>(scratch));
   }
 #endif
-  linear_band<16>(op, operands, panel, first, rows);
+  linear_band<kBf16>(op, operands, panel, first, rows);
 #endif
 }
 

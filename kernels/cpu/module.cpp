@@ -31,11 +31,13 @@ NB_MODULE(cpu, m) {
       .def("progress", &Cpu::progress)
       .def("record", &Cpu::record, "calls"_a)
       .def("pack", bindings::pack, exact("packed"), exact("source"), exact("columns"))
+      .def("pack_floats", bindings::pack_floats, exact("packed"), exact("source"), exact("columns"),
+           "format"_a)
       .def("squeeze", bindings::squeeze, exact("packed"))
       .def("quantize", bindings::quantize, exact("levels"), exact("scales"), exact("zeros"),
            exact("source"), "bits"_a, "group"_a)
       .def("pack_levels", bindings::pack_levels, exact("packed"), exact("levels"), exact("scales"),
-           exact("zeros"), exact("columns"), "bits"_a, "group"_a)
+           exact("zeros"), exact("columns"), "format"_a, "group"_a)
       .def("embed", bindings::embed, exact("out"), exact("tokens"), exact("table"), "vocab"_a)
       .def("norm", bindings::norm, exact("out"), exact("x"), exact("weight"), exact("bias").none(),
            "epsilon"_a)
@@ -51,7 +53,7 @@ NB_MODULE(cpu, m) {
            "activation"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "head_dim"_a,
-           "scale"_a, "soft_cap"_a, "window"_a)
+           "scale"_a, "soft_cap"_a, "window"_a, "format"_a)
       .def("touch", bindings::touch, exact("caches"), exact("blocks"))
       .def("sample", bindings::sample, exact("logits"), "draws"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),

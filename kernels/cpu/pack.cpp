@@ -4,11 +4,15 @@
 #include <bit>
 #include <cstring>
 
+#include "float16.h"
 #include "pool.h"
 #include "squeezed_panel.h"
 
 namespace tokenmill {
 namespace {
+
+// A stretch of a strip stays in the first-level cache while its columns are written in turn.
+constexpr int kStretch = 128;
 
 size_t column_start(int column, int words) {
   return size_t(column / kStrip) * words * kStrip + column % kStrip;
@@ -28,15 +32,73 @@ void pack_levels(Pair* to, const uint8_t* levels, int count) {
   }
 }
 
-void unpack_column(const Matrix& matrix, float* out, int column) {
-  const int bits = matrix.bits, per_word = 32 / bits;
+// A strip as [unit][column], where a unit is a float, a float16 or two FP8 levels.
+template <class Unit, class Word>
+Unit* column_of_units(Word* packed, const Matrix& matrix, int column, int first_line = 0) {
+  const size_t line = size_t(column / kStrip) * matrix.column_words() + first_line;
+  return reinterpret_cast<Unit*>(packed + line * kStrip) + column % kStrip;
+}
+
+template <class Unit>
+void pack_units(Unit* to, const void* from, int count) {
+  for (int i = 0; i < count; ++i) {
+    std::memcpy(to + i * kStrip, static_cast<const std::byte*>(from) + i * sizeof(Unit),
+                sizeof(Unit));
+  }
+}
+
+template <class Unit>
+Unit unit_at(const Unit* column, size_t index) {
+  Unit unit;
+  std::memcpy(&unit, column + index * kStrip, sizeof unit);
+  return unit;
+}
+
+template <class Unit>
+void pack_floats(Pool& pool, Pair* packed, const Matrix& matrix, const std::byte* source,
+                 const int32_t* columns, int rows) {
+  pool.run(ceil_div(rows, kStrip), 0, [=](int task, std::byte*) {
+    for (int first = 0; first < matrix.depth; first += 2 * kStretch) {
+      for (size_t row = task * kStrip; row < size_t(std::min(rows, (task + 1) * kStrip)); ++row) {
+        pack_units(column_of_units<Unit>(packed, matrix, columns[row]) + size_t(first) * kStrip,
+                   source + (row * matrix.depth + first) * sizeof(Unit),
+                   std::min(2 * kStretch, matrix.depth - first));
+      }
+    }
+  });
+}
+
+void unpack_plain(const Matrix& matrix, float* out, int column) {
+  const Pair* words = matrix.words + column_start(column, matrix.column_words());
+  const F16* halves = column_of_units<const F16>(matrix.words, matrix, column);
+  for (size_t i = 0; i < size_t(matrix.depth); ++i) {
+    if (matrix.format == Format::kBf16) {
+      const Pair pair = words[i / 2 * kStrip];
+      out[i] = std::bit_cast<float>(i % 2 == 0 ? pair << 16 : pair & 0xffff0000u);
+    } else if (matrix.format == Format::kF16) {
+      out[i] = from_f16(unit_at(halves, i));
+    } else {
+      out[i] = std::bit_cast<float>(words[i * kStrip]);
+    }
+  }
+}
+
+void unpack_fp8(const Matrix& matrix, float* out, int column) {
+  const Pair* words = matrix.words + column_start(column, matrix.column_words());
+  for (int i = 0; i < matrix.depth; ++i) {
+    const int line = i / matrix.group * matrix.group_words();
+    const F16 both = unit_at(column_of_units<const F16>(matrix.words, matrix, column, line + 1),
+                             i % matrix.group / 2);
+    const F16 level = fp8_to_f16<int16_t>(matrix.format, i % 2 == 0 ? both << 8 : both);
+    out[i] =
+        from_f16(level) * fp8_factor(matrix.format) * std::bit_cast<float>(words[line * kStrip]);
+  }
+}
+
+void unpack_integers(const Matrix& matrix, float* out, int column) {
+  const int bits = matrix.bits(), per_word = 32 / bits;
   const Pair* from = matrix.words + column_start(column, matrix.column_words());
   for (int i = 0; i < matrix.depth; ++i) {
-    if (bits == 16) {
-      const Pair pair = from[i / 2 * kStrip];
-      out[i] = std::bit_cast<float>(i % 2 == 0 ? pair << 16 : pair & 0xffff0000u);
-      continue;
-    }
     const Pair* group = from + i / matrix.group * matrix.group_words() * kStrip;
     const Pair word = group[(1 + i % matrix.group / per_word) * kStrip];
     const int level = word >> place(i % per_word, bits) & ((1 << bits) - 1);
@@ -67,8 +129,6 @@ void unpack_squeezed(const Matrix& matrix, float* out, int column) {
 
 void pack(Pool& pool, Pair* packed, const std::byte* source, const int32_t* columns, int inputs,
           int rows) {
-  // A stretch of a strip stays in the first-level cache while its columns are written in turn.
-  constexpr int kStretch = 128;
   pool.run(ceil_div(rows, kStrip), 0, [=](int task, std::byte*) {
     for (int first = 0; first < ceil_div(inputs, 2); first += kStretch) {
       const int end = std::min(inputs / 2, first + kStretch);
@@ -87,6 +147,12 @@ void pack(Pool& pool, Pair* packed, const std::byte* source, const int32_t* colu
   });
 }
 
+void pack(Pool& pool, Pair* packed, const Matrix& matrix, const std::byte* source,
+          const int32_t* columns, int rows) {
+  const auto in_units = matrix.format == Format::kF16 ? pack_floats<F16> : pack_floats<Pair>;
+  in_units(pool, packed, matrix, source, columns, rows);
+}
+
 void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
           const int32_t* columns, int rows) {
   const int groups = matrix.groups();
@@ -97,11 +163,18 @@ void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
         Pair* to = packed + column_start(columns[row], matrix.column_words()) +
                    g * matrix.group_words() * kStrip;
         const Pair scale = std::bit_cast<Pair>(source.scales[row * groups + g]);
-        *to = ((scale + kZeroBits / 2) & ~kZeroBits) | source.zeros[row * groups + g];
         uint8_t levels[kLargestGroup + 8];
         std::memcpy(levels, source.levels + row * matrix.depth + g * matrix.group, count);
         std::memset(levels + count, 0, 8);
-        (matrix.bits == 8 ? pack_levels<8> : pack_levels<4>)(to + kStrip, levels, count);
+        if (is_fp8(matrix.format)) {
+          *to = scale;
+          const int line = g * matrix.group_words() + 1;
+          pack_units(column_of_units<F16>(packed, matrix, columns[row], line), levels,
+                     ceil_div(count, 2));
+        } else {
+          *to = ((scale + kZeroBits / 2) & ~kZeroBits) | source.zeros[row * groups + g];
+          (matrix.bits() == 8 ? pack_levels<8> : pack_levels<4>)(to + kStrip, levels, count);
+        }
       }
     }
   });
@@ -109,9 +182,11 @@ void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
 
 void unpack(Pool& pool, const Matrix& matrix, float* out, const int32_t* columns, int rows) {
   pool.run(rows, 0, [&](int row, std::byte*) {
-    const bool squeezed = Squeezed::marks(matrix, columns[row] / kPanel);
-    (squeezed ? unpack_squeezed : unpack_column)(matrix, out + size_t(row) * matrix.depth,
-                                                 columns[row]);
+    auto read = is_integer(matrix.format) ? unpack_integers
+                : is_fp8(matrix.format)   ? unpack_fp8
+                                          : unpack_plain;
+    if (Squeezed::marks(matrix, columns[row] / kPanel)) read = unpack_squeezed;
+    read(matrix, out + size_t(row) * matrix.depth, columns[row]);
   });
 }
 

@@ -9,7 +9,11 @@ namespace tokenmill {
 void pack(Pool& pool, Pair* packed, const std::byte* source, const int32_t* columns, int inputs,
           int rows);
 
-// The same for quantised rows, into `packed`, whose layout is that of `matrix`.
+// The same for float16 or float32 rows, into `packed`, whose layout is that of `matrix`.
+void pack(Pool& pool, Pair* packed, const Matrix& matrix, const std::byte* source,
+          const int32_t* columns, int rows);
+
+// The same for quantised rows.
 void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
           const int32_t* columns, int rows);
 

@@ -31,6 +31,11 @@ constexpr bool kHasMatrixUnit = true;
 #else
 constexpr bool kHasMatrixUnit = false;
 #endif
+#if defined(__AVX512BF16__)
+constexpr bool kHasFloatOperands = false;
+#else
+constexpr bool kHasFloatOperands = true;
+#endif
 // A product may read its left side in chunks of this many inputs, padded with zeros, and read this
 // many rows past the last, whatever they hold.
 constexpr int kChunk = kHasMatrixUnit ? 32 : kStrip;

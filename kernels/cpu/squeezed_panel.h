@@ -37,7 +37,7 @@ struct Squeezed {
   static constexpr int kFewestPairs = 16;  // Enough to leave room for the head.
 
   static constexpr bool marks(const Matrix& matrix, int panel) {
-    return matrix.bits == 16 && matrix.column_words() >= kFewestPairs &&
+    return matrix.format == Format::kBf16 && matrix.column_words() >= kFewestPairs &&
            *matrix.panel(panel) == kMark;
   }
   // Each is a mispredicted branch. A panel that needs more, for its zeros say, stays plain.

@@ -1,7 +1,7 @@
 // The one matrix product under linear layers and attention: a tile of sums held in registers.
 #pragma once
 
-#include "simd.h"
+#include "widen.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -18,16 +18,6 @@ TM_INLINE void fuse_into(Vec& sum, Vec a, Vec b) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else
   sum = multiply_add(a, b, sum);
-#endif
-}
-
-TM_INLINE Pairs high_halves(Pairs both) {
-  static constexpr Pairs kMask = Pairs{} + 0xffff0000u;
-#if TM_LANES == 8
-  asm("vpand %1, %0, %0" : "+x"(both) : "m"(kMask));  // There is no register to spare for it.
-  return both;
-#else
-  return both & kMask;
 #endif
 }
 
@@ -54,12 +44,13 @@ class RowCursor {
   size_t stride_;
 };
 
-// sums[row][vector] += left[row] . right[vector], over `pairs` pairs and strictly in their order.
+// sums[row][vector] += left[row] . right[vector], over `pairs` lines and strictly in their order.
 // `each_pair` runs once an iteration, for prefetches.
-template <int Rows, int Vectors, class EachPair>
+template <Format F = Format::kBf16, int Rows, int Vectors, class EachPair>
 TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_t left_stride,
                           const Pair* const (&right)[Vectors], size_t right_stride, int pairs,
                           EachPair each_pair) {
+  static_assert(kHasFloatOperands || F == Format::kBf16);
 #if TM_LANES == 8
   RowCursor<Rows> rows(left, left_stride);
 #endif
@@ -77,17 +68,16 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
       }
     }
 #else
-    TM_UNROLL for (int half = 0; half < 2; ++half) {
+    TM_UNROLL for (int input = 0; input < kLineInputs<F>; ++input) {
       Vec columns[Vectors];
       TM_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Pairs both = load<Pairs>(right[v] + pair * right_stride);
-        columns[v] = Vec(half == 0 ? both << 16 : high_halves(both));
+        columns[v] = widen<F>(right[v] + pair * right_stride, input);
       }
       TM_UNROLL for (int row = 0; row < Rows; ++row) {
 #if TM_LANES == 8
-        const Vec value = splat(rows[row][half]);
+        const Vec value = splat(rows[row][input]);
 #else
-        const Vec value = splat(left[row * left_stride + 2 * pair + half]);
+        const Vec value = splat(left[row * left_stride + kLineInputs<F> * pair + input]);
 #endif
         TM_UNROLL for (int v = 0; v < Vectors; ++v) { fuse_into(sums[row][v], columns[v], value); }
       }
@@ -96,13 +86,13 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
     }
 #endif
 #if TM_LANES == 8
-    rows.advance(2);
+    rows.advance(kLineInputs<F>);
 #endif
   }
 }
 
 // The same, for sums that are kept between calls as [row][kPanel].
-template <int Rows, int Vectors, class EachPair>
+template <int Rows, Format F = Format::kBf16, int Vectors, class EachPair>
 TM_INLINE void accumulate_into(float* kept, const Operand* left, size_t left_stride,
                                const Pair* const (&right)[Vectors], size_t right_stride, int pairs,
                                EachPair each_pair) {
@@ -110,9 +100,34 @@ TM_INLINE void accumulate_into(float* kept, const Operand* left, size_t left_str
   TM_UNROLL for (int r = 0; r < Rows; ++r) {
     TM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(kept + r * kPanel + v * kLanes);
   }
-  accumulate(sums, left, left_stride, right, right_stride, pairs, each_pair);
+  accumulate<F>(sums, left, left_stride, right, right_stride, pairs, each_pair);
   TM_UNROLL for (int r = 0; r < Rows; ++r) {
     TM_UNROLL for (int v = 0; v < Vectors; ++v) store(kept + r * kPanel + v * kLanes, sums[r][v]);
+  }
+}
+
+// The same for FP8: each group is summed from zero, and then scaled. `right` starts at `column`.
+template <int Rows, Format F, int Vectors, class EachLine>
+TM_INLINE void accumulate_scaled(float* kept, const Operand* left, size_t left_stride,
+                                 const Pair* const (&right)[Vectors], int column, int group,
+                                 size_t lines, EachLine each_line) {
+  const int group_lines = group / kLineInputs<F>;
+  for (size_t first = 0; first < lines; first += 1 + group_lines, left += group) {
+    const Pair* levels[Vectors];
+    TM_UNROLL for (int v = 0; v < Vectors; ++v) levels[v] = right[v] + (first + 1) * kStrip;
+    each_line(first);
+    Vec sums[Rows][Vectors] = {};
+    accumulate<F>(sums, left, left_stride, levels, kStrip, group_lines,
+                  [&](size_t line) TM_INLINED { each_line(first + 1 + line); });
+    TM_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const int own = column + v * kLanes;
+      const Pair* scales = levels[v] - place_in_line(F, own) - kStrip;
+      const Vec scale = load(scales + own % kStrip) * fp8_factor(F);
+      TM_UNROLL for (int r = 0; r < Rows; ++r) {
+        float* total = kept + r * kPanel + v * kLanes;
+        store(total, multiply_add(sums[r][v], scale, load(total)));
+      }
+    }
   }
 }
 

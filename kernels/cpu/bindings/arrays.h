@@ -10,6 +10,8 @@
 
 #include <stdexcept>
 
+#include "../kernels.h"
+
 namespace tokenmill::bindings {
 
 namespace nb = nanobind;
@@ -23,6 +25,17 @@ using Vector = Array<const float, 1>;
 
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
+}
+
+inline Format to_format(const std::string& name) {
+  using enum Format;
+  static constexpr std::pair<const char*, Format> kNames[] = {
+      {"bfloat16", kBf16}, {"float16", kF16}, {"float32", kF32}, {"e4m3", kE4M3},
+      {"e5m2", kE5M2},     {"int8", kInt8},   {"int4", kInt4}};
+  for (const auto& [own, format] : kNames) {
+    if (name == own) return format;
+  }
+  throw std::invalid_argument("the format is unknown");
 }
 
 template <class A>

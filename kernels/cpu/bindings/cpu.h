@@ -36,6 +36,10 @@ class Cpu {
     pool = std::make_shared<Pool>(threads);
   }
 
+  const Path* path_for(Format format) const {
+    return needs_float_operands(format) ? with_float_operands(path) : path;
+  }
+
   uint64_t progress() const { return pool->progress(); }
 
   Recording record(const nb::callable& calls) {

@@ -7,17 +7,17 @@
 namespace tokenmill::bindings {
 
 using Packed = Array<Pair, 3>;
-using MatrixFields = std::tuple<Packed, int, int, std::optional<Indices>>;
+using MatrixFields = std::tuple<Packed, std::string, int, std::optional<Indices>>;
 
-inline void require_format(int bits, int group) {
-  require((bits == 8 || bits == 4) && group > 0 && group <= kLargestGroup && group % kStrip == 0,
+inline void require_quantized(bool quantized, int group) {
+  require(quantized && group > 0 && group <= kLargestGroup && group % kStrip == 0,
           "the quantised format is unknown");
 }
 
 inline Matrix to_matrix(const MatrixFields& fields, int inputs) {
-  const auto& [words, bits, group, order] = fields;
-  Matrix matrix{words.data(), inputs, bits, group, nullptr};
-  if (bits != 16 || order) require_format(bits, group);
+  const auto& [words, format, group, order] = fields;
+  Matrix matrix{words.data(), inputs, to_format(format), group, nullptr};
+  if (is_quantized(matrix.format) || order) require_quantized(is_quantized(matrix.format), group);
   if (order) {
     require_below(order->data(), size(*order), inputs, "the order names an input out of range");
     matrix.order = order->data();
@@ -44,11 +44,24 @@ inline Levels to_levels(Array<uint8_t, 2> levels, OutRows scales, Array<uint8_t,
 inline void pack(Cpu& cpu, Packed packed, Array<const Bf16, 2> source, Indices columns) {
   const int rows = size(source), inputs = size(source, 1);
   require(size(columns) == rows, "each row needs one column");
-  to_matrix({packed, 16, 0, std::nullopt}, inputs);
+  to_matrix({packed, "bfloat16", 0, std::nullopt}, inputs);
   require_below(columns.data(), rows, size(packed) * kStrip, "a column is out of range");
   nb::gil_scoped_release released;
   tokenmill::pack(*cpu.pool, packed.data(), reinterpret_cast<const std::byte*>(source.data()),
                   columns.data(), inputs, rows);
+}
+
+inline void pack_floats(Cpu& cpu, Packed packed, Array<const uint8_t, 2> source, Indices columns,
+                        const std::string& format) {
+  require(format == "float16" || format == "float32", "the format is not float16 or float32");
+  const int rows = size(source), bytes = bits_of(to_format(format)) / 8;
+  require(size(source, 1) % bytes == 0, "a row ends within a weight");
+  require(size(columns) == rows, "each row needs one column");
+  const Matrix matrix = to_matrix({packed, format, 0, std::nullopt}, size(source, 1) / bytes);
+  require_below(columns.data(), rows, size(packed) * kStrip, "a column is out of range");
+  nb::gil_scoped_release released;
+  tokenmill::pack(*cpu.pool, packed.data(), matrix,
+                  reinterpret_cast<const std::byte*>(source.data()), columns.data(), rows);
 }
 
 inline size_t squeeze(Cpu& cpu, Packed packed) {
@@ -61,7 +74,7 @@ inline size_t squeeze(Cpu& cpu, Packed packed) {
 
 inline void quantize(Cpu& cpu, Array<uint8_t, 2> levels, OutRows scales, Array<uint8_t, 2> zeros,
                      Array<const Bf16, 2> source, int bits, int group) {
-  require_format(bits, group);
+  require_quantized(bits == 8 || bits == 4, group);
   require(size(levels) == size(source) && size(levels, 1) == size(source, 1), "the shapes differ");
   const Quantize op{reinterpret_cast<const std::byte*>(source.data()),
                     to_levels(levels, scales, zeros, group), size(source, 1), bits, group};
@@ -70,9 +83,10 @@ inline void quantize(Cpu& cpu, Array<uint8_t, 2> levels, OutRows scales, Array<u
 }
 
 inline void pack_levels(Cpu& cpu, Packed packed, Array<uint8_t, 2> levels, OutRows scales,
-                        Array<uint8_t, 2> zeros, Indices columns, int bits, int group) {
-  require_format(bits, group);
-  const Matrix matrix = to_matrix({packed, bits, group, std::nullopt}, size(levels, 1));
+                        Array<uint8_t, 2> zeros, Indices columns, const std::string& format,
+                        int group) {
+  require_quantized(is_quantized(to_format(format)), group);
+  const Matrix matrix = to_matrix({packed, format, group, std::nullopt}, size(levels, 1));
   const Levels source = to_levels(levels, scales, zeros, group);
   require(size(columns) == size(levels), "each row needs one column");
   require_below(columns.data(), size(columns), size(packed) * kStrip, "a column is out of range");

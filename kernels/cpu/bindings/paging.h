@@ -22,7 +22,8 @@ inline void require_sequences(const Attention& op, int rows, int max_positions, 
 
 inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Rows rotary,
                       Indices positions, Indices tables, Indices blocks, int head_dim, float scale,
-                      float soft_cap, int window) {
+                      float soft_cap, int window, const std::string& format) {
+  require(format == "bfloat16" || format == "float16", "the cache is not bfloat16 or float16");
   const int rotary_dim = size(rotary, 1), kv_heads = size(cache, 2), rows = size(out);
   require(head_dim > 0 && head_dim % 2 == 0 && kv_heads > 0 && scale > 0 && rotary_dim % 2 == 0 &&
               rotary_dim <= head_dim && soft_cap >= 0 && window >= 0,
@@ -41,7 +42,8 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
                      .block_size = size(cache, 1) * kPage,
                      .window = std::min(window ? window : INT32_MAX, size(rotary)),
                      .scale = scale,
-                     .soft_cap = soft_cap};
+                     .soft_cap = soft_cap,
+                     .format = to_format(format)};
   require(op.heads > 0 && op.heads % kv_heads == 0 && size(out, 1) == op.heads * head_dim &&
               size(qkv, 1) == (op.heads + 2 * kv_heads) * head_dim,
           "the widths do not fit the heads");
@@ -49,8 +51,9 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
           "the cache's pages do not fit the heads");
   require(size(qkv) == rows && size(positions) == rows && size(tables) == rows,
           "each row needs a position and a table");
-  cpu.submit(rows, [op, path = cpu.path, pool = cpu.pool.get(), max_positions = size(rotary),
-                    entries = size(blocks), cache_blocks = size(cache)](int rows) {
+  cpu.submit(rows, [op, path = cpu.path_for(op.format), pool = cpu.pool.get(),
+                    max_positions = size(rotary), entries = size(blocks),
+                    cache_blocks = size(cache)](int rows) {
     require_sequences(op, rows, max_positions, entries, cache_blocks);
     path->attention(*pool, op, rows);
   });

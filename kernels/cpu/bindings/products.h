@@ -41,9 +41,10 @@ inline void linear(Cpu& cpu, OutRows out, Rows in, const MatrixFields& weight,
                   .outputs = outputs,
                   .activation = to_activation(activation),
                   .gated = gated};
-  if (!adapters) return cpu.submit(size(out), cpu.path->linear, op);
+  const Path* path = cpu.path_for(op.weight.format);
+  if (!adapters) return cpu.submit(size(out), path->linear, op);
   const Lora lora = to_lora(*adapters, op, size(out));
-  cpu.submit(size(out), [op, lora, path = cpu.path, pool = cpu.pool.get()](int rows) {
+  cpu.submit(size(out), [op, lora, path, pool = cpu.pool.get()](int rows) {
     Linear adapted = op;
     if (require_slots(lora, rows)) adapted.lora = &lora;
     path->linear(*pool, adapted, rows);
@@ -62,9 +63,13 @@ inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits,
           "the number of chosen experts is out of range");
   require(mlp_width > 0 && mlp_width <= INT32_MAX / 4, "the experts' width is out of range");
   std::vector<Matrix> gate_up, down;
+  const Path* path = cpu.path;
   for (const auto& [first, second] : weights) {
     gate_up.push_back(to_matrix(first, width, 2 * mlp_width));
     down.push_back(to_matrix(second, mlp_width, width));
+    for (const Format format : {gate_up.back().format, down.back().format}) {
+      if (needs_float_operands(format)) path = cpu.path_for(format);
+    }
   }
   Experts op{.in = in.data(),
              .out = out.data(),
@@ -76,12 +81,11 @@ inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits,
              .mlp_width = mlp_width,
              .normalized = normalized,
              .activation = to_activation(activation)};
-  cpu.submit(size(out),
-             [op, gate_up, down, path = cpu.path, pool = cpu.pool.get()](int rows) mutable {
-               op.gate_up = gate_up.data();
-               op.down = down.data();
-               path->experts(*pool, op, rows);
-             });
+  cpu.submit(size(out), [op, gate_up, down, path, pool = cpu.pool.get()](int rows) mutable {
+    op.gate_up = gate_up.data();
+    op.down = down.data();
+    path->experts(*pool, op, rows);
+  });
 }
 
 }  // namespace tokenmill::bindings

@@ -14,8 +14,9 @@ _Ints: TypeAlias = NDArray[np.int32]
 _Words: TypeAlias = NDArray[np.uint32]
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Activation: TypeAlias = Literal["silu", "gelu_tanh"]
-# The packed words, the bits of a weight, the inputs in a quantised group, and their order.
-_Matrix: TypeAlias = tuple[_Words, int, int, _Ints | None]
+# The packed words, their format, the inputs in a quantised group, and their order. The formats are
+# bfloat16, float16 and float32, and the quantised e4m3, e5m2, int8 and int4.
+_Matrix: TypeAlias = tuple[_Words, str, int, _Ints | None]
 # Each row's slot, the highest rank, and each projection's down, up, ranks and first panel.
 _Lora: TypeAlias = tuple[_Ints, int, Sequence[tuple[_Words, _Words, _Ints, int]]]
 # Seed, position, temperature, top-k, top-p, min-p, edited tokens, their edits, allowed bits.
@@ -53,6 +54,9 @@ class Cpu:
     def pack(self, packed: _Words, source: NDArray[np.uint16], columns: _Ints) -> None:
         """Write bf16 rows into columns of a zeroed [strips, input pairs, STRIP] matrix."""
 
+    def pack_floats(self, packed: _Words, source: _Bytes, columns: _Ints, format: str) -> None:
+        """As `pack`, for the bytes of float16 or float32 rows. The second has a word per input."""
+
     def squeeze(self, packed: _Words) -> int:
         """Recode a finished bf16 matrix in place, so that a product reads a quarter less of it.
 
@@ -78,7 +82,7 @@ class Cpu:
         scales: _Floats,
         zeros: _Bytes,
         columns: _Ints,
-        bits: int,
+        format: str,
         group: int,
     ) -> None:
         """As `pack`, into [strips, groups * (1 + group * bits / 32), STRIP]."""
@@ -135,10 +139,12 @@ class Cpu:
         scale: float,
         soft_cap: float,
         window: int,
+        format: str,
     ) -> None:
         """Rotate, store and attend.
 
-        The cache is [block, page, KV head, padded dim * PAGE], and must start as zeros.
+        The cache is [block, page, KV head, padded dim * PAGE], and must start as zeros. Its
+        format is bfloat16 or float16.
         """
 
     def touch(self, caches: Sequence[_Words], blocks: _Ints) -> None:

@@ -99,7 +99,7 @@ def awq(folder, group_size):
     return _convert(folder, declared, convert)
 
 
-def fp8(folder, scale_shape=(), **declared):
+def fp8(folder, scale_shape=(), skip=("embed", "lm_head"), dtype=torch.float8_e4m3fn, **declared):
     block = declared.get("weight_block_size")
 
     def convert(module, weight):
@@ -108,7 +108,7 @@ def fp8(folder, scale_shape=(), **declared):
         scales = np.random.default_rng(0).uniform(0.002, 0.01, shape).astype(np.float32)
         spread = np.kron(scales, np.ones(block, "f4")) if block else scales.reshape(-1, 1)
         spread = spread[: len(weight), : weight.shape[1]]
-        stored = torch.tensor(weight / spread).to(torch.float8_e4m3fn)
+        stored = torch.tensor(weight / spread).clamp(-240, 240).to(dtype)
         meant = stored.float().numpy() * spread
         if declared.get("weight_scale_semantics"):
             return {"weight": stored, "weight_scale_inv": 1 / scales}, meant
@@ -116,7 +116,7 @@ def fp8(folder, scale_shape=(), **declared):
             return {"weight": stored, "weight_scale_inv": scales}, meant
         return {"weight": stored, "weight_scale": scales, "input_scale": np.float32(3)}, meant
 
-    return _convert(folder, {"quant_method": "fp8", **declared}, convert)
+    return _convert(folder, {"quant_method": "fp8", **declared}, convert, skip)
 
 
 def compressed(folder, *groups, ignore=("lm_head",), **declared):

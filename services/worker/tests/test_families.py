@@ -194,9 +194,10 @@ def test_what_is_not_implemented_is_refused(saved, family, fields, reason):
         start_runner(configure(saved(family), hf_overrides=fields))
 
 
-def test_gemma_is_refused_in_float16(saved):
+@pytest.mark.parametrize("torch_path", [{"backend": "reference"}, {"model_impl": "transformers"}])
+def test_gemma_is_refused_with_float16_activations(saved, torch_path):
     with pytest.raises(ConfigError, match="overflow float16"):
-        start_runner(configure(saved("gemma3_text"), dtype="float16"))
+        start_runner(configure(saved("gemma3_text"), dtype="float16", **torch_path))
 
 
 def test_dual_chunk_attention_is_served_as_far_as_it_is_plain(saved):

@@ -72,7 +72,7 @@ def test_the_plan_has_the_bytes_that_each_worker_takes(saved, monkeypatch):
 
     def note(cpu, arena, parts, columns):
         matrix, bias = pack(cpu, arena, parts, columns)
-        if matrix.bits < 16:
+        if matrix.group:
             taken.append(matrix.words.nbytes * sum(map(len, columns)) // matrix.words[:, 0].size)
         return matrix, bias
 
@@ -107,7 +107,7 @@ def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(saved, kind, tm
     meant = WRITERS[kind](folder)
     edit(plain, lambda tensors: tensors.update({k: torch.tensor(meant[k]).float() for k in meant}))
     got, _ = on_workers(folder, 2, 1, dtype="float32", **FOREIGN)
-    assert got == pytest.approx(theirs(plain), abs=0.03 if kind == "opt" else 1e-4)
+    assert got == pytest.approx(theirs(plain), abs=1e-4)
 
 
 def test_quantised_tensors_under_other_names_are_refused(saved, tmp_path):

@@ -167,5 +167,5 @@ def test_a_truncated_or_missing_shard_is_named(folder):
 
 
 def test_the_native_backend_refuses_another_dtype(saved):
-    with pytest.raises(ConfigError, match="computes in bfloat16, not float32"):
+    with pytest.raises(ConfigError, match="computes in bfloat16 or float16, not float32"):
         start(saved, backend="cpu", dtype="float32")

@@ -161,25 +161,23 @@ def cut(whole, part):
 def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(
     plain, folder, tmp_path, loaded, name
 ):
-    meant, rounded = WRITERS[name](folder), name.startswith(("fp8", "float"))
+    meant = WRITERS[name](folder)
     expected = their_logprobs(plain, tmp_path, meant)
     for ranks in (1, 3):
         error = abs(our_logprobs(folder, ranks) - expected).mean()
-        assert error < 0.015 * coarseness() + (0.025 if rounded else 0.01)
+        assert error < 0.015 * coarseness() + 0.01
 
     loaded.clear()
     for ranks in (1, 3):
         got = our_logprobs(folder, ranks, **PRECISE)
-        assert_allclose(got, expected, atol=0.1 if rounded else 0.03)
+        assert_allclose(got, expected, atol=0.03)
 
     checked = [(part, found) for part, found in loaded if f"{part.module}.weight" in meant]
     assert len(checked) == 4 * len(meant)
     alone = checked[: len(meant)]
     for part, found in checked:
         own = cut(meant[f"{part.module}.weight"], part)
-        assert np.linalg.norm(widened(found) - own) <= np.linalg.norm(own) * (
-            0.007 if rounded else 1e-6
-        )
+        assert np.linalg.norm(widened(found) - own) <= np.linalg.norm(own) * 1e-6
     wide = {part.module.split(".")[-1] for part, got in alone if not isinstance(got, Quantized)}
     assert wide == WIDENED.get(name, set())
 
@@ -233,7 +231,7 @@ def test_other_families_come_quantised_too_and_so_may_a_router(tmp_path, family)
     assert np.median(abs(our_logprobs(folder, 2) - expected)) < 0.01 * coarseness()
 
 
-@pytest.mark.parametrize("how", ["int8", "int4", "gptq of mixed orders", "packed"])
+@pytest.mark.parametrize("how", ["int8", "int4", "gptq of mixed orders", "packed", "fp8 by block"])
 def test_the_plan_has_the_bytes_that_the_weights_take(folder, monkeypatch, how):
     taken, pack = [], cpu_packing._pack
 

@@ -13,7 +13,7 @@ if sys.platform != "linux":
 from tokenmill_config import ConfigError
 from tokenmill_kernels.cuda import matmul, packed
 
-from .quantized_files import gptq
+from .quantized_files import fp8, gptq
 from .test_cuda_compile import TARGETS, compiling_gpu, stack_bytes
 from .test_cuda_serving import assert_alike, generate, machine, model, start  # noqa: F401
 
@@ -26,6 +26,16 @@ def test_a_quantised_model_passes_its_check_and_answers_as_on_the_cpu(model, mac
     runner, facts = start(model, quantization="int4", backend="cuda", dtype="float16")
     assert facts.weight_bytes == planned.weight_bytes
     assert_alike(generate(runner, **sampling), generate(on_cpu, **sampling), 0.06)
+
+
+def test_an_fp8_model_passes_its_check_and_answers_as_on_the_cpu(model, machine, tmp_path):  # noqa: F811
+    fp8(folder := shutil.copytree(model, tmp_path / "copy"), skip=["lm_head"])
+    machine.checked = True
+    sampling = {"count": 2, "temperature": 0.0, "logprobs": 3}
+    on_cpu, planned = start(folder, backend="cpu", dtype="float16", kv_cache_memory_bytes="1M")
+    runner, facts = start(folder, backend="cuda", dtype="float16")
+    assert facts.weight_bytes == planned.weight_bytes
+    assert_alike(generate(runner, **sampling), generate(on_cpu, **sampling), 0.01)
 
 
 @pytest.mark.parametrize(
@@ -48,8 +58,12 @@ def test_the_kernels_compile_with_weights_that_go_straight_to_the_tensor_cores(
 ):
     gpu = compiling_gpu(chip, dtype, monkeypatch)
     # The tile for one row, and the one that fills the registers.
-    for rows, shape, bits, group in [(1, (4096, 14336), 8, 256), (2048, (28672, 4096), 4, 64)]:
-        weight = packed.allocate(gpu, *shape, bits, group, None)
+    for rows, shape, bits, group, exponent_bits in [
+        (1, (4096, 14336), 8, 256, 0),
+        (2048, (28672, 4096), 8, 128, 4),
+        (2048, (28672, 4096), 4, 64, 0),
+    ]:
+        weight = packed.allocate(gpu, *shape, bits, group, None, exponent_bits)
         matmul.Matmul(gpu, weight, None, gated=rows > 1)(gpu.empty(rows, shape[1]))
     tokens = gpu.empty(1, dtype=weight.grids.dtype)
     packed.look_up(gpu, weight, tokens, tokens)

@@ -28,13 +28,13 @@ def packed(cpu, bits):
 
 def product(cpu, words, x):
     out = np.empty((len(x), len(words) * kernels.STRIP), np.float32)
-    cpu.linear(out, x, (words, 16, 0, None), None, None, None, False)
+    cpu.linear(out, x, (words, "bfloat16", 0, None), None, None, None, False)
     return out
 
 
 def rows(cpu, words, inputs):
     out = np.empty((len(words) * kernels.STRIP, inputs), np.float32)
-    cpu.embed(out, np.arange(len(out), dtype=np.int32), (words, 16, 0, None), len(out))
+    cpu.embed(out, np.arange(len(out), dtype=np.int32), (words, "bfloat16", 0, None), len(out))
     return (out.view(np.uint32) >> 16).astype(np.uint16)
 
 

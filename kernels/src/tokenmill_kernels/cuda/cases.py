@@ -28,6 +28,7 @@ class Matrix(NamedTuple):
     group: int = 0
     reordered: int = 0
     """How many levels a column has, if they are not in the order of the inputs."""
+    exponent_bits: int = 0
 
 
 class Shapes(NamedTuple):
@@ -231,9 +232,14 @@ class Cases:
     def _packed(self, matrix: Matrix) -> packed.Packed:
         order = np.random.default_rng(0).integers(0, matrix.depth, matrix.reordered, np.int32)
         sizes = matrix.columns, matrix.depth, matrix.bits, matrix.group
-        weight = packed.allocate(self._gpu, *sizes, order if matrix.reordered else None)
+        weight = packed.allocate(
+            self._gpu, *sizes, order if matrix.reordered else None, matrix.exponent_bits
+        )
         weight.levels.random_(0, 256, generator=self._random)
         step = 2 * matrix.depth**-0.5 / 2**matrix.bits
+        if matrix.exponent_bits == 5:  # Without the exponent's top bit, levels are under 2.
+            weight.levels.bitwise_and_(0xBF)
+            step *= 128
         weight.grids.view(torch.float32).uniform_(step / 2, 2 * step, generator=self._random)
         weight.grids.bitwise_and_(~255 | 2**matrix.bits - 1)  # What is left there is the zero.
         return weight

@@ -29,6 +29,7 @@ class _Format(NamedTuple):
     group: int
     depth: int
     reordered: bool
+    exponent_bits: int = 0
 
 
 class Experts:
@@ -103,6 +104,7 @@ class _Grouped:
                 EXPERT_LANES=triton.next_power_of_2(count),
                 ACTIVATION=self._activation,
                 BITS=form.bits,
+                EXPONENT=form.exponent_bits,
                 GROUP=form.group,
                 REORDERED=form.reordered,
                 ROWS=tile_rows,
@@ -118,7 +120,9 @@ class _Grouped:
 def _describe(weight: Tensor | Packed) -> tuple[_Format, list[Tensor | None]]:
     if not isinstance(weight, Packed):
         return _Format(16, 0, weight.shape[1], False), [weight, None, None]
-    form = _Format(weight.bits, weight.group, weight.shape[1], weight.order is not None)
+    form = _Format(
+        weight.bits, weight.group, weight.shape[1], weight.order is not None, weight.exponent_bits
+    )
     return form, [weight.levels, weight.grids, weight.order]
 
 
@@ -139,6 +143,7 @@ def _grouped_matmul(
     EXPERT_LANES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BITS: tl.constexpr,
+    EXPONENT: tl.constexpr,
     GROUP: tl.constexpr,
     REORDERED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -169,7 +174,9 @@ def _grouped_matmul(
         for at in range(0, depth, DEPTH):
             inner = at + tl.arange(0, DEPTH)
             if BITS < 16:
-                left = widen(levels, grids, column, columns, at, depth, BITS, GROUP, DEPTH, EVEN)
+                left = widen(
+                    levels, grids, column, columns, at, depth, BITS, EXPONENT, GROUP, DEPTH, EVEN
+                )
                 left = left.to(HALF)
             elif EVEN:
                 left = tl.load(weights + inner[None, :])

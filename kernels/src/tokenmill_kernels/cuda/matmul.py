@@ -66,10 +66,11 @@ class Matmul:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         gpu, rows, (columns, depth) = self._gpu, len(x), self._weight.shape
-        weight, grids, bits, group = self._weight, None, 16, 0
+        weight, grids, bits, exponent_bits, group = self._weight, None, 16, 0, 0
         if isinstance(weight, Packed):
             x = in_order(gpu, weight, x)
-            grids, bits, group, weight = weight.grids, weight.bits, weight.group, weight.levels
+            bits, exponent_bits, group = weight.bits, weight.exponent_bits, weight.group
+            grids, weight = weight.grids, weight.levels
         out = gpu.empty(rows, columns // 2 if self._gated else columns)
         if x.shape[1] != depth or not x.is_contiguous():
             raise ValueError("The rows have gaps, or another number of inputs than the weight.")
@@ -91,6 +92,7 @@ class Matmul:
             ACTIVATION=self.activation,
             WALK=self._segments > 1 and not spread,
             BITS=bits,
+            EXPONENT=exponent_bits,
             GROUP=group,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
@@ -164,6 +166,7 @@ def _matmul(
     ACTIVATION: tl.constexpr,
     WALK: tl.constexpr,
     BITS: tl.constexpr,
+    EXPONENT: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -197,7 +200,9 @@ def _matmul(
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for at in range(start, end, DEPTH):
         if BITS < 16:
-            left = widen(levels, grids, column, columns, at, depth, BITS, GROUP, DEPTH, EVEN)
+            left = widen(
+                levels, grids, column, columns, at, depth, BITS, EXPONENT, GROUP, DEPTH, EVEN
+            )
             left = left.to(x.dtype.element_ty)
         elif EVEN:
             left = tl.load(weights)

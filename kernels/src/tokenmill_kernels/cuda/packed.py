@@ -1,7 +1,7 @@
 """Weights of 4 or 8 bits, which stay packed in memory and are widened in registers.
 
-A weight is (level - zero) * scale, rounded once to the activations' type. From there a product is
-the same arithmetic as with plain weights, and as invariant.
+A weight is (level - zero) * scale, or in FP8 level * scale, rounded once to the activations' type.
+From there a product is the same arithmetic as with plain weights, and as invariant.
 """
 
 from typing import NamedTuple
@@ -21,12 +21,14 @@ class Packed(NamedTuple):
     levels: Tensor
     """[columns, bytes of whole groups]. Of two levels in a byte, the first is in the low half."""
     grids: Tensor
-    """[groups, columns] of float32 scales, whose lowest byte has been given to the zero."""
+    """[groups, columns] of float32 scales. With integer levels, the lowest byte is the zero."""
     bits: int
     group: int
     inputs: int
     order: Tensor | None
     """The input that each level of a column multiplies, where they are not in order."""
+    exponent_bits: int = 0
+    """4 or 5 if the levels are FP8 numbers. With 4 there is no NaN: all ones is 480."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -42,18 +44,32 @@ class Packed(NamedTuple):
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], 2)
         grids = self.grids.T[:, :, None]
-        weights = levels.view(len(levels), -1, self.group).float()
-        weights.sub_(grids & 255).mul_((grids & ~255).view(torch.float32))
+        levels = levels.view(len(levels), -1, self.group)
+        if self.exponent_bits:
+            kind = torch.float8_e4m3fn if self.exponent_bits == 4 else torch.float8_e5m2
+            weights = levels.view(kind).float()
+            if self.exponent_bits == 4:
+                weights.masked_fill_(levels == 0x7F, 480).masked_fill_(levels == 0xFF, -480)
+            weights.mul_(grids.view(torch.float32))
+        else:
+            weights = levels.float().sub_(grids & 255).mul_((grids & ~255).view(torch.float32))
         return weights.flatten(1)[:, : self.shape[1]].to(dtype)
 
 
 def allocate(
-    gpu: Gpu, columns: int, inputs: int, bits: int, group: int, order: NDArray[np.int32] | None
+    gpu: Gpu,
+    columns: int,
+    inputs: int,
+    bits: int,
+    group: int,
+    order: NDArray[np.int32] | None,
+    exponent_bits: int = 0,
 ) -> Packed:
     groups = triton.cdiv(inputs if order is None else len(order), group)
     levels = gpu.empty(columns, groups * group * bits // 8, dtype=torch.uint8)
     grids = gpu.empty(groups, columns, dtype=torch.int32)
-    return Packed(levels, grids, bits, group, inputs, None if order is None else gpu.upload(order))
+    uploaded = None if order is None else gpu.upload(order)
+    return Packed(levels, grids, bits, group, inputs, uploaded, exponent_bits)
 
 
 def fill(
@@ -67,7 +83,9 @@ def fill(
     octets = np.pad(levels, ((0, 0), (0, -levels.shape[1] % into.group)))
     if into.bits == 4:
         octets = octets[:, ::2] | octets[:, 1::2] << np.uint8(4)
-    grids = ((scales.view(np.int32) + 127) & ~255) | zeros
+    grids = scales.view(np.int32)
+    if not into.exponent_bits:
+        grids = ((grids + 127) & ~255) | zeros
     into.levels[columns].copy_(gpu.upload(octets))
     into.grids[:, columns].copy_(gpu.upload(grids.T))
 
@@ -91,6 +109,7 @@ def look_up(gpu: Gpu, table: Packed, indices: Tensor, drawn: Tensor) -> Tensor:
         (len(out), triton.cdiv(table.inputs, 1024)),
         *(out, table.levels, table.grids, indices, drawn, *table.shape),
         BITS=table.bits,
+        EXPONENT=table.exponent_bits,
         GROUP=table.group,
         DEPTH=1024,
     )
@@ -107,6 +126,7 @@ def _look_up(
     columns: tl.tensor,
     depth: tl.tensor,
     BITS: tl.constexpr,
+    EXPONENT: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -115,7 +135,7 @@ def _look_up(
     row, at = tl.program_id(0), tl.program_id(1) * DEPTH
     index = tl.load(indices + row + tl.arange(0, 1))
     index = tl.where(index < 0, tl.maximum(tl.load(drawn - 1 - index, index < 0, 0), 0), index)
-    weights = widen(levels, grids, index, columns, at, depth, BITS, GROUP, DEPTH, False)
+    weights = widen(levels, grids, index, columns, at, depth, BITS, EXPONENT, GROUP, DEPTH, False)
     inner = at + tl.arange(0, DEPTH)[None, :]
     tl.store(
         out + row.to(tl.int64) * depth + inner, weights.to(out.dtype.element_ty), inner < depth
@@ -131,6 +151,7 @@ def widen(
     at: tl.tensor,
     depth: tl.tensor,
     BITS: tl.constexpr,
+    EXPONENT: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
@@ -151,9 +172,21 @@ def widen(
     if BITS == 4:
         level = tl.interleave(level & 15, level >> 4)
 
-    # In the low bits of 2 ** 23, an integer is a float without a conversion, which is slow.
-    level = (level.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-    zero = ((grid & 255) | 0x4B000000).to(tl.float32, bitcast=True)
-    scale = (grid & -256).to(tl.float32, bitcast=True)
     level = tl.reshape(level, (column.shape[0], DEPTH // SPAN, SPAN))
-    return tl.reshape((level - zero[:, :, None]) * scale[:, :, None], (column.shape[0], DEPTH))
+
+    if EXPONENT == 0:
+        # In the low bits of 2 ** 23, an integer is a float without a conversion, which is slow.
+        number = (level.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+        zero = ((grid & 255) | 0x4B000000).to(tl.float32, bitcast=True)
+        weights = (number - zero[:, :, None]) * (grid & -256).to(tl.float32, bitcast=True)[
+            :, :, None
+        ]
+    else:
+        # E5M2 is the top of a float16. E4M3 becomes one, 256 times too small, with a zero before
+        # its exponent. Ampere has no conversion of its own.
+        top = level.to(tl.int32) << 8
+        scale = grid.to(tl.float32, bitcast=True)
+        if EXPONENT == 4:
+            top, scale = (top & 0x8000) | ((top & 0x7F00) >> 1), scale * 256
+        weights = top.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * scale[:, :, None]
+    return tl.reshape(weights, (column.shape[0], DEPTH))

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import zlib
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -38,6 +40,9 @@ class Checkpoint(Protocol):
 
     def raw(self, name: str) -> Weight:
         """Of whatever shape it has, and perhaps of a type that only quantised formats use."""
+
+    def weights_by_dtype(self) -> Counter[str]:
+        """How many weights the unquantised matrices hold in each type, by numpy's name for it."""
 
     def fingerprint(self) -> str: ...
 
@@ -75,6 +80,13 @@ class Safetensors:
     def raw(self, name: str) -> Weight:
         return _map(name, self._entry(name), DTYPES | _QUANTIZED_DTYPES)
 
+    def weights_by_dtype(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for name, entry in self._entries.items():
+            if name.endswith(".weight") and len(entry.shape) == 2 and entry.dtype in DTYPES:
+                counts[DTYPES[entry.dtype].__name__] += math.prod(entry.shape)
+        return counts
+
     def fingerprint(self) -> str:
         """Of a sample from every tensor: training changes it, and sharding does not."""
         digest = hashlib.sha256()
@@ -109,6 +121,9 @@ class RandomWeights:
 
     def raw(self, name: str) -> Weight:
         raise ConfigError(f"Dummy weights have no {name}.")
+
+    def weights_by_dtype(self) -> Counter[str]:
+        return Counter()
 
     def fingerprint(self) -> str:
         return f"random {self._seed}"

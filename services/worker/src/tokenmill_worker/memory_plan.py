@@ -76,6 +76,8 @@ def _weight_bytes(spec: DecoderSpec, ops: Ops[Any]) -> int:
     # Plain torch cannot multiply by quantised matrices, so that backend widens them.
     widened = ops.kernel_path.startswith("reference")
     own = spec.parameters * size if widened else spec.packed_bytes(size)
+    if ops.kernel_path.startswith("cpu"):  # The others round them.
+        own += spec.float32_parameters * (4 - size)
     return own + (_weight_bytes(spec.draft, ops) if spec.draft else 0)
 
 

@@ -79,7 +79,7 @@ def _open_native(config: Config, folder: Path, written: dict[str, Any]) -> OpenM
     quantizer = open_quantizer(config, declared, checkpoint)
 
     def prepare(shard: Shard) -> tuple[Shard, Load]:
-        shard, weights = open_weights(shard, checkpoint, quantizer)
+        shard, weights = open_weights(shard, checkpoint, quantizer, config.model.dtype)
         return shard, partial(load_decoder, shard, weights)
 
     scheme = quantizer and quantizer.source.scheme
@@ -106,7 +106,8 @@ def _open_foreign(
     spec = survey(halves, config.model.max_model_len)
     parts = adaptable_parts(halves, spec.layers) if config.lora.enable_lora else []
     lora = foreign_lora_facts(config.lora, parts) if config.lora.enable_lora else None
-    matrices = Matrices(model, spec, checkpoint, quantizer, stood_in, {p.module for p in parts})
+    adaptable = {part.module for part in parts}
+    matrices = Matrices(model, spec, checkpoint, quantizer, stood_in, adaptable, config.model.dtype)
     _log.warning(
         "%s runs through transformers' own layers, on paged attention. That is slower than the "
         "native decoder, and its answers are not promised to repeat bit for bit.",

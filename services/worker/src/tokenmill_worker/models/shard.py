@@ -1,10 +1,11 @@
 """Which part of the model each rank holds."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tokenmill_config import ConfigError, ParallelConfig
 from tokenmill_worker.models.spec import DecoderSpec, Packing
+from tokenmill_worker.ops.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Shard:
     expert_mlp: range
     vocab: range
     packings: tuple[tuple[Packing, int], ...] = ()
+    float32_parameters: int = 0
+    precision: Precision = field(default_factory=Precision)
 
     @property
     def first(self) -> bool:
@@ -47,6 +50,7 @@ class Shard:
             experts=whole.experts and replace(whole.experts, width=len(self.expert_mlp)),
             heads=replace(whole.heads, queries=len(self.query_heads), keys=len(self.key_heads)),
             packings=self.packings,
+            float32_parameters=self.float32_parameters,
         )
 
 

@@ -1,6 +1,6 @@
 """The description of a decoder: its sizes, its variations and the names of its weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from tokenmill_worker.models.rotary import Rotary
@@ -86,6 +86,7 @@ class Packing(NamedTuple):
     bits: int
     group: int
     reordered: bool
+    exponent_bits: int = 0
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class DecoderSpec:
     experts: ExpertsSpec | None = None
     packings: tuple[tuple[Packing, int], ...] = ()
     """Each with how many matrices have it. Only a shard's spec has them."""
+    float32_parameters: int = field(default=0, repr=False)
+    """How many of a shard's unquantised weights no 16-bit type holds, and none is asked for."""
     draft: "DecoderSpec | None" = None
     """A draft model, whose weights and cache need room beside these."""
 

@@ -9,6 +9,8 @@ import numpy as np
 from tokenmill_config import ConfigError
 from tokenmill_worker.checkpoint import Checkpoint
 from tokenmill_worker.ops.interface import Matrix, Projection, Weight
+from tokenmill_worker.ops.precision import Precision
+from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.quantization.quantizer import Quantizer
 
 
@@ -26,7 +28,13 @@ class Part(NamedTuple):
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, quantizer: Quantizer | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        quantizer: Quantizer | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        self._precision = precision or Precision()
         self._quantizer = quantizer
         self._checkpoint = checkpoint
         self._unread = set(checkpoint.names)
@@ -36,17 +44,18 @@ class Weights:
 
     def tensor(self, name: str, *shape: int) -> Weight:
         """For vectors, and for matrices that are too delicate to quantise."""
-        if self._quantizer and len(shape) == 2:
-            rows, columns = shape
-            whole = Part(name.removesuffix(".weight"), (rows, columns), range(rows), range(columns))
-            if self._quantizer.is_packed(whole):
-                return self._quantizer.unpacked(whole)
-        self._unread.discard(name)
-        return self._checkpoint.read(name, shape)
+        stored = self._read(name, *shape)
+        return self._precision.apply(stored) if len(shape) == 2 else stored
 
     def matrix(self, part: Part) -> Matrix:
         quantized = self._quantizer.matrix(part) if self._quantizer else None
-        return self._stored(part) if quantized is None else quantized
+        if quantized is None:
+            return self.plain(part)
+        return quantized if isinstance(quantized, Quantized) else self._precision.apply(quantized)
+
+    def plain(self, part: Part) -> Weight:
+        """Of a part that is not quantised."""
+        return self._precision.apply(self._stored(part))
 
     def projection(self, part: Part) -> Projection:
         if not part.biased:
@@ -74,10 +83,19 @@ class Weights:
                 "Check config.json and --hf-overrides."
             )
 
+    def _read(self, name: str, *shape: int) -> Weight:
+        if self._quantizer and len(shape) == 2:
+            rows, columns = shape
+            whole = Part(name.removesuffix(".weight"), (rows, columns), range(rows), range(columns))
+            if self._quantizer.is_packed(whole):
+                return self._quantizer.unpacked(whole)
+        self._unread.discard(name)
+        return self._checkpoint.read(name, shape)
+
     def _stored(self, part: Part) -> Weight:
         name, rows, columns = f"{part.module}.weight", part.rows, part.columns
         if part.transposed:
-            whole = self.tensor(name, *reversed(part.shape)).T
+            whole = self._read(name, *reversed(part.shape)).T
         else:
-            whole = self.tensor(name, *part.shape)
+            whole = self._read(name, *part.shape)
         return whole[rows.start : rows.stop, columns.start : columns.stop]

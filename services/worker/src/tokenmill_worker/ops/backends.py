@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _WITHHELD = "because the system withholds AMX from this process, as Linux before 5.16 does"
 
-_OVERFLOW_FLOAT16 = ("Gemma2", "Gemma3")
-
 
 class Backend(NamedTuple):
     ops: Ops[Any]
@@ -25,15 +23,18 @@ class Backend(NamedTuple):
 
 
 def open_backend(config: Config, shard: Shard, local_rank: int = 0) -> Backend:
-    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
-    if dtype == "float16" and shard.whole.architecture.startswith(_OVERFLOW_FLOAT16):
-        raise ConfigError("Gemma's activations overflow float16. Use --dtype bfloat16 or float32.")
     if gpus := _usable_gpus(config.device.backend):
         from tokenmill_worker.ops.cuda_choice import open_on_gpu
 
         # An executor may show each worker its own GPU alone.
-        return Backend(*open_on_gpu(config, shard, dtype, local_rank % gpus))
-    return Backend(_open_on_cpu(config, dtype), None)
+        return Backend(*open_on_gpu(config, shard, _single_dtype(shard), local_rank % gpus))
+    return Backend(_open_on_cpu(config, shard), None)
+
+
+def _single_dtype(shard: Shard) -> str:
+    dtype = shard.precision.single_dtype(shard.whole.architecture)
+    shard.precision.warn_of_rounding_to(dtype)
+    return dtype
 
 
 def _usable_gpus(backend: str) -> int:
@@ -57,24 +58,25 @@ def _torch_obstacle() -> str | None:
     return None
 
 
-def _open_on_cpu(config: Config, dtype: str) -> Ops[Any]:
+def _open_on_cpu(config: Config, shard: Shard) -> Ops[Any]:
     # Imported here, so that a checkout runs on a GPU without having built the CPU kernels.
     from tokenmill_worker.ops.cpu import CpuOps
 
     device = config.device
     threads = device.cpu_threads or usable_cores()
-    if dtype == CpuOps.dtype and device.backend != "reference":
-        return CpuOps(_instruction_set(device.cpu_isa), threads)
+    dtype = shard.precision.cpu_cache_dtype
+    if dtype in CpuOps.dtypes and device.backend != "reference":
+        return CpuOps(_instruction_set(device.cpu_isa), threads, dtype)
     if device.backend == "cpu":
         raise ConfigError(
-            f"--backend cpu computes in {CpuOps.dtype}, not {dtype}. "
+            f"--backend cpu computes in {' or '.join(CpuOps.dtypes)}, not {dtype}. "
             "Leave out --dtype, or use --backend reference."
         )
+    dtype = _single_dtype(shard)
     _log.warning(
-        "Running %s on the reference backend, which is slower than the native %s kernels and does "
+        "Running %s on the reference backend, which is slower than the native kernels and does "
         "not repeat its answers bit for bit.",
         dtype,
-        CpuOps.dtype,
     )
     from tokenmill_worker.ops.reference import ReferenceOps  # Importing torch takes seconds.
 

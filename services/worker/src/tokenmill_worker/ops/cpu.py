@@ -1,4 +1,4 @@
-"""The native CPU backend: bf16 weights and KV cache, float32 activations."""
+"""The native CPU backend: weights as they come, a 16-bit KV cache, float32 activations."""
 
 import copy
 import math
@@ -39,15 +39,18 @@ _Array = NDArray[Any]
 
 
 class CpuOps:
-    dtype = "bfloat16"
+    dtypes = ("bfloat16", "float16")
     logit_rows = 48
 
-    def __init__(self, isa: str, threads: int) -> None:
+    def __init__(self, isa: str, threads: int, dtype: str = "bfloat16") -> None:
+        """`dtype` is the KV cache's. Each matrix is held in a type that keeps its values."""
+        self.dtype = dtype
         self.kernel_path = f"cpu {isa}"
         self.threads = threads
         # AMX needs more rows to be worth a pass over the weights, and gets through them sooner.
-        self.step_tokens = 512 if isa == "amx" else 256
-        self.row_block = 16 if isa == "amx" else 1
+        on_amx = isa == "amx" and dtype == "bfloat16"
+        self.step_tokens = 512 if on_amx else 256
+        self.row_block = 16 if on_amx else 1
         self._cpu = Cpu(isa, threads)
         self._arena = Arena()
         self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
@@ -144,7 +147,7 @@ class CpuOps:
                 batch.positions,
                 batch.tables,
                 batch.blocks,
-                *(heads.dim, heads.scale, heads.soft_cap, heads.window),
+                *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
             )
             return out
 

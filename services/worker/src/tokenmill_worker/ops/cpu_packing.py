@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
 from tokenmill_worker.ops.arena import Arena
 from tokenmill_worker.ops.interface import Floats, Ints, Projection
+from tokenmill_worker.ops.precision import exact_dtype
 from tokenmill_worker.ops.quantized import Quantized, row_bytes
 
 
 class PackedMatrix(NamedTuple):
     words: NDArray[np.uint32]
-    bits: int
+    format: str
     group: int
     order: Ints | None
 
@@ -44,10 +44,12 @@ def _pack(
 ) -> tuple[PackedMatrix, Floats | None]:
     width = (int(columns[-1][-1]) // PANEL + 1) * PANEL
     if isinstance(first := parts[0].weight, Quantized):
-        bits, group, order = first.bits, first.group, first.order
-        depth = row_bytes(first.levels.shape[1], bits, group) // 4
+        format, group, order = first.format, first.group, first.order
+        depth = row_bytes(first.levels.shape[1], first.bits, group) // 4
     else:
-        bits, group, order, depth = 16, 0, None, (first.shape[1] + 1) // 2
+        plain = [part.weight for part in parts if not isinstance(part.weight, Quantized)]
+        format, group, order = exact_dtype(plain), 0, None
+        depth = -(-first.shape[1] * np.dtype(format).itemsize // 4)
     words = arena.zeros((width // STRIP, depth, STRIP), np.uint32)
     bias = np.zeros(width, np.float32)
     for (weight, own_bias), where in zip(parts, columns, strict=True):
@@ -56,11 +58,14 @@ def _pack(
                 np.require(x, np.uint8, ["C", "W"]) for x in (weight.levels, weight.zeros)
             )
             scales = np.require(weight.scales, np.float32, ["C", "W"])
-            cpu.pack_levels(words, levels, scales, zeros, where, weight.bits, weight.group)
+            cpu.pack_levels(words, levels, scales, zeros, where, weight.format, weight.group)
+        elif format == "bfloat16":
+            cpu.pack(words, np.ascontiguousarray(weight, format).view(np.uint16), where)
         else:
-            cpu.pack(words, np.ascontiguousarray(weight, ml_dtypes.bfloat16).view(np.uint16), where)
+            source = np.ascontiguousarray(weight, format).view(np.uint8)
+            cpu.pack_floats(words, source, where, format)
         if own_bias is not None:
             bias[where] = own_bias
-    if bits == 16:
+    if format == "bfloat16":
         cpu.squeeze(words)
-    return PackedMatrix(words, bits, group, order), bias if bias.any() else None
+    return PackedMatrix(words, format, group, order), bias if bias.any() else None

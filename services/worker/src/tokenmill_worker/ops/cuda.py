@@ -223,7 +223,8 @@ class CudaOps:
                 assert not isinstance(part, Quantized), "Fused parts have one format."
                 self._fill(plain[place], part)
             return plain
-        weight = packed.allocate(gpu, columns, first.inputs, first.bits, first.group, first.order)
+        form = first.bits, first.group, first.order, first.exponent_bits
+        weight = packed.allocate(gpu, columns, first.inputs, *form)
         for part, place in zip(parts, places, strict=True):
             assert isinstance(part, Quantized), "Fused parts have one format."
             step = max(1, _STAGED_BYTES // part.levels.shape[1])

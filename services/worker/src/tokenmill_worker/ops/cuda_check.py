@@ -12,6 +12,7 @@ from tokenmill_kernels.cuda.checks import check_kernels
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.matmul import Matmul
 from tokenmill_worker.models.shard import Shard
+from tokenmill_worker.models.spec import Packing
 from tokenmill_worker.ops.cuda import CudaOps
 from tokenmill_worker.ops.cuda_slots_check import adapters_error
 from tokenmill_worker.ops.cuda_variations import check_variations
@@ -84,9 +85,7 @@ def _as_packed(shapes: Shapes, shard: Shard) -> Shapes:
         found: Counter[Matrix] = Counter()
         for packing, count in shard.packings:
             if packing.role == role:
-                reordered = packing.depth if packing.reordered else 0
-                own = matrix._replace(bits=packing.bits, group=packing.group, reordered=reordered)
-                found[own] += count
+                found[_in_format(matrix, packing)] += count
         return found
 
     matrices: list[Matrix] = []
@@ -98,10 +97,18 @@ def _as_packed(shapes: Shapes, shard: Shard) -> Shapes:
         matrices += [*found, matrix] if found.total() < count else found
     for own, _ in shard.packings:
         if own.role == "linear":  # Of a model that runs through transformers' layers.
-            packed = Matrix("linear", own.outputs, own.inputs, bits=own.bits, group=own.group)
-            matrices.append(packed._replace(reordered=own.depth if own.reordered else 0))
+            matrices.append(_in_format(Matrix("linear", own.outputs, own.inputs), own))
     table = formats(Matrix("embedding", shapes.vocab, shapes.width), "embedding")
     return shapes._replace(matrices=tuple(matrices), table=next(iter(table), None))
+
+
+def _in_format(matrix: Matrix, packing: Packing) -> Matrix:
+    return matrix._replace(
+        bits=packing.bits,
+        group=packing.group,
+        reordered=packing.depth if packing.reordered else 0,
+        exponent_bits=packing.exponent_bits,
+    )
 
 
 def _check_sampling(ops: CudaOps, reference: ReferenceOps, vocab: int) -> None:

@@ -65,13 +65,13 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         # Enough rows for the wider tile.
         given = _normal(16 * experts.count // experts.routing.chosen + 1, _shrunk(width))
         formats = {
-            (p.bits, p.group, p.reordered) for p, _ in spec.packings if p.role.startswith("expert")
+            (p.bits, p.group, p.reordered, p.exponent_bits)
+            for p, _ in spec.packings
+            if p.role.startswith("expert")
         }
-        for bits, group, reordered in sorted(formats) or [(16, 0, False)]:
+        for form in sorted(formats) or [(16, 0, False, 0)]:
             yield rowwise(
-                f"experts of {bits} bits",
-                given,
-                partial(_experts, spec, experts, bits, group, reordered),
+                f"experts of {form[0]} bits", given, partial(_experts, spec, experts, form)
             )
     kinds = {(bool(s.window), 2 * len(s.rotary.frequencies)) for s in spec.layer_specs}
     for windowed, turned in sorted(kinds):
@@ -91,8 +91,9 @@ def _on_last_rows(ops: Ops[Any], layer: Callable[[Any], Any], x: Floats, rows: i
 
 
 def _experts(
-    spec: DecoderSpec, experts: ExpertsSpec, bits: int, group: int, reordered: bool, ops: Ops[Any]
+    spec: DecoderSpec, experts: ExpertsSpec, form: tuple[int, int, bool, int], ops: Ops[Any]
 ) -> Callable[[Any], Any]:
+    bits, group, reordered, exponent_bits = form
     width, inner = _shrunk(spec.width), _shrunk(experts.width)
     # Each logit is one input, so that no rounding can send a row to other experts.
     router = np.eye(width, dtype=np.float32)[np.arange(experts.count) % width]
@@ -105,7 +106,9 @@ def _experts(
         zeros = random.integers(0, 2**bits, (outputs, -(-inputs // group)), np.uint8)
         scales = np.full(zeros.shape, 2.0 ** -(bits + 2), np.float32)
         order = np.arange(inputs, dtype=np.int32)[::-1].copy() if reordered else None
-        return Quantized(levels, scales, zeros, bits, group, inputs, order)
+        if exponent_bits:  # Without the exponent's top bit, levels are under 2.
+            levels, scales, zeros = levels & 0xBF, np.full_like(scales, 0.25), zeros * 0
+        return Quantized(levels, scales, zeros, bits, group, inputs, order, exponent_bits)
 
     kinds = [
         Expert(matrix(inner, width), matrix(inner, width), matrix(width, inner)) for _ in range(3)

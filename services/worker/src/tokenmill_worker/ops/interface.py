@@ -172,7 +172,8 @@ class Ops(Protocol[Tensor]):
     def threads(self) -> int: ...
 
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> str:
+        """Of the KV cache. Every backend but the CPU's also rounds weights and rows to it."""
 
     @property
     def step_tokens(self) -> int:

@@ -2,10 +2,24 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 GROUP_SIZES = (256, 128, 64, 32, 16)
+
+
+def fp8_values(exponent_bits: int) -> NDArray[np.float32]:
+    """What each level stands for. With 4 exponent bits there is no NaN: all ones is 480."""
+    dtype = ml_dtypes.float8_e4m3fn if exponent_bits == 4 else ml_dtypes.float8_e5m2
+    values = np.array(np.arange(256, dtype=np.uint8).view(dtype), np.float32)
+    if exponent_bits == 4:
+        values[[0x7F, 0xFF]] = 480, -480
+    return values
+
+
+def level_values(levels: NDArray[np.uint8], exponent_bits: int) -> NDArray[np.float32]:
+    return fp8_values(exponent_bits)[levels] if exponent_bits else levels.astype(np.float32)
 
 
 def row_bytes(depth: int, bits: int, group: int) -> int:
@@ -20,7 +34,7 @@ class Quantized:
     levels: NDArray[np.uint8]
     """[outputs, depth]. The last group may be short."""
     scales: NDArray[np.float32]
-    """[outputs, groups]. Backends may keep only 16 significant bits."""
+    """[outputs, groups]. With integer levels, backends may keep only 16 significant bits."""
     zeros: NDArray[np.uint8]
     bits: int
     """4 or 8."""
@@ -32,6 +46,8 @@ class Quantized:
 
     A column that only pads a group has the group's zero as its level.
     """
+    exponent_bits: int = 0
+    """4 or 5 if the levels are FP8 numbers, as in `fp8_values`. The zeros are then 0."""
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -40,8 +56,13 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return len(self.levels), self.inputs
 
+    @property
+    def format(self) -> str:
+        exponent = self.exponent_bits
+        return f"e{exponent}m{7 - exponent}" if exponent else f"int{self.bits}"
+
     def dequantized(self) -> NDArray[np.float32]:
-        weights, depth = self.levels.astype(np.float32), self.levels.shape[1]
+        weights, depth = level_values(self.levels, self.exponent_bits), self.levels.shape[1]
         weights -= self.zeros.repeat(self.group, axis=1)[:, :depth]
         weights *= self.scales.repeat(self.group, axis=1)[:, :depth]
         if self.order is None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill_worker.quantization.fp8 import FP8, read_floats
-from tokenmill_worker.quantization.rounding import Rounder
 from tokenmill_worker.quantization.stored import (
     Levels,
     Module,
@@ -44,7 +43,7 @@ class _Scheme(NamedTuple):
     reordered: bool
 
 
-def compressed_tensors(written: Mapping[str, Any], rounder: Rounder) -> Reader:
+def compressed_tensors(written: Mapping[str, Any]) -> Reader:
     forbid(written, transform_config="rotated weights", moe_sparsity_config="pruned experts")
     # Weights that are sparse but stored whole are like any others.
     if (written.get("sparsity_config") or {}).get("format", "dense") != "dense":
@@ -53,7 +52,7 @@ def compressed_tensors(written: Mapping[str, Any], rounder: Rounder) -> Reader:
     if groups:
         require(written, "format", *_FORMATS, "mixed-precision")
         require(written, "quantization_status", "compressed", "frozen")
-    return partial(_find, [_scheme(group) for group in groups], rounder)
+    return partial(_find, [_scheme(group) for group in groups])
 
 
 def _scheme(group: Mapping[str, Any]) -> _Scheme:
@@ -73,7 +72,7 @@ def _scheme(group: Mapping[str, Any]) -> _Scheme:
     return _Scheme(floats, bits, tile, symmetric, reordered)
 
 
-def _find(schemes: Sequence[_Scheme], rounder: Rounder, module: Module) -> Stored | None:
+def _find(schemes: Sequence[_Scheme], module: Module) -> Stored | None:
     if not module.has("weight_scale"):
         return None
     outputs, inputs, packed = module.outputs, module.inputs, module.has("weight_packed")
@@ -90,7 +89,7 @@ def _find(schemes: Sequence[_Scheme], rounder: Rounder, module: Module) -> Store
         weight = module.tensor("weight", ["int8", *FP8], (outputs, inputs))
         schemes = [scheme for scheme in schemes if scheme.floats == (weight.dtype != np.int8)]
         if weight.dtype != np.int8:
-            return read_floats(module, "weight_scale", [scheme.tile for scheme in schemes], rounder)
+            return read_floats(module, "weight_scale", [scheme.tile for scheme in schemes])
         bits = max((scheme.bits for scheme in schemes), default=8)
 
     tiling, scales = tiled_scales(module, "weight_scale", [scheme.tile for scheme in schemes])

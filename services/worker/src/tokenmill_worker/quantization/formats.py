@@ -8,24 +8,23 @@ from tokenmill_worker.quantization.awq import awq
 from tokenmill_worker.quantization.compressed_tensors import compressed_tensors
 from tokenmill_worker.quantization.fp8 import fp8
 from tokenmill_worker.quantization.gptq import gptq
-from tokenmill_worker.quantization.rounding import Rounder
 from tokenmill_worker.quantization.stored import Reader, unsupported
 
-_FORMATS: dict[str, Callable[[Mapping[str, Any], Rounder], Reader]] = {
-    "awq": lambda written, _: awq(written),
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
+    "awq": awq,
     "compressed-tensors": compressed_tensors,
     "fp8": fp8,
-    "gptq": lambda written, _: gptq(written),
+    "gptq": gptq,
 }
 
 
-def open_format(written: Any, rounder: Rounder) -> tuple[str, Reader]:
+def open_format(written: Any) -> tuple[str, Reader]:
     """With the method's name."""
     try:
         method = str(written.get("quant_method")).lower()
         if method not in _FORMATS:
             unsupported(f"quant_method {method!r}", f"; it can be {' or '.join(_FORMATS)}")
-        return method, _FORMATS[method](written, rounder)
+        return method, _FORMATS[method](written)
     except ConfigError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

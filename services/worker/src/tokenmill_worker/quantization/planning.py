@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from tokenmill_worker.models.parts import Block, Parts
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import Packing
 from tokenmill_worker.models.weights import Part, Weights
+from tokenmill_worker.ops.precision import Precision, choose_precision, exact_dtype
 from tokenmill_worker.quantization.formats import open_format
 from tokenmill_worker.quantization.quantizer import Quantizer, Rounding, Unpacking
+from tokenmill_worker.quantization.regrouping import Layout
 from tokenmill_worker.quantization.rounding import Rounder
 
 _log = logging.getLogger(__name__)
@@ -43,7 +45,6 @@ def take_scheme(written: dict[str, Any]) -> Any:
 
 def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Quantizer | None:
     asked = config.model.quantization
-    rounder = Rounder(config.device.cpu_threads or usable_cores())
     if not declared:
         if any(name.endswith((".qweight", ".weight_packed")) for name in checkpoint.names):
             raise ConfigError(
@@ -55,9 +56,10 @@ def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Qua
                 f"--quantization {asked} is for checkpoints that are stored that way, and this one "
                 "is not quantised. Use --quantization int8 or int4, which quantise it as it loads."
             )
+        rounder = Rounder(config.device.cpu_threads or usable_cores())
         return Quantizer(Rounding(_ROUNDED[asked], checkpoint, rounder)) if asked else None
 
-    method, reader = open_format(declared, rounder)
+    method, reader = open_format(declared)
     if config.model.load_format == "dummy":
         raise ConfigError(
             f"--load-format dummy cannot make {method} weights. Add --quantization int8 or int4, "
@@ -71,35 +73,82 @@ def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Qua
     return Quantizer(Unpacking(method, declared, checkpoint, reader))
 
 
+def open_precision(dtype: str, checkpoint: Checkpoint, quantizer: Quantizer | None) -> Precision:
+    precision = choose_precision(dtype, checkpoint.weights_by_dtype(), quantizer is not None)
+    if quantizer and isinstance(quantizer.source, Rounding):
+        return precision._replace(stored=frozenset())  # The user has asked for their rounding.
+    return precision
+
+
 def open_weights(
-    shard: Shard, checkpoint: Checkpoint, quantizer: Quantizer | None
+    shard: Shard, checkpoint: Checkpoint, quantizer: Quantizer | None, dtype: str = "auto"
 ) -> tuple[Shard, Weights]:
-    """The shard comes back knowing which of its matrices are quantised, and how."""
-    weights = Weights(checkpoint, quantizer)
-    if quantizer is None:
-        return shard, weights
-    packings: Counter[Packing] = Counter()
-    widened = []
+    """The shard comes back knowing how its matrices will be held."""
+    precision = open_precision(dtype, checkpoint, quantizer)
+    weights, tally = Weights(checkpoint, quantizer, precision), Tally(precision)
+    if quantizer is None and (precision.asked or len(precision.stored) < 2):
+        return tally.planned(shard), weights
     for fused in _fused_matrices(shard, weights):
         role, parts = fused
-        if layout := quantizer.lay_out(parts, fused.delicate, looked_up=role == "embedding"):
-            outputs = sum(len(part.rows) for part in parts)
-            sizes = outputs, layout.inputs, layout.depth, layout.bits, layout.group
-            if role != "copy":
-                packings[Packing(role, *sizes, layout.order is not None)] += 1
-        elif any(quantizer.source.find(part, fused.delicate) for part in parts):
-            widened.append(parts[0].module)
-    warn_of_widened(widened)
-    return replace(shard, packings=tuple(packings.items())), weights
+        layout = quantizer and quantizer.lay_out(parts, fused.delicate, role == "embedding")
+        if role == "copy":
+            continue
+        if layout:
+            tally.add_packed(role, parts, layout)
+        elif quantizer and any(quantizer.source.find(part, fused.delicate) for part in parts):
+            tally.add_widened(parts)
+        else:
+            tally.add_plain(parts, weights)
+    return tally.planned(shard), weights
 
 
-def warn_of_widened(widened: list[str]) -> None:
-    if widened:
-        _log.warning(
-            "%d quantised matrices, such as %s, are held in 16 bits: each is fused with a plain "
-            "one, or has groups that the kernels cannot follow.",
-            *(len(widened), widened[0]),
+class Tally:
+    """Counts a shard's matrices by how they will be held, and logs what a user would not expect."""
+
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
+        self._packings: Counter[Packing] = Counter()
+        self._widened: list[str] = []
+        self._float32_parameters = 0
+
+    def add_packed(self, role: str, parts: Sequence[Part], layout: Layout) -> None:
+        sizes = sum(len(part.rows) for part in parts), layout.inputs, layout.depth
+        reordered = layout.order is not None
+        packing = Packing(role, *sizes, layout.bits, layout.group, reordered, layout.exponent_bits)
+        self._packings[packing] += 1
+
+    def add_widened(self, parts: Sequence[Part]) -> None:
+        self._widened.append(parts[0].module)
+        if not self._precision.asked:
+            self._add_float32(parts)
+
+    def add_plain(self, parts: Sequence[Part], weights: Weights) -> None:
+        if not self._precision.asked and exact_dtype([*map(weights.plain, parts)]) == "float32":
+            self._add_float32(parts)
+
+    def planned(self, shard: Shard) -> Shard:
+        precision = self._precision
+        if self._widened:
+            _log.warning(
+                "%d quantised matrices, such as %s, are held unpacked, which takes more memory: "
+                "each is fused with one of another kind, or has groups that the kernels cannot "
+                "follow.",
+                *(len(self._widened), self._widened[0]),
+            )
+        if precision.rounded and not precision.asked:
+            _log.info(
+                "The checkpoint's float32 matrices are rounded to bfloat16. --dtype float16 keeps "
+                "3 more bits of each weight, and --dtype float32 all, on the reference backend."
+            )
+        return replace(
+            shard,
+            packings=tuple(self._packings.items()),
+            float32_parameters=self._float32_parameters,
+            precision=precision,
         )
+
+    def _add_float32(self, parts: Sequence[Part]) -> None:
+        self._float32_parameters += sum(len(part.rows) * len(part.columns) for part in parts)
 
 
 def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:

@@ -85,13 +85,14 @@ class Quantizer:
     def lay_out(
         self, fused: Sequence["Part"], delicate: bool = False, looked_up: bool = False
     ) -> Layout | None:
-        """None if they take 16 bits: a kernel cannot mix quantised parts with plain ones."""
+        """None if they are held unquantised: a kernel cannot mix plain, integer and FP8 parts."""
         found = [stored for part in fused if (stored := self.source.find(part, delicate))]
         layout = None
-        if len(found) == len(fused):
+        if len(found) == len(fused) and len({stored.exponent_bits for stored in found}) == 1:
             columns = _as_slice(fused[0].columns)
             bits = max(stored.bits for stored in found)
             layout = common_layout(bits, [stored.groups[columns] for stored in found])
+            layout = layout._replace(exponent_bits=found[0].exponent_bits)
             if layout.order is not None and (looked_up or layout.row_bytes >= 2 * layout.inputs):
                 layout = None
         self._layouts |= dict.fromkeys(fused, (layout, delicate))
@@ -104,7 +105,9 @@ class Quantizer:
             return None
         columns = _as_slice(part.columns)
         levels, groups = stored.read(_as_slice(part.rows), columns), stored.groups[columns]
-        return layout.arrange(levels, groups) if layout else dequantize(levels, groups)
+        if layout:
+            return layout.arrange(levels, groups)
+        return dequantize(levels, groups, stored.exponent_bits)
 
     def is_packed(self, part: "Part") -> bool:
         """Whether it is quantised in the checkpoint."""
@@ -113,7 +116,8 @@ class Quantizer:
     def unpacked(self, part: "Part") -> Floats:
         stored, columns = self.source.find(part, True), _as_slice(part.columns)
         assert stored, "Only what is packed can be unpacked."
-        return dequantize(stored.read(_as_slice(part.rows), columns), stored.groups[columns])
+        levels = stored.read(_as_slice(part.rows), columns)
+        return dequantize(levels, stored.groups[columns], stored.exponent_bits)
 
 
 def _as_slice(span: range) -> slice:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill_worker.ops.interface import Floats, Ints
-from tokenmill_worker.ops.quantized import GROUP_SIZES, Quantized, row_bytes
+from tokenmill_worker.ops.quantized import GROUP_SIZES, Quantized, level_values, row_bytes
 from tokenmill_worker.quantization.stored import Levels
 
 
@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     order: Ints | None = None
     padding: NDArray[np.bool_] | None = None
     """Which of the columns in `order` only fill up a group."""
+    exponent_bits: int = 0
 
     @property
     def depth(self) -> int:
@@ -37,7 +38,16 @@ class Layout(NamedTuple):
         if self.order is not None and self.padding is not None:
             levels = levels.take(self.order, axis=1)
             levels[:, self.padding] = zeros[:, np.flatnonzero(self.padding) // self.group]
-        return Quantized(levels, scales, zeros, self.bits, self.group, self.inputs, self.order)
+        return Quantized(
+            levels,
+            scales,
+            zeros,
+            self.bits,
+            self.group,
+            self.inputs,
+            self.order,
+            self.exponent_bits,
+        )
 
 
 def common_layout(bits: int, groups: Sequence[Ints]) -> Layout:
@@ -65,6 +75,6 @@ def common_layout(bits: int, groups: Sequence[Ints]) -> Layout:
     return Layout(bits, group, len(shared), order, places > lasts)
 
 
-def dequantize(source: Levels, groups: Ints) -> Floats:
-    steps = source.levels.astype(np.float32) - source.zeros.take(groups, axis=1)
+def dequantize(source: Levels, groups: Ints, exponent_bits: int = 0) -> Floats:
+    steps = level_values(source.levels, exponent_bits) - source.zeros.take(groups, axis=1)
     return steps * source.scales.take(groups, axis=1)

@@ -32,6 +32,8 @@ class Stored(NamedTuple):
     """Each input's group. They may have any sizes, and be in any order."""
     read: Callable[[slice, slice], Levels]
     """Some outputs by some inputs."""
+    exponent_bits: int = 0
+    """As in `Quantized`."""
 
 
 @dataclass(frozen=True)

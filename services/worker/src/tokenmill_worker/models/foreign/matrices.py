@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -17,11 +17,12 @@ from tokenmill_worker.models.foreign.dividing import divisible, find_layers
 from tokenmill_worker.models.foreign.held import Held
 from tokenmill_worker.models.foreign.sites import Site, find_sites
 from tokenmill_worker.models.shard import Shard
-from tokenmill_worker.models.spec import DecoderSpec, Packing
+from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.weights import Part, Weights
 from tokenmill_worker.ops.interface import Matrix, Ops, Weight
-from tokenmill_worker.quantization.planning import warn_of_widened
+from tokenmill_worker.quantization.planning import Tally, open_precision
 from tokenmill_worker.quantization.quantizer import Quantizer, Rounding
+from tokenmill_worker.quantization.regrouping import Layout
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +49,10 @@ class _Loaded:
         weight: Weight = part.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         return weight
 
+    def weights_by_dtype(self) -> Counter[str]:
+        dtype = self.raw(next(iter(self.parts))).dtype
+        return Counter({dtype.name: sum(part.numel() for part in self.parts.values())})
+
     def fingerprint(self) -> str:
         return "loaded"
 
@@ -60,16 +65,11 @@ class _Entry(NamedTuple):
     delicate: bool
     table: bool
 
-    def packing(self, parts: Sequence[Part]) -> Packing | None:
-        layout = self.quantizer and self.quantizer.lay_out(parts, self.delicate, self.table)
-        if not layout:
-            return None
-        outputs = sum(len(part.rows) for part in parts)
-        sizes = outputs, layout.inputs, layout.depth, layout.bits, layout.group
-        return Packing("embedding" if self.table else "linear", *sizes, layout.order is not None)
+    def lay_out(self, parts: Sequence[Part]) -> Layout | None:
+        return self.quantizer.lay_out(parts, self.delicate, self.table) if self.quantizer else None
 
     def read(self, parts: Sequence[Part]) -> list[Matrix]:
-        self.packing(parts)
+        self.lay_out(parts)
         return [self.weights.matrix(part) for part in parts]
 
 
@@ -84,13 +84,17 @@ class Matrices:
         quantizer: Quantizer | None,
         stood_in: Collection[str],
         adaptable: Collection[str],
+        dtype: str = "auto",
     ) -> None:
         self.layers = layers = find_layers(model, spec.layers)
         self._model, self._adaptable = model, adaptable
         self._layer_of = {own: i for i, layer in enumerate(layers) for own in layer.modules()}
         self._divisible = set(divisible(layers, spec.heads.queries))
         self._entries: dict[Held, _Entry] = {}
-        files, embedding = Weights(checkpoint, quantizer), model.get_input_embeddings().weight
+        # What torch rounds has been logged, and the backend rounds no more.
+        self._precision = open_precision(dtype, checkpoint, quantizer)._replace(stored=frozenset())
+        files = Weights(checkpoint, quantizer, self._precision)
+        embedding = model.get_input_embeddings().weight
         source = quantizer and quantizer.source
         rounding = source if isinstance(source, Rounding) else None
 
@@ -126,17 +130,15 @@ class Matrices:
             )
 
     def plan(self, shard: Shard) -> Shard:
-        """The shard comes back knowing which of its matrices are quantised, and how."""
-        packings: Counter[Packing] = Counter()
-        widened = []
+        """The shard comes back knowing how its matrices will be held."""
+        tally = Tally(self._precision)
         for entry in self._entries.values():
             if entry.quantizer and (parts := self._share(entry, shard)):
-                if packing := entry.packing(parts):
-                    packings[packing] += 1
+                if layout := entry.lay_out(parts):
+                    tally.add_packed("embedding" if entry.table else "linear", parts, layout)
                 else:
-                    widened.append(parts[0].module)
-        warn_of_widened(widened)
-        return replace(shard, packings=tuple(packings.items()))
+                    tally.add_widened(parts)
+        return tally.planned(shard)
 
     def bind(self, shard: Shard, ops: Ops[Any], adapters: Adapters[Any] | None) -> None:
         if self._entries:

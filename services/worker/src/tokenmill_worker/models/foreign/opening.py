@@ -14,6 +14,7 @@ from tokenmill_worker.checkpoint import Checkpoint, Safetensors
 from tokenmill_worker.host import Memory
 from tokenmill_worker.models.fields import Fields, refuse_set
 from tokenmill_worker.models.foreign.sites import other_tensors, stand_ins
+from tokenmill_worker.quantization.planning import open_precision
 from tokenmill_worker.quantization.quantizer import Quantizer
 
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -29,8 +30,8 @@ def open_pretrained(
 ) -> tuple[Any, Collection[str]]:
     """With the names of the parameters that only stand in for matrices that are to be quantised."""
     auto: Any = transformers.AutoModelForCausalLM
-    dtype = getattr(torch, "bfloat16" if model.dtype == "auto" else model.dtype)
-    options = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
+    precision = open_precision(model.dtype, checkpoint, quantizer)
+    options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
     if quantizer:  # The one that takes each expert's matrices by themselves.
         options["experts_implementation"] = "eager"
     with explained("transformers cannot load the model"):
@@ -38,6 +39,9 @@ def open_pretrained(
         # config.json could name a kernel on the hub, which is code.
         config._attn_implementation = config._experts_implementation = None
         _check_config(config)
+        dtype = precision.single_dtype(type(config).__name__)
+        precision.warn_of_rounding_to(dtype)
+        options["dtype"] = getattr(torch, dtype)
         with torch.device("meta"):
             outline = auto.from_config(copy.deepcopy(config), **options)
         if not isinstance(checkpoint, Safetensors):
