@@ -164,9 +164,8 @@ def test_only_fields_that_promise_nothing_of_the_answer_are_ignored():
 
     assert ignored(completion_create_params, CompletionRequest) == {"user"}
     hints = {"metadata", "prediction", "safety_identifier", "service_tier", "store", "user"}
-    hints |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "verbosity"}
-    # The last two mean nothing without `functions` and `audio`, which are refused.
-    assert ignored(chat_create_params, ChatRequest) == {*hints, "function_call", "modalities"}
+    hints |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    assert ignored(chat_create_params, ChatRequest) == hints
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from local_fleet import wait_until
 import tokenmill
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams, TokensPrompt
 from tokenmill.loop_thread import LoopThread
+from tokenmill.sampling_params import RepetitionDetectionParams
 
 FLAGS = {"kv_cache_memory_bytes": "16M", "max_num_seqs": 16}
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
@@ -150,6 +151,30 @@ def test_structured_outputs_constrain_the_answer(llm):
     assert chosen.outputs[0].text in ("x", "y")
 
 
+def test_vllms_other_sampling_params_are_honoured(llm):
+    def result(**fields):
+        return llm.generate("Hi " * 40, SamplingParams(temperature=0, **fields))[0]
+
+    usual = result(skip_clone=True, thinking_token_budget=-1).outputs[0]
+    bare = result(detokenize=False, skip_reading_prefix_cache=True)
+    assert (bare.outputs[0].text, bare.outputs[0].token_ids) == ("", usual.token_ids)
+    assert bare.num_cached_tokens == 0 < result().num_cached_tokens
+    loop = RepetitionDetectionParams(max_pattern_size=2, min_count=3)
+    looping = result(allowed_token_ids=[9], repetition_detection=loop).outputs[0]
+    assert (looping.token_ids, looping.finish_reason) == ([9] * 3, "repetition")
+    wrapped = StructuredOutputsParams(json={"name": "a", "schema": {"const": 7}})
+    assert result(structured_outputs=wrapped).outputs[0].text == "7"
+
+
+def test_minus_infinity_bans_a_token_at_any_temperature(llm):
+    def drawn(bias):
+        fields = {"allowed_token_ids": [8, 9], "temperature": 1e6, "seed": 0, "max_tokens": 32}
+        (result,) = llm.generate("Hi", SamplingParams(logit_bias={9: bias}, **fields))
+        return set(result.outputs[0].token_ids)
+
+    assert (drawn(-100), drawn(float("-inf"))) == ({8, 9}, {8})
+
+
 def test_chat_renders_tools_and_variables_for_one_conversation_or_many(llm):
     tools = [{"type": "function", "function": {"name": "add"}}]
     (one,) = llm.chat(HELLO, GREEDY, tools=tools, chat_template_kwargs={"greeting": "Hey"})
@@ -172,8 +197,12 @@ def test_chat_renders_tools_and_variables_for_one_conversation_or_many(llm):
         ("a", SamplingParams(temperature=-1), "temperature"),
         ("a", SamplingParams(max_tokens="many"), "max_tokens"),
         ("a", SamplingParams(structured_outputs=StructuredOutputsParams(regex="(")), "regex"),
+        ("a", SamplingParams(structured_outputs={"jsno": {}}), "jsno"),
+        ("a", SamplingParams(structured_outputs={"json": {"name": "a"}}), "no JSON schema"),
+        ("a", SamplingParams(logprob_token_ids=[1]), "logprob_token_ids"),
+        ("a", SamplingParams(trace_decode_token_ids=[1]), "trace_decode_token_ids"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_bad_prompt_is_named_before_any_work_starts(llm, monkeypatch, prompt, params, reason):
     monkeypatch.setattr(llm._generator, "start", None)

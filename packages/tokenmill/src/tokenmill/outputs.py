@@ -29,7 +29,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token, by id: that token first, then the likeliest."""
     finish_reason: str | None
-    """`stop` or `length`."""
+    """`stop`, `length` or `repetition`."""
     stop_reason: int | str | None
     """The stop string or stop token that ended the answer. None for end-of-sequence."""
 

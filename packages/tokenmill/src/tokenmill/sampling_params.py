@@ -1,6 +1,7 @@
 """What a caller of `LLM` may ask for, under vLLM's names and with its defaults."""
 
 import copy
+import enum
 from typing import Self
 
 import tokenmill_frontend
@@ -8,6 +9,16 @@ import tokenmill_frontend
 
 class StructuredOutputsParams(tokenmill_frontend.StructuredOutputs, kw_only=True):
     """A constraint on the answer: one of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+
+
+class RepetitionDetectionParams(tokenmill_frontend.RepetitionDetection):
+    """Ends an answer once a pattern of tokens has come `min_count` times in a row."""
+
+
+class RequestOutputKind(enum.Enum):
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 class SamplingParams(tokenmill_frontend.SamplingParams, kw_only=True):
@@ -20,6 +31,10 @@ class SamplingParams(tokenmill_frontend.SamplingParams, kw_only=True):
     presence_penalty: float | None = 0.0
     frequency_penalty: float | None = 0.0
     repetition_penalty: float | None = 1.0
+    # These change nothing in what `LLM` returns, in vLLM either.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    routed_experts_prompt_start: int = 0
+    skip_clone: bool = False
 
     def clone(self) -> Self:
         return copy.deepcopy(self)

@@ -11,7 +11,7 @@ from tokenmill_frontend.api.service import Api
 from tokenmill_frontend.choice import Delta
 from tokenmill_frontend.failures import GenerationFailed
 from tokenmill_frontend.generator import Generator, open_generator
-from tokenmill_frontend.params import SamplingParams, StructuredOutputs
+from tokenmill_frontend.params import RepetitionDetection, SamplingParams, StructuredOutputs
 from tokenmill_frontend.text.messages import Message
 from tokenmill_frontend.text.prompts import ChatOptions, Prompt
 
@@ -25,6 +25,7 @@ __all__ = [
     "Generator",
     "Message",
     "Prompt",
+    "RepetitionDetection",
     "SamplingParams",
     "StructuredOutputs",
     "error_reply",

@@ -6,9 +6,12 @@ from typing import Literal
 import msgspec
 
 from tokenmill_frontend.params import SamplingParams
+from tokenmill_frontend.repetition import Repetitions
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.stop_strings import StopStrings
 from tokenmill_protocol.messages import Logprobs, Output
+
+_Finish = Literal["stop", "length", "repetition"]
 
 
 class Delta(msgspec.Struct, gc=False):
@@ -26,9 +29,20 @@ class Delta(msgspec.Struct, gc=False):
     """In the first delta: one for each prompt token after the first."""
     cached_tokens: int
     """Meaningful in the first delta."""
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: _Finish | None
     stop_reason: str | int | None
     """The stop string or stop token that ended the answer. None for end-of-sequence."""
+
+    def followed_by(self, later: "Delta") -> "Delta":
+        return msgspec.structs.replace(
+            self,
+            text=self.text + later.text,
+            tokens=self.tokens + later.tokens,
+            offsets=self.offsets + later.offsets,
+            logprobs=self.logprobs and self.logprobs + (later.logprobs or []),
+            finish_reason=later.finish_reason,
+            stop_reason=later.stop_reason,
+        )
 
 
 class Choice:
@@ -48,6 +62,8 @@ class Choice:
         self._stops = StopStrings(
             params.stop_strings, include_match=params.include_stop_str_in_output
         )
+        asked = params.repetition_detection
+        self._repetitions = Repetitions(asked) if asked and asked.max_pattern_size else None
         self._first = True
         self._token_count = 0
         self._text_length = 0
@@ -55,7 +71,7 @@ class Choice:
     def advance(self, output: Output) -> Delta:
         """Take an output that is not a failure. After a `finish_reason` there must be no more."""
         tokens, params = output.tokens, self._params
-        finish: Literal["stop", "length"] | None = None
+        finish: _Finish | None = None
         stop_reason: str | int | None = None
         spoken = len(tokens)
         if output.finish == "length":
@@ -78,6 +94,12 @@ class Choice:
             if match is not None:
                 finish, stop_reason, tokens = "stop", match, tokens[: place + 1]
                 break
+            if self._repetitions and self._repetitions.feed(token):
+                ends_anyway = finish and place == len(tokens) - 1
+                if self._token_count >= params.min_tokens and not ends_anyway:
+                    finish, stop_reason = "repetition", "repetition_detected"
+                    tokens = tokens[: place + 1]
+                    break
         if finish:
             text += self._stops.flush()
 
@@ -85,7 +107,7 @@ class Choice:
         return Delta(
             self._index,
             first,
-            text,
+            text if params.detokenize else "",
             tokens,
             offsets,
             output.logprobs and output.logprobs[: len(tokens)],

@@ -77,7 +77,7 @@ class Metrics(Collector):
         self.cached_tokens = 0
         self.generation_tokens = 0
         self.drafts = self.drafted_tokens = self.accepted_tokens = 0
-        self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.finished = dict.fromkeys(("stop", "length", "repetition", "abort", "error"), 0)
         self._model_name = model_name
         self._pool = pool
         self._adapters = adapters
@@ -243,7 +243,7 @@ class Stopwatch:
     def finish(self, reason: str) -> None:
         metrics = self._metrics
         metrics.finished[reason] += 1
-        if reason in ("stop", "length"):
+        if reason not in ("abort", "error"):
             metrics.end_to_end.observe(self._latest - self._arrived)
             metrics.decode.observe(self._latest - self._first)
             metrics.prompt_length.observe(self._prompt_tokens)

@@ -1,6 +1,8 @@
 """A caller's parameters as checked engine requests, one for each choice."""
 
+import math
 import random
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from tokenmill_frontend.generation_config import GenerationConfig
 from tokenmill_frontend.limits import check_limit
 from tokenmill_frontend.params import SamplingOptions, SamplingParams
 from tokenmill_frontend.text.tokenizer import Tokenizer
+from tokenmill_frontend.unsupported import refuse_unsupported
 from tokenmill_protocol.messages import Generate, ModelFacts, Sampling
 from tokenmill_protocol.sockets import encode
 from tokenmill_protocol.validation import InvalidRequest, check_length, check_request
@@ -39,6 +42,7 @@ class RequestBuilder:
 
     def check_size(self, params: SamplingOptions, prompts: int) -> None:
         """The refusals that cost nothing, to be made before any prompt is tokenized."""
+        refuse_unsupported(params)
         most = self._limits.max_choices
         if not 1 <= params.n <= most:
             raise InvalidRequest(
@@ -105,6 +109,7 @@ class RequestBuilder:
         The link gives them their ids.
         """
         sampling = self._sampling(params, grammar)
+        alone = params.skip_reading_prefix_cache
         requests: list[Generate] = []
         size = 0
         for prompt in prompts:
@@ -114,7 +119,7 @@ class RequestBuilder:
                 max_tokens=self._max_tokens(params.max_tokens, len(prompt)),
                 sampling=sampling,
                 priority=params.priority,
-                cache_salt=params.cache_salt or "",
+                cache_salt=secrets.token_hex() if alone else params.cache_salt or "",
             )
             check_request(request, self._model)
             size = size or self._checked_size(request, prompts, params.n)
@@ -164,6 +169,10 @@ class RequestBuilder:
         temperature, top_k = setting("temperature"), setting("top_k")
         # A grammar that is complete allows only stop tokens, so it cannot do without them.
         eos_ids = () if params.ignore_eos and grammar is None else self.eos_ids
+        biases = params.logit_bias or {}
+        # A bias stops at -100, which a constraint or a high temperature could overcome.
+        banned = [[token] for token, bias in biases.items() if bias == -math.inf]
+        banned += [tokens for word in params.bad_words or () for tokens in self._forms(word)]
         return Sampling(
             temperature=0.0 if 0 < temperature < _GREEDY_BELOW else temperature,
             top_k=0 if top_k == -1 else top_k,
@@ -172,12 +181,9 @@ class RequestBuilder:
             presence_penalty=setting("presence_penalty"),
             frequency_penalty=setting("frequency_penalty"),
             repetition_penalty=setting("repetition_penalty"),
-            logit_bias={
-                token: min(max(bias, -100.0), 100.0)
-                for token, bias in (params.logit_bias or {}).items()
-            },
+            logit_bias={token: min(max(bias, -100.0), 100.0) for token, bias in biases.items()},
             allowed_token_ids=params.allowed_token_ids,
-            bad_words=[tokens for word in params.bad_words or () for tokens in self._forms(word)],
+            bad_words=banned,
             stop_token_ids=sorted({*eos_ids, *(params.stop_token_ids or ())}),
             min_tokens=params.min_tokens,
             logprobs=self.alternatives("logprobs", params.logprobs),

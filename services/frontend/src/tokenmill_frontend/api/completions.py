@@ -38,15 +38,12 @@ class CompletionWriter:
     def __init__(
         self, generator: Generator, request: CompletionRequest, id: str, created: int, model: str
     ) -> None:
-        for field in ("suffix", "prompt_embeds"):
-            if getattr(request, field):
-                raise InvalidRequest(field, f"{field} is not supported.")
         builder, tokenizer = generator.requests, generator.tokenizer
         self._request = request
         self._tokenizer = tokenizer
         self._head = (f"cmpl-{id}", "text_completion", created, model)
         self._shapes = LogprobShapes(tokenizer, tokens_as_ids=request.return_tokens_as_token_ids)
-        self._top = builder.alternatives("logprobs", request.logprobs)
+        self._top = builder.alternatives("logprobs", request.alternatives)
         self._prompt_top = builder.alternatives("prompt_logprobs", request.prompt_logprobs)
         scored = (self._prompt_top, self._top if request.echo else None)
         params = request.sampling_params(

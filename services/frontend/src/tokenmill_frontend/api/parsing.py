@@ -8,6 +8,8 @@ import msgspec
 
 from tokenmill_config import HttpConfig
 from tokenmill_frontend.api.errors import Refusal
+from tokenmill_frontend.api.misplaced import check_constraints, lift_extra_body
+from tokenmill_frontend.api.requests import GenerationRequest
 from tokenmill_frontend.limits import MAX_NESTING
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -15,6 +17,8 @@ _Request = TypeVar("_Request")
 
 _FIELD = re.compile(r"`\$\.(\w+)[^`]*`$|^Object missing required field `(\w+)`$")
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+# A quote after a digit cannot open a string, so this matches only the value of a token id.
+_INFINITE_BIAS = re.compile(rb'("\d+"\s*:\s*)(-?Infinity)')
 _TOO_DEEP = f"The body's JSON is nested more than {MAX_NESTING} levels deep. Flatten it."
 # Decoding holds the GIL for a time that goes by the values, not the bytes, and no stream flows
 # meanwhile. So a body may have one of each of these marks for so many bytes of its limit.
@@ -32,7 +36,7 @@ def decode_json(body: bytes, max_body_bytes: int) -> Any:
                 "Split the request, or raise --max-body-bytes.",
             )
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        return read_json(body.removeprefix(codecs.BOM_UTF8))
     except RecursionError as error:
         raise InvalidRequest(None, _TOO_DEEP) from error
     except ValueError as error:
@@ -40,12 +44,21 @@ def decode_json(body: bytes, max_body_bytes: int) -> Any:
         raise InvalidRequest(None, f"The body is not valid JSON: {error}.{hint}") from error
 
 
+def read_json(text: bytes) -> Any:
+    """Also takes `-Infinity` in a `logit_bias`, which is not JSON but is what Python writes."""
+    if b"Infinity" in text:
+        text = _INFINITE_BIAS.sub(rb'\1"\2"', text)
+    return msgspec.json.decode(text)
+
+
 def parse_request(kind: type[_Request], body: Any) -> _Request:
-    """A null field counts as absent, and an unknown one is ignored."""
+    """A null field counts as absent, and an unknown one is ignored unless it is a constraint."""
     if not isinstance(body, dict):
         raise InvalidRequest(None, "The body must be a JSON object.")
     _check_nesting(body)
-    given = {field: value for field, value in body.items() if value is not None}
+    given = lift_extra_body({field: value for field, value in body.items() if value is not None})
+    if issubclass(kind, GenerationRequest):
+        given = check_constraints(given, kind.__struct_fields__)
     try:
         # Not strict, since clients send 16.0 and "16" for 16.
         return msgspec.convert(given, kind, strict=False, str_keys=True)

@@ -114,6 +114,7 @@ class ChatChunk(_Reply):
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    prompt_text: str | None = None
 
 
 class FunctionCall(_Reply):
@@ -154,6 +155,7 @@ class ChatCompletion(_Reply):
     usage: Usage | None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    prompt_text: str | None = None
 
 
 class ModelCard(_Reply):

@@ -1,5 +1,6 @@
 """The bodies that the routes take."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,15 +10,30 @@ from tokenmill_frontend.grammar import Constraint
 from tokenmill_frontend.params import (
     AllOrCount,
     NotNegative,
+    Positive,
     SamplingOptions,
     SamplingParams,
     StructuredOutputs,
 )
 from tokenmill_frontend.text.messages import Message
 from tokenmill_frontend.text.prompts import ChatOptions
+from tokenmill_frontend.unsupported import Unsupported
 from tokenmill_protocol.validation import InvalidRequest
 
-_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_Schema = str | dict[str, Any]
+
+_LABELS = {"name", "description", "strict"}
+# The fields that hold one kind of constraint, as older vLLM, SGLang and llama.cpp name them.
+_SHORTHANDS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+}
 
 
 class StreamOptions(msgspec.Struct):
@@ -25,13 +41,34 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchemaFormat(msgspec.Struct):
-    schema: dict[str, Any] | None = None
-
-
-class ResponseFormat(msgspec.Struct):
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchemaFormat | None = None
+    json_schema: _Schema | None = None
+    """OpenAI's object of `name` and `schema`, or the schema itself."""
+    schema: _Schema | None = None
+    """Where the Responses API and llama.cpp have it."""
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+    def outputs(self) -> StructuredOutputs | None:
+        schemas = [schema for schema in (self.json_schema, self.schema) if schema]
+        if isinstance(self.json_schema, dict) and self.json_schema.keys() <= _LABELS:
+            schemas = [self.schema] if self.schema else []
+        if self.schema == {} and not schemas and self.type == "json_schema":
+            return StructuredOutputs(json={})
+        match self.type, schemas:
+            case "text", []:
+                return None
+            case "json_object", []:
+                return StructuredOutputs(json_object=True)
+            case "json_object" | "json_schema", [schema]:
+                return StructuredOutputs(json=schema)
+        raise InvalidRequest(
+            "response_format",
+            f"response_format has the type {self.type} and {len(schemas)} schemas. Give it the "
+            'type json_schema and one schema, as "json_schema": {"name": ..., "schema": ...}.',
+        )
 
 
 class GenerationRequest(SamplingOptions, kw_only=True):
@@ -39,17 +76,26 @@ class GenerationRequest(SamplingOptions, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    guided_json: str | dict[str, Any] | None = None
+    guided_json: _Schema | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    json_schema: _Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     echo: bool = False
     request_id: Annotated[str, msgspec.Meta(max_length=256)] | None = None
-    use_beam_search: bool = False
     best_of: int | None = None
     truncation_side: Literal["left"] = "left"
+    ec_transfer_params: Unsupported = None
+    kv_transfer_params: Unsupported = None
+    return_weight_versions: Unsupported = None
+    structural_tag: Unsupported = None
+    use_beam_search: Unsupported = None
+    vllm_xargs: Unsupported = None
 
     @property
     def prompt_count(self) -> int:
@@ -57,8 +103,6 @@ class GenerationRequest(SamplingOptions, kw_only=True):
 
     def sampling_params(self, **own: Any) -> SamplingParams:
         """The shared fields, under those that each route spells in its `own` way."""
-        if self.use_beam_search:
-            raise InvalidRequest("use_beam_search", "Beam search is not supported.")
         if self.best_of not in (None, self.n):
             raise InvalidRequest("best_of", "best_of is not supported. Use n, and pick a choice.")
         shared = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
@@ -67,35 +111,36 @@ class GenerationRequest(SamplingOptions, kw_only=True):
     def constraint(self) -> Constraint | None:
         """From whichever of the fields for one the request has."""
         given = {
-            f"guided_{kind}": StructuredOutputs(**{kind: value})
-            for kind in ("json", "regex", "choice", "grammar")
-            if (value := getattr(self, f"guided_{kind}")) is not None
+            field: StructuredOutputs(**{kind: value})
+            for field, kind in _SHORTHANDS.items()
+            # llama.cpp's clients send an empty one to mean none.
+            if (value := getattr(self, field)) or (value is not None and "guided" in field)
         }
         if self.structured_outputs is not None:
             given["structured_outputs"] = self.structured_outputs
-        match self.response_format:
-            case ResponseFormat(type="json_object"):
-                given["response_format"] = StructuredOutputs(json_object=True)
-            case ResponseFormat(type="json_schema", json_schema=JsonSchemaFormat(schema=schema)):
-                given["response_format"] = StructuredOutputs(json=schema or {})
-            case ResponseFormat(type="json_schema"):
-                raise InvalidRequest(
-                    "response_format", "A response_format of type json_schema needs json_schema."
-                )
-        if len(given) > 1:
+        if self.response_format and (outputs := self.response_format.outputs()):
+            given["response_format"] = outputs
+        constraints = [outputs.constraint(field) for field, outputs in given.items()]
+        # A client that is written for several servers says the same thing in each one's way.
+        if any(replace(each, field=constraints[0].field) != constraints[0] for each in constraints):
             raise InvalidRequest(
                 next(iter(given)), f"Give one constraint on the answer, not {' and '.join(given)}."
             )
-        return next((outputs.constraint(field) for field, outputs in given.items()), None)
+        return constraints[0] if constraints else None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[int | str | list[int]]
     max_tokens: NotNegative = 16
-    logprobs: AllOrCount | None = None
+    logprobs: AllOrCount | bool | None = None
     add_special_tokens: bool = True
-    suffix: str | None = None
-    prompt_embeds: Any = None
+    suffix: Unsupported = None
+    prompt_embeds: Unsupported = None
+
+    @property
+    def alternatives(self) -> int | None:
+        """`logprobs` as a count. Clients that also chat send a boolean."""
+        return None if self.logprobs is False or self.logprobs is None else int(self.logprobs)
 
     @property
     def prompt_count(self) -> int:
@@ -107,8 +152,8 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: list[Message]
-    max_tokens: _Positive | None = None
-    max_completion_tokens: _Positive | None = None
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: AllOrCount = 0
     tools: list[ToolAsSent] | None = None
@@ -122,19 +167,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     chat_template: str | None = None
-    functions: Any = None
-    audio: Any = None
-    web_search_options: Any = None
-    moderation: Any = None
-
-    def sampling_params(self, **own: Any) -> SamplingParams:
-        # Ignored as unknown fields are, these would give an answer that only seems to honour them.
-        if self.functions:
-            raise InvalidRequest("functions", "functions is not supported. Use tools.")
-        for field in ("audio", "web_search_options", "moderation"):
-            if getattr(self, field) is not None:
-                raise InvalidRequest(field, f"{field} is not supported.")
-        return super().sampling_params(**own)
+    return_prompt_text: bool = False
+    audio: Unsupported = None
+    function_call: Unsupported = None
+    functions: Unsupported = None
+    modalities: Unsupported = None
+    moderation: Unsupported = None
+    verbosity: Unsupported = None
+    web_search_options: Unsupported = None
 
 
 class TokenizeRequest(msgspec.Struct, kw_only=True):

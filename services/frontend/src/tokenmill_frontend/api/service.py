@@ -17,6 +17,7 @@ from tokenmill_frontend.api.admission import Lane, Quota
 from tokenmill_frontend.api.chat import ChatWriter
 from tokenmill_frontend.api.completions import CompletionWriter
 from tokenmill_frontend.api.errors import Refusal
+from tokenmill_frontend.api.intervals import Intervals
 from tokenmill_frontend.api.replies import (
     ChatChunk,
     ChatCompletion,
@@ -194,6 +195,7 @@ class Api:
         # A prompt counts once, however many choices it has.
         read = sum(len(request.prompt) for request in job.requests[:: job.params.n])
         written = cached = 0
+        intervals = Intervals(job.params.stream_interval) if job.params.stream_interval else None
 
         def usage() -> Usage:
             return Usage(read, written, read + written, PromptTokensDetails(cached))
@@ -201,7 +203,7 @@ class Api:
         with self.generator.start(job, arrived, adapter) as generation:
             async for deltas in generation:
                 batch: list[_Chunk] = []
-                for delta in deltas:
+                for delta in intervals.due(deltas) if intervals else deltas:
                     if delta.first and delta.index % job.params.n == 0:
                         cached += delta.cached_tokens
                     written += len(delta.tokens)
