@@ -4,15 +4,18 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, file_download, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
 
 from tokenmill_config import ConfigError, ModelConfig
-from tokenmill_config.model_files import indexed_shards, locate, locate_tokenizer
+from tokenmill_config.model_files import locate, locate_adapter, locate_tokenizer
+from tokenmill_config.model_layout import weight_files
 
 COMMIT = "c" * 40
 NOBODY = 65534
@@ -26,10 +29,21 @@ def repository(*names):
     return {name: json.dumps({"name": name}).encode() for name in (*SMALL, *UNWANTED, *names)}
 
 
+def index_of(*shards):
+    return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+
+NESTED = ["weights/part[1].safetensors", "weights/part[2].safetensors"]
 REPOSITORIES = {
+    "stale": repository("model.safetensors", SHARDS[0]) | {INDEX: index_of(*SHARDS)},
+    "nested": repository(*NESTED, "weights/old.safetensors") | {INDEX: index_of(*NESTED)},
+    "named": repository("model.safetensors", *SHARDS)
+    | {"config.json": b'{"transformers_weights": "own.safetensors.index.json"}'}
+    | {"own.safetensors.index.json": index_of(*SHARDS)},
+    "older": {"config.json": b"{}", "tokenizer.model": b"a", "chat_template.json": b"{ }"},
+    "adapter": repository("adapter_config.json", "adapter_model.safetensors"),
     "whole": repository("model.safetensors", "old/model.safetensors"),
-    "sharded": repository(*SHARDS, "stale.safetensors")
-    | {INDEX: json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()},
+    "sharded": repository(*SHARDS, "stale.safetensors") | {INDEX: index_of(*SHARDS)},
     "tooled": repository("additional_chat_templates/tool_use.jinja", "scripts/train.py"),
     "words": {"tokenizer.json": b"{}"},
     "pickled": repository(),
@@ -41,7 +55,9 @@ REPOSITORIES = {
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
-        _, name, *route = urlsplit(self.path).path.removeprefix("/api/models")[1:].split("/")
+        _, name, *route = (
+            unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].split("/")
+        )
         files, known = REPOSITORIES.get(name), [COMMIT, *self.server.aliases]
         match route:
             case _ if self.server.down:
@@ -97,6 +113,7 @@ def hub(monkeypatch, tmp_path):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "ours"))
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -162,11 +179,15 @@ def test_an_interrupted_download_is_finished_or_reported(monkeypatch):
     assert (locate(model, weights=True) / SHARDS[1]).is_file()
 
 
-@pytest.mark.parametrize("index", ["{", "[]", '{"weight_map": []}', '{"weight_map": {"w": 1}}'])
+@pytest.mark.parametrize(
+    "index",
+    ["{", "[]", '{"weight_map": {"w": "../w"}}', '{"weight_map": []}', '{"weight_map": {"w": 1}}'],
+)
 def test_a_damaged_index_is_named(tmp_path, index):
     (tmp_path / INDEX).write_text(index)
+    (tmp_path / "config.json").write_text("{}")
     with pytest.raises(ConfigError, match=f"{INDEX} is not an index of shards"):
-        indexed_shards(tmp_path)
+        weight_files(tmp_path)
 
 
 @pytest.fixture
@@ -200,6 +221,88 @@ def test_while_the_hub_is_down_it_is_used_with_one_warning(hub, cached_in_part, 
     assert len(hub.requests) == caplog.text.count("that are in the cache") == 1
     hub.down = False
     assert files_in(locate_tokenizer(cached_in_part)) == SMALL
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_cache_with_the_weights_but_no_template_is_completed(hub, tmp_path, listed):
+    snapshot_download("org/whole", allow_patterns=["*.json", "model.safetensors"])
+    if not listed:  # As older clients, and transformers, leave it.
+        shutil.rmtree(tmp_path / "cache/models--org--whole/trees")
+    model = ModelConfig(model="org/whole")
+    assert "chat_template.jinja" in files_in(locate(model, weights=True))
+    hub.requests.clear()
+    assert locate(model, weights=True) and not hub.requests
+
+
+def test_a_listing_that_fails_is_tried_again_at_the_next_start(hub, cached_in_part, caplog):
+    hub.lists = False
+    assert files_in(locate_tokenizer(cached_in_part)) == ["tokenizer.json"]
+    assert "may not be all of them" in caplog.text
+    hub.lists = True
+    assert files_in(locate_tokenizer(cached_in_part)) == SMALL
+
+
+def test_offline_the_files_that_are_known_to_be_missing_are_named(monkeypatch, caplog):
+    snapshot_download("org/whole", allow_patterns=["*.json", "model.safetensors"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(ModelConfig(model="org/whole"), weights=True).name == COMMIT
+    assert "lack chat_template.jinja" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("org/stale", ["model.safetensors"]), ("org/nested", NESTED), ("org/named", SHARDS)],
+)
+def test_weights_are_chosen_in_transformers_order(hub, name, weights):
+    folder = locate(ModelConfig(model=name), weights=True)
+    assert weight_files(folder) == weights
+    assert [file for file in files_in(folder) if file.endswith(".safetensors")] == weights
+    hub.requests.clear()
+    assert locate(ModelConfig(model=name), weights=True) == folder and not hub.requests
+
+
+def test_older_tokenizer_files_are_downloaded():
+    model = ModelConfig(model="org/older")
+    assert files_in(locate_tokenizer(model)) == sorted(REPOSITORIES["older"])
+
+
+def test_an_adapter_is_downloaded_once_and_without_pickles(hub):
+    model = ModelConfig(trust_remote_code=True)
+    adapter = ["adapter_config.json", "adapter_model.safetensors"]
+    assert files_in(locate_adapter("org/adapter", model)) == adapter
+    hub.requests.clear()
+    assert locate_adapter("org/adapter", model) and not hub.requests
+
+
+def test_a_branch_that_another_program_moved_in_the_cache_is_followed(monkeypatch):
+    model = ModelConfig(model="org/whole")
+    assert locate(model, weights=True).name == COMMIT
+    monkeypatch.setitem(globals(), "COMMIT", "f" * 40)
+    assert locate(model, weights=True).name == "c" * 40
+    hf_hub_download("org/whole", "config.json")
+    assert locate(model, weights=True).name == "f" * 40
+
+
+@pytest.mark.parametrize("named", [COMMIT, "d" * 40])
+def test_with_no_cache_of_ours_the_clients_own_serves_with_no_request(hub, monkeypatch, named):
+    monkeypatch.setenv("XDG_CACHE_HOME", __file__)
+    hub.named, model = named, ModelConfig(model="org/sharded")
+    folder = locate(model, weights=True)
+    hub.requests.clear()
+    assert locate(model, weights=True) == folder and not hub.requests
+
+
+def test_a_warm_start_does_not_import_the_hubs_client(tmp_path):
+    model = {"model": "org/whole", "download_dir": str(tmp_path / "cache")}
+    locate(ModelConfig(**model), weights=True)
+    script = (
+        "import sys, tokenmill_config as c, tokenmill_config.model_files as f;"
+        f"print(f.locate(c.ModelConfig(**{model}), weights=True).name);"
+        "print('huggingface_hub.file_download' in sys.modules)"
+    )
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    shown = subprocess.check_output([sys.executable, "-c", script], text=True, env=offline)
+    assert shown.split() == [COMMIT, "False"]
 
 
 def test_the_template_for_tools_is_downloaded():

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,7 +11,6 @@ import pytest
 from safetensors.numpy import save_file
 
 from tokenmill_config import Config, ConfigError, from_json, to_json, with_settings
-from tokenmill_config.model_files import locate_adapter
 from tokenmill_frontend.fleet.routing import choose
 from tokenmill_frontend.fleet.shipping import Shipping
 from tokenmill_frontend.lora.files import OutOfBounds, read_adapter
@@ -105,21 +103,6 @@ def test_nothing_outside_the_allowed_folders_is_read_or_revealed(tmp_path):
     for name in ("\0", "x" * 300):
         with pytest.raises(InvalidAdapter):
             read_adapter(root / name, [str(root)])
-
-
-def test_a_hub_name_is_downloaded_once_and_without_pickles(tmp_path, monkeypatch):
-    source, asked = write(tmp_path / "source"), []
-
-    def download(name, allow_patterns, **_):
-        asked.append((name, allow_patterns))
-        return shutil.copytree(source, tmp_path / "models--some--adapter/snapshots/main")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    model = with_settings(Config(), {"download_dir": tmp_path, "trust_remote_code": True}).model
-    for _ in range(2):
-        assert read_adapter(locate_adapter("some/adapter", model))
-    assert asked == [("some/adapter", [CONFIG, WEIGHTS])]
 
 
 def test_lora_modules_takes_vllms_spellings():

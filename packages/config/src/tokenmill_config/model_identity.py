@@ -12,7 +12,7 @@ from tokenmill_config.declare import replace
 from tokenmill_config.errors import ConfigError
 from tokenmill_config.file_digests import FileDigest, Stamp, file_digests
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_files import draft_model, locate, locate_tokenizer
+from tokenmill_config.model_files import draft_model, locate, locate_tokenizer, missing_weights
 from tokenmill_config.model_layout import CODE, CONFIGS, TOKENIZER_FILES, files_in, weight_files
 from tokenmill_config.settings import Config
 
@@ -171,7 +171,7 @@ def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
     """Downloads no weights. With `weights`, they count if all of them are at hand."""
     folder = locate(config.model, weights=False)
     weights = weights and config.model.load_format != "dummy"
-    weights = weights and all((folder / name).is_file() for name in weight_files(folder))
+    weights = weights and not missing_weights(folder)
     return _identify(config, folder, None, weights=weights)
 
 

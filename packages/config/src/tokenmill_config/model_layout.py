@@ -14,6 +14,7 @@ CONFIGS = ("config.json", "generation_config.json")
 VOCABULARIES = ("tokenizer.json", "*.model", "tekken.json", "vocab.json", "vocab.txt", "*.tiktoken")
 TOKENIZER_FILES = (
     *VOCABULARIES,
+    "tokenizer.*.json",
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -1,0 +1,259 @@
+"""Getting a repository's files from the hub. huggingface_hub alone knows and writes its cache.
+
+Importing its client takes a few tenths of a second, so what it found is remembered until anything
+changes in that part of its cache.
+"""
+
+import contextlib
+import glob
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill_config.canonical import digest
+from tokenmill_config.errors import ConfigError
+from tokenmill_config.folders import user_path
+from tokenmill_config.memo import Memo
+from tokenmill_config.model_layout import weight_files
+
+_log = logging.getLogger(__name__)
+
+# Most of the client's requests have no time limit, and a firewall may drop them in silence.
+_PATIENCE_SECONDS = 5
+
+
+class _Snapshot(NamedTuple):
+    folder: Path
+    """The client names it for its commit."""
+    listing: list[str] | None
+    """Every file of the commit, if the hub has told. Only this shows whether any is missing."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    patterns: Collection[str]
+    """Every file that matches is downloaded. The first is a name that most repositories have."""
+    weights: bool
+    lacks: Callable[[Path], str | None]
+    """What a folder cannot be used without, in words."""
+
+    def matching(self, listing: list[str]) -> list[str]:
+        return [name for name in listing if any(_matches(name, p) for p in self.patterns)]
+
+    def missing(self, listing: list[str], folder: Path) -> list[str]:
+        """The shards are among them only once the folder has their index."""
+        names = set(self.matching(listing))
+        if self.weights and (folder / "config.json").is_file():
+            names.update(weight_files(folder, listing))
+        return sorted(name for name in names.intersection(listing) if not (folder / name).is_file())
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+    download_dir: str | None
+
+    def fetch(self, wanted: Wanted) -> Path:
+        """Return one commit's folder. A usable commit in the cache is completed, not replaced."""
+        known = self._recall() or self._remember(self._look_up())
+        if known and not wanted.lacks(known.folder):
+            return self._completed(known, wanted)
+        with self._explained():
+            commit = self._served_commit(wanted)
+            snapshot = self._download(commit, wanted)
+            if commit != self.revision and not (known and known.folder == snapshot.folder):
+                self._note_revision(wanted)
+        self._remember(snapshot if snapshot.folder == self._cached_folder() else None)
+        if missing := wanted.lacks(snapshot.folder):
+            raise ConfigError(f"{self.name} has no {missing}, as the hub gives it.")
+        return snapshot.folder
+
+    def _completed(self, known: _Snapshot, wanted: Wanted) -> Path:
+        """Another program, or a download that broke off, may have left out a chat template."""
+        missing = wanted.missing(known.listing or [], known.folder)
+        if not missing and (known.listing or _offline()):
+            return known.folder
+        try:
+            with self._explained():
+                self._probe()
+                self._remember(self._download(known.folder.name, wanted))
+        except ConfigError as error:
+            gap = f"lack {', '.join(missing)}" if missing else "may not be all of them"
+            _log.warning("Using the files that are in the cache, which %s. %s", gap, error)
+        return known.folder
+
+    @property
+    def _cache(self) -> Path:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return user_path(self.download_dir or HF_HUB_CACHE).resolve()
+
+    @property
+    def _memo(self) -> Memo:
+        return Memo("hub-snapshots", [self._cache, self.name, self.revision])
+
+    def _recall(self) -> _Snapshot | None:
+        match self._memo.read():
+            case [str(folder), list() | None as listing, str(state)]:
+                if state == self._state_around(Path(folder)):
+                    return _Snapshot(Path(folder), listing)
+        return None
+
+    def _remember(self, snapshot: _Snapshot | None) -> _Snapshot | None:
+        if snapshot and (state := self._state_around(snapshot.folder)):
+            self._memo.write([str(snapshot.folder), snapshot.listing, state])
+        return snapshot
+
+    def _state_around(self, folder: Path) -> str | None:
+        """Changes with any file of the cache's entry around `folder`, as when a branch moves."""
+        try:
+            entry = self._cache / folder.relative_to(self._cache).parts[0]
+            files = {path: path.lstat() for path in (folder, *entry.rglob("*"))}
+        except (OSError, ValueError):
+            return None
+        return digest({path: (s.st_ino, s.st_size, s.st_mtime_ns) for path, s in files.items()})
+
+    def _look_up(self) -> _Snapshot | None:
+        folder = self._cached_folder()
+        return _Snapshot(folder, self._cached_listing(folder.name)) if folder else None
+
+    def _cached_folder(self) -> Path | None:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # A download says why.
+            return self._snapshot(self.revision, [], cached_only=True)
+        return None
+
+    def _cached_listing(self, commit: str) -> list[str] | None:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            tree = get_cached_repo_tree(self.name, revision=commit, cache_dir=self.download_dir)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return [file.path for file in tree]
+
+    def _probe(self) -> None:
+        from huggingface_hub import HfApi
+
+        HfApi().repo_info(self.name, timeout=_PATIENCE_SECONDS)
+
+    def _served_commit(self, wanted: Wanted) -> str:
+        """The one that files come from. Asked outright, a mirror may name one it cannot list."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        if self.revision and _is_commit(self.revision):
+            return self.revision
+        url = hf_hub_url(self.name, next(iter(wanted.patterns)), revision=self.revision)
+        try:
+            commit = get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS).commit_hash
+        except errors.RemoteEntryNotFoundError as error:
+            commit = error.response.headers.get("X-Repo-Commit")
+        return commit if commit and _is_commit(commit) else self.revision or "main"
+
+    def _download(self, commit: str, wanted: Wanted) -> _Snapshot:
+        from huggingface_hub import HfApi
+
+        # Where its own listing fails, the client would pass off what it has as the whole.
+        listing = self._cached_listing(commit) or HfApi().list_repo_files(
+            self.name, revision=commit
+        )
+        _log.info("Fetching the files of %s.", self.name)
+        folder = self._snapshot(commit, wanted.matching(listing))
+        asked: list[str] = []
+        # config.json can name an index, which names the shards.
+        while (missing := wanted.missing(listing, folder)) and missing != asked:
+            self._snapshot(folder.name, asked := missing)
+        if missing and not wanted.lacks(folder):
+            raise ConfigError(f"The hub lists {missing[0]} in {self.name}, but did not give it.")
+        return _Snapshot(folder, listing)
+
+    def _snapshot(
+        self, revision: str | None, names: list[str], *, cached_only: bool = False
+    ) -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(
+            snapshot_download(
+                self.name,
+                revision=revision,
+                cache_dir=self.download_dir,
+                allow_patterns=list(map(glob.escape, names)),
+                local_files_only=cached_only,
+            )
+        )
+
+    def _note_revision(self, wanted: Wanted) -> None:
+        """The client records a branch's commit, for use offline, only when asked by the branch."""
+        from huggingface_hub import hf_hub_download
+
+        with contextlib.suppress(*_failures()):
+            file = next(iter(wanted.patterns))
+            hf_hub_download(self.name, file, revision=self.revision, cache_dir=self.download_dir)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        name = self.name
+        try:
+            yield
+            return
+        except errors.GatedRepoError:
+            problem = (
+                f"{name} is gated. Ask for access on its page on the hub, "
+                "then set HF_TOKEN or run `hf auth login`."
+            )
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = (
+                f"{name} is neither a folder nor a model on the hub. "
+                "Check the name, or set HF_TOKEN if the model is private."
+            )
+        except errors.RevisionNotFoundError:
+            problem = (
+                f"{name} has no revision {self.revision}. Give --revision a branch, tag or commit."
+            )
+        except (
+            errors.LocalEntryNotFoundError,
+            errors.OfflineModeIsEnabled,
+            errors.HTTPError,  # type: ignore[attr-defined]
+        ) as error:
+            problem = (
+                f"{name} is not known to be wholly in the cache, and the hub did not give it"
+                f" ({_first_line(error.__cause__ or error)}). "
+                "Check the name, the network and HF_HUB_OFFLINE, or give a folder."
+            )
+        except _failures() as error:
+            problem = (
+                f"Cannot download {name} ({_first_line(error)}). "
+                "Try again, or use --download-dir if the cache is full or read-only."
+            )
+        raise ConfigError(problem)
+
+
+def _failures() -> tuple[type[Exception], ...]:
+    from huggingface_hub import errors
+
+    # Its Xet library, which fetches the large files, raises RuntimeError even for a full disk.
+    return OSError, RuntimeError, errors.HTTPError  # type: ignore[attr-defined]
+
+
+def _offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+
+
+def _is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
