@@ -116,6 +116,22 @@ def test_tokens_that_only_the_tokenizers_settings_declare_can_be_named(tokenizer
     assert walk(grammars, "<think>", end=first + 1) == [first]
 
 
+def test_only_the_requests_stop_tokens_end_a_grammar(tokenizer, tmp_path):
+    grammars, hello = grammars_of(tokenizer, tmp_path), tokenizer.token_to_id("hello")
+    assert tokenizer.decode(walk(grammars, '"hello world"', end=0)) == "hello world"
+    assert tokenizer.decode(walk(grammars, '"Yes"', end=hello)) == "Yes"
+    with pytest.raises(GrammarError, match="no end-of-sequence token"):
+        grammars.start('start: "hello"', [hello], []).result(60)
+
+
+def test_sentencepiece_without_byte_fallback_takes_grammars(tmp_path):
+    pieces = ["<unk>", "<end>", "▁", "▁a", "a", "b"]
+    made = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    made.add_special_tokens(pieces[:2])
+    made.pre_tokenizer, made.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    assert walk(grammars_of(made, tmp_path), '"b a b"') == [5, 3, 2, 5]
+
+
 def test_the_choices_of_a_slow_grammar_leave_threads_for_others(tokenizer, tmp_path, monkeypatch):
     grammars, may_end, consume = (
         grammars_of(tokenizer, tmp_path),

@@ -1,5 +1,6 @@
 """One sequence's trouble stays its own."""
 
+import shutil
 import threading
 import tracemalloc
 
@@ -67,6 +68,15 @@ def test_a_sequence_that_cannot_draw_fails_alone(runner):
     assert broken.failure == "invalid" and "missing" in broken.error
     assert stuck.failure == "invalid" and "No token is left" in stuck.error
     assert len(plain.tokens) == 1
+
+
+def test_grammars_keep_the_vocabulary_that_the_worker_started_with(tmp_path):
+    file = shutil.copy(locate(CONFIG.model, weights=False) / "tokenizer.json", tmp_path)
+    grammars = start_runner(with_settings(CONFIG, {"tokenizer": str(tmp_path)}))[0]._grammars
+    one = Tokenizer.from_file(file).token_to_id("1")
+    shutil.rmtree(tmp_path)
+    allowed = grammars.start('start: "1"', [], [2]).result(60).allowed
+    assert np.flatnonzero(np.unpackbits(allowed.view(np.uint8), bitorder="little")) == [one]
 
 
 def test_grammars_that_are_slow_to_start_hold_up_none_that_runs(monkeypatch):

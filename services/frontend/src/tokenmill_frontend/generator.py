@@ -99,7 +99,10 @@ class Generator:
         self.requests.check_size(params, len(prompts))
         if grammar is None and params.structured_outputs is not None:
             grammar = self.grammars.compile(params.structured_outputs.constraint())
-        hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        skip = params.skip_special_tokens
+        if skip is None:
+            skip = self.requests.defaults.skip_special_tokens
+        hidden = self.tokenizer.special_ids if skip else frozenset()
         if markers:
             hidden = hidden.difference(map(self.tokenizer.backend.token_to_id, markers))
         requests, size = self.requests.build([prompt.tokens for prompt in prompts], params, grammar)
@@ -126,7 +129,7 @@ async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generat
         folder = Path(files.tokenizer)
         tokenizer = load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
         template = load_chat_template(folder, tokenizer, config.frontend)
-        defaults = load_generation_config(Path(files.folder), config.frontend)
+        defaults = load_generation_config(Path(files.folder), config)
         grammars = GrammarCompiler(tokenizer.backend)
     adapters = read_lora_modules(config)
     async with open_pool(config, engines, files.marks) as pool:

@@ -2,10 +2,18 @@
 
 from typing import NamedTuple
 
+import msgspec
 from llguidance import LLTokenizer, TokenizerWrapper
 
 _SPECIAL = b"\xff"
 _END = _SPECIAL + b"<end of text>"
+_SENTENCEPIECE_DECODER = {
+    "type": "Sequence",
+    "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+    ],
+}
 
 
 class Vocabulary(NamedTuple):
@@ -15,9 +23,22 @@ class Vocabulary(NamedTuple):
 
 
 def index_vocabulary(tokenizer_json: str, vocab_size: int) -> Vocabulary:
-    lossless = _Lossless(LLTokenizer(tokenizer_json, slices=[]), vocab_size)
+    lossless = _Lossless(LLTokenizer(_with_known_decoder(tokenizer_json), slices=[]), vocab_size)
     known_bytes = bytes(set(b"".join([_SPECIAL, *lossless.tokens])))
     return Vocabulary(LLTokenizer(TokenizerWrapper(lossless)), known_bytes)
+
+
+def _with_known_decoder(tokenizer_json: str) -> str:
+    """llguidance knows SentencePiece's tokens only by a decoder that has byte fallback.
+
+    Without tokens for bytes, such a decoder gives the same text as one that lacks it.
+    """
+    if '"<0x' in tokenizer_json:
+        return tokenizer_json
+    parts = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    if "▁".encode() not in bytes(parts["decoder"]):
+        return tokenizer_json
+    return msgspec.json.encode(parts | {"decoder": _SENTENCEPIECE_DECODER}).decode()
 
 
 class _Lossless:

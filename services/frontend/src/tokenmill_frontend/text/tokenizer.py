@@ -66,9 +66,10 @@ class TokenBytes(dict[int, bytes]):
             return bytes.fromhex(byte[1])
         if self._backend.decoder is None:
             return f" {piece}".encode()
-        # Decoders treat a text's first token apart, so another one goes in front.
-        text: str = self._backend.decoder.decode(["a", piece])
-        return text[1:].encode()
+        # Decoders treat a text's first and last token apart, so this one goes between two others.
+        decode = self._backend.decoder.decode
+        text: str = decode(["a", piece, "a"])
+        return text[1:].removesuffix(decode(["a", "a"])[1:]).encode()
 
 
 class Tokenizer:
