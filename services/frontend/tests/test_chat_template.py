@@ -12,13 +12,15 @@ from tokenmill_config import ConfigError, FrontendConfig
 from tokenmill_frontend import ChatOptions, Message
 from tokenmill_frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_template
+from tokenmill_frontend.text.messages import Chat
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
 from .test_tokenizer import write_sentencepiece
 
-TOOLS = [{"type": "function", "function": {"name": "zoo", "description": "<é> & 'co'"}}]
+ZOO = {"name": "zoo", "description": "<é> & 'co'", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": ZOO}]
 CALL = {"id": "1", "type": "function", "function": {"name": "zoo", "arguments": {"z": 1, "a": 2}}}
 CHAT = [
     {"role": "user", "content": " Hi 🦜  12\n"},
@@ -28,17 +30,16 @@ CHAT = [
 ]
 HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATES = {
-    "the model's": None,
     "tools": """{{ bos_token }}{{ tools | tojson }}{{ tools | tojson(indent=2) }}
         {% for m in messages %}
             {% for call in m.tool_calls %}{{ call.id }}{{ call.function | tojson }}{% endfor %}
             {{ m.reasoning_content }}{{ m.tool_call_id }}{{ 'tool_calls' in m }}{{ m.content }}|
         {% endfor %}{{ documents is none }}{{ mood }}\n""",
-    "loop controls": """{% set seen = namespace(count=0) %}{% for m in messages %}
-        {% if m.role == 'tool' %}{% continue %}{% endif %}
+    "loop controls": """{{ tools }}{% set seen = namespace(count=0) %}{% for m in messages %}
+        {{ m.tool_calls }}{% if m.role == 'tool' %}{{ m.content }}{% continue %}{% endif %}
         {% if seen.count > 8 %}{% break %}{% endif %}
         {% set seen.count = seen.count + 1 %}{{ m.content | trim }}{{ eos_token }}{% endfor %}""",
-    "generation tags": """{% for m in messages %}
+    "generation tags": """{{ tools }}{% for m in messages %}{{ m.tool_calls }}
         {%- generation %}{{ loop.index }}{{ m.content }}{% endgeneration -%}
         {% endfor %}{% if add_generation_prompt %}>{% endif %}""",
 }
@@ -51,9 +52,9 @@ def theirs(smol_folder):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize(("opening", "continuing"), [(True, False), (False, False), (False, True)])
-def test_ids_equal_transformers(smol_folder, smol_tokenizer, theirs, name, opening, continuing):
+def test_ids_equal_transformers(smol_tokenizer, theirs, name, opening, continuing):
     config = FrontendConfig(chat_template=TEMPLATES[name], default_chat_template_kwargs={"mood": 1})
-    prompts = Prompts(smol_tokenizer, load_chat_template(smol_folder, smol_tokenizer, config), 8192)
+    prompts = Prompts(smol_tokenizer, load_chat_template(smol_tokenizer, config), 8192)
     shared = {
         "tools": TOOLS,
         "add_generation_prompt": opening,
@@ -68,8 +69,19 @@ def test_ids_equal_transformers(smol_folder, smol_tokenizer, theirs, name, openi
     assert prompt.tokens == expected["input_ids"]
 
 
+@pytest.mark.parametrize(("opening", "continuing"), [(True, False), (False, False), (False, True)])
+def test_the_models_own_template_gives_transformers_ids(
+    smol_tokenizer, theirs, opening, continuing
+):
+    prompts = Prompts(smol_tokenizer, load_chat_template(smol_tokenizer, FrontendConfig()), 8192)
+    chat = [CHAT[0], CHAT[-1]]
+    shared = {"add_generation_prompt": opening, "continue_final_message": continuing}
+    prompt = prompts.from_chat(msgspec.convert(chat, list[Message]), ChatOptions(**shared))
+    assert prompt.tokens == theirs.apply_chat_template(chat, **shared)["input_ids"]
+
+
 def render(source, messages=HELLO, **options):
-    return ChatTemplate({"default": source}, {}).render(messages, **options)
+    return ChatTemplate({"default": source}, {}).render(Chat(messages, **options))
 
 
 def test_a_template_can_read_the_date():
@@ -115,14 +127,74 @@ def test_a_runaway_template_gets_few_steps_from_a_small_request(name):
         render(RUNAWAYS[name])
 
 
+def doubled(start, twice):
+    return (
+        f"{{% set n = namespace(v={start}) %}}{{% for a in range(60) %}}"
+        f"{{% set n.v = {twice} %}}{{% endfor %}}{{{{ n.v }}}}"
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ 'a' * 10**10 }}",
+        "{{ 10000000000 * ['a'] }}",
+        "{{ [['a' * 99999] * 999] * 999 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ '%9999999999s' % 'a' }}",
+        "{{ '%*s' | format(9999999999, 'a') }}",
+        "{{ '{:9999999999}'.format('a') }}",
+        "{{ 'a'.ljust(9999999999) }}",
+        "{{ 'a'['zfill'](9999999999) }}",
+        "{{ 'a' | center(9999999999) }}",
+        "{{ ('\\n' * 99999) | indent(99999, blank=true) }}",
+        "{{ ('a' * 99999).replace('a', 'b' * 99999) }}",
+        "{{ range(99999) | join('b' * 99999) }}",
+        "{{ ('b' * 99999).join(range(99999) | map('string')) }}",
+        "{{ [1] | batch(9999999999, 0) | list }}",
+        "{{ [1] | tojson(indent=9999999999) }}",
+        "{{ strftime_now('%999999999Y') }}",
+        "{% set s = 'a' * 9999999 %}" + MANY + "{{ s }}{% endfor %}",
+        doubled("'a'", "n.v + n.v"),
+        doubled("'a'", "n.v ~ n.v"),
+        doubled("['a']", "n.v + n.v"),
+        doubled("'a'", "[n.v, n.v]"),
+        doubled("'\"'", "n.v | tojson"),
+        doubled("'a'", "dict(a=n.v, b=n.v)"),
+        doubled("3", "n.v * n.v"),
+    ],
+)
+def test_a_template_cannot_make_a_huge_value(source):
+    with pytest.raises(InvalidRequest, match="over the limit of"):
+        render(source)
+
+
+def test_a_template_cannot_search_a_long_value_for_ever():
+    with pytest.raises(InvalidRequest, match="takes too long"):
+        render("{% set s = 'a' * 999999 %}" + MANY + "{{ 'ab' in s }}{% endfor %}")
+
+
+def test_guards_change_no_result():
+    source = (
+        "{% set a, b = 1, 'x' %}{{ [a, b] * 2 }}{{ (a, b) }}{{ {b: a} }}"
+        "{{ 2 ** 3 % 5 }}{{ -2 * 1.5 }}"
+        "{{ '%5s%d' % (b, a) }}{{ '{}{k}'.format(a, k=b) }}"
+        "{{ b.center(5, '.') }}{{ 'a\\nb' | indent }}"
+        "{{ [a, b] | map('string') | join(b) }}{{ b.join(b * 3) }}{{ b | replace(b, 'yy') ~ a }}"
+        "{% filter upper %}{{ b + b }}{% endfilter %}{% set c | trim %} c {% endset %}{{ c }}"
+        "{% for k, v in {b: a}.items() %}{{ k }}{{ v }}{% endfor %}{{ 1.26 | round(1) }}"
+    )
+    assert render(source) == jinja2.Template(source).render()
+
+
 def test_the_budget_grows_with_the_request_up_to_a_limit():
     template = ChatTemplate({"default": SQUARE}, {})
     long = [{"role": "user", "content": "Hello " * 60}]
     with pytest.raises(InvalidRequest, match="for a request of this size"):
-        template.render(HELLO * 500)
-    assert template.render(long * 500) == "u" * 500**2
+        template.render(Chat(HELLO * 500))
+    assert template.render(Chat(long * 500)) == "u" * 500**2
     with pytest.raises(InvalidRequest, match=r"limit of 3000000 steps\. Send fewer"):
-        template.render(long * 1001)
+        template.render(Chat(long * 1001))
 
 
 @pytest.mark.parametrize("name", ["tools", "loop controls", "generation tags"])
@@ -150,16 +222,16 @@ def test_user_text_is_not_evaluated_and_variables_cannot_replace_the_messages():
 
 def test_a_message_that_the_template_drops_cannot_be_continued():
     with pytest.raises(InvalidRequest, match="cannot be continued"):
-        render("nothing", continue_final_message=True)
+        render("nothing", continued="content")
 
 
-def test_the_flag_goes_over_the_file_and_the_file_over_the_config(tmp_path):
+def test_the_flag_goes_over_the_file_and_the_file_over_the_config(tmp_path, monkeypatch):
     write_sentencepiece(tmp_path, metaspace=True)
 
     def rendered(declared, tools=None, **flags):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": declared}))
-        template = load_chat_template(tmp_path, load_tokenizer(tmp_path), FrontendConfig(**flags))
-        return template.render(HELLO, tools=tools)
+        template = load_chat_template(load_tokenizer(tmp_path), FrontendConfig(**flags))
+        return template.render(Chat(HELLO, tools))
 
     with pytest.raises(InvalidRequest, match="--chat-template"):
         rendered(None)
@@ -169,5 +241,7 @@ def test_the_flag_goes_over_the_file_and_the_file_over_the_config(tmp_path):
     assert rendered(named) == "file"
     (tmp_path / "mine").write_bytes("mi\r\nne".encode("utf-16"))
     assert rendered(named, chat_template=str(tmp_path / "mine")) == "mi\nne"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert rendered(named, chat_template="~/mine") == "mi\nne"
     with pytest.raises(ConfigError, match="not a file"):
         rendered(named, chat_template="missing.jinja")

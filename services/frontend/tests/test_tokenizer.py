@@ -123,7 +123,7 @@ def test_a_template_that_writes_bos_gives_exactly_one(tmp_path, add_special_toke
     tokenizer = load_tokenizer(
         write_sentencepiece(tmp_path, metaspace=True, chat_template=template)
     )
-    prompts = Prompts(tokenizer, load_chat_template(tmp_path, tokenizer, FrontendConfig()), 100)
+    prompts = Prompts(tokenizer, load_chat_template(tokenizer, FrontendConfig()), 100)
     options = ChatOptions(add_special_tokens=add_special_tokens)
     for prompt in (
         prompts.from_chat([Message("user", "the cat")], options),

@@ -128,7 +128,7 @@ async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generat
     with files.reading():
         folder = Path(files.tokenizer)
         tokenizer = load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
-        template = load_chat_template(folder, tokenizer, config.frontend)
+        template = load_chat_template(tokenizer, config.frontend)
         defaults = load_generation_config(Path(files.folder), config)
         grammars = GrammarCompiler(tokenizer.backend)
     adapters = read_lora_modules(config)

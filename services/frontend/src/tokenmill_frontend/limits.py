@@ -6,6 +6,10 @@ MAX_NESTING = 128
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 2048
 MAX_TEMPLATE_STEPS = 3_000_000
+MAX_TEMPLATE_CHARS = 1 << 26
+"""Of any one value that a chat template makes, its output included."""
+MAX_SPELLED_TOKENS = 262_144
+"""Places where a chat's own text spells a control token."""
 MAX_STOP_TOKENS = 1024
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORDS_CHARS = 131_072

@@ -30,7 +30,7 @@ from tokenmill_frontend.parsers import (
     ToolCallStart,
     plan_reply,
 )
-from tokenmill_frontend.text.messages import text_of
+from tokenmill_frontend.text.messages import for_template, text_of
 from tokenmill_protocol.validation import InvalidRequest
 
 
@@ -54,7 +54,9 @@ class ChatWriter:
         )
         builder.check_room(prompt.tokens, params)
         last = request.messages[-1]
-        self._echo = text_of(last) if request.echo and last.role == "assistant" else ""
+        self._echo = (
+            text_of(for_template(last)) if request.echo and last.role == "assistant" else ""
+        )
         check_echo(request.n * len(self._echo))
         plan = plan_reply(
             generator.config.frontend,
@@ -64,6 +66,8 @@ class ChatWriter:
             tool_choice=NamedTool(choice.function.name) if isinstance(choice, Tool) else choice,
             parallel_tool_calls=request.parallel_tool_calls,
             constraint=request.constraint(),
+            described_tools=prompt.described_tools,
+            continued=prompt.continued,
         )
         self.job = generator.prepare([prompt], params, grammar=plan.grammar, markers=plan.markers)
         self._request = request

@@ -1,12 +1,8 @@
-"""Jinja's sandbox with a budget of steps, because nothing else can end a thread that runs away.
+"""Jinja's sandbox, in which everything that a template does is paid from a budget."""
 
-A step is a turn of a loop or a plain look-up, and what takes longer counts as several. So the
-budget bounds the time, yet the same request always gets the same answer.
-"""
-
-import threading
-from collections.abc import Iterable, Iterator
-from itertools import chain, compress, islice, repeat
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from types import BuiltinMethodType
 from typing import Any
 
@@ -15,56 +11,57 @@ from jinja2 import nodes
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
-from tokenmill_frontend.limits import MAX_TEMPLATE_STEPS
+from tokenmill_frontend.text import _growth
+from tokenmill_frontend.text._budget import Budget, current, spend, spend_chars
 
-# Generous, since some real templates look through all the messages for each one.
-_FREE_STEPS = 500_000
-_STEPS_PER_CHAR = 8
 _CALL_STEPS = 16
 _CHECKED_LOOK_UP_STEPS = 12
 _BY_NAME_STEPS = 6
 
-_COUNTED = "counted turns"
-"""A filter's name that no template can spell."""
+# Names of filters that no template can spell.
+_COUNTED, _MEASURED, _WALKED = "counted turns", "measured value", "walked value"
 _LOOPING_FILTERS = frozenset(
     ("map", "select", "reject", "selectattr", "rejectattr", "join", "unique", "sort", "groupby")
 )
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset(("get", "items", "keys", "values")),
-    str: frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace")),
+    str: frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip")),
 }
-
-
-class _Budget(threading.local):
-    steps: Iterator[bool] = repeat(True)
-    """An iterator, since that counts in C. Endless while constants are folded, at start-up."""
-
-
-_budget = _Budget()
-
-
-def spend(steps: int) -> None:
-    next(islice(_budget.steps, steps - 1, None))
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
     """Common look-ups and calls skip Jinja's checks, which are slow and cannot fail for them."""
 
+    intercepted_binops = frozenset(("*", "**", "%"))
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        del self.globals["lipsum"]  # It writes any amount of random text.
+        self.filters |= {_COUNTED: _counted, _MEASURED: _measured, _WALKED: _walked}
+        for name, growth in _growth.FILTERS.items():
+            self.filters[name] = _guarded_filter(self.filters[name], growth)
+
     def load(self, source: str) -> jinja2.Template:
-        self.filters[_COUNTED] = _counted
-        tree = self.parse(source)
-        for loop in list(tree.find_all(nodes.For)):
-            loop.iter = _counting(loop.iter)
-        for applied in list(tree.find_all(nodes.Filter)):
-            if applied.name in _LOOPING_FILTERS and applied.node is not None:
-                applied.node = _counting(applied.node)
+        tree = _Metering().visit(self.parse(source))
         tree.set_environment(self)
         return self.from_string(tree)
 
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        """Joins the output of the template, or of one of its macros."""
+        listed = list(pieces)
+        spend_chars(sum(map(len, listed)))
+        return "".join(listed)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        spend_chars(_growth.of_operator(operator, left, right))
+        return super().call_binop(context, operator, left, right)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        next(_budget.steps)
+        next(current.steps)
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self._missing(obj, attribute)
@@ -75,26 +72,28 @@ class Sandbox(ImmutableSandboxedEnvironment):
         elif attribute in _HARMLESS_METHODS.get(kind, ()):
             return getattr(obj, attribute)
         spend(_CHECKED_LOOK_UP_STEPS)
-        return super().getattr(obj, attribute)
+        return _guarded_method(obj, attribute, super().getattr(obj, attribute))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        next(_budget.steps)
+        next(current.steps)
         try:
             return obj[argument]
         except (TypeError, LookupError):
             spend(_CHECKED_LOOK_UP_STEPS)
-            return super().getitem(obj, argument)
+            return _guarded_method(obj, argument, super().getitem(obj, argument))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
         if kind is BuiltinMethodType:
-            next(_budget.steps)
+            next(current.steps)
         else:
             spend(_CALL_STEPS)
         if kind is BuiltinMethodType or kind is Macro:
             kwargs.pop("_loop_vars", None)  # Jinja's own, for functions that take a context.
             kwargs.pop("_block_vars", None)
             return function(*args, **kwargs)
+        if function is dict or function is Namespace:
+            _walked(kwargs)
         if kind is LoopContext and args:  # A recursive loop, given its next items.
             args = (_counted(context, args[0]), *args[1:])
         return super().call(context, function, *args, **kwargs)
@@ -114,46 +113,91 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.undefined(obj=obj, name=name)
 
 
-def render(template: jinja2.Template, variables: dict[str, Any]) -> str:
-    """Raises `TemplateError` once the template has had the steps that these variables earn."""
-    _budget.steps = chain.from_iterable(_grants(variables))
+def render(template: jinja2.Template, variables: dict[str, Any], budget: Budget) -> str:
+    current.steps = budget
     try:
         return template.render(variables)
     finally:
-        del _budget.steps
+        del current.steps
 
 
-def _grants(variables: dict[str, Any]) -> Iterator[Iterable[bool]]:
-    """Lazy, so that no more of a request is walked than its template needs."""
-    granted = 0
-    for earned in chain([_FREE_STEPS], _earnings(variables)):
-        steps = min(earned, MAX_TEMPLATE_STEPS - granted)
-        yield repeat(True, steps)
-        if (granted := granted + steps) == MAX_TEMPLATE_STEPS:
-            raise jinja2.TemplateError(
-                f"they take it over the limit of {granted} steps. Send fewer messages or tools."
-            )
-    raise jinja2.TemplateError(
-        f"they take it over the limit of {granted} steps for a request of this size. "
-        "Check chat_template_kwargs, and the template's loops."
-    )
+class _Metering(NodeTransformer):
+    """Puts filters of ours around what Jinja compiles to plain Python."""
+
+    def visit_For(self, loop: nodes.For) -> nodes.Node:
+        self.generic_visit(loop)
+        loop.iter = _through(_COUNTED, loop.iter)
+        return loop
+
+    def visit_Filter(self, applied: nodes.Filter) -> nodes.Node:
+        self.generic_visit(applied)
+        if applied.node is None:  # That of a `{% filter %}` block.
+            return applied
+        if applied.name in _LOOPING_FILTERS:
+            applied.node = _through(_COUNTED, applied.node)
+        return _through(_MEASURED, applied)
+
+    def visit_Add(self, joined: nodes.Expr) -> nodes.Node:
+        return _through(_MEASURED, self.generic_visit(joined))
+
+    visit_Concat = visit_Add
+
+    def visit_List(self, literal: nodes.Expr) -> nodes.Node:
+        """A list that holds another twice, and so on, is small to make and endless to print."""
+        self.generic_visit(literal)
+        read = [name for name in literal.find_all(nodes.Name) if name.ctx == "load"]
+        return _through(_WALKED, literal) if len(read) > 1 else literal
+
+    visit_Tuple = visit_Dict = visit_List
 
 
-def _earnings(root: object) -> Iterator[int]:
-    pending = [root]
-    while pending:
-        value = pending.pop()
-        yield _STEPS_PER_CHAR * (1 + len(value) if isinstance(value, str) else 1)
-        if isinstance(value, dict):
-            pending += value.values()
-        elif isinstance(value, list | tuple):
-            pending += value
-
-
-def _counting(items: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(items, _COUNTED, [], [], None, None, lineno=items.lineno)
+def _through(filter_name: str, value: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(value, filter_name, [], [], None, None, lineno=value.lineno)
 
 
 @jinja2.pass_context  # Or Jinja would run it over a constant once, as it compiles.
 def _counted(_: Context, items: Any) -> Any:
-    return compress(items, _budget.steps) if items and isinstance(items, Iterable) else items
+    return compress(items, current.steps) if items and isinstance(items, Iterable) else items
+
+
+def _measured(value: Any) -> Any:
+    if isinstance(value, str):
+        spend_chars(len(value))
+    elif isinstance(value, list | tuple):
+        spend_chars(len(value) * _growth.ITEM_CHARS)
+    return value
+
+
+def _walked(value: Any) -> Any:
+    spend_chars(_growth.printed_size(value))
+    return value
+
+
+def _guarded_filter(apply: Callable[..., Any], growth: _growth.Growth) -> Callable[..., Any]:
+    # Jinja gives some filters its own state before their input.
+    first = int(hasattr(apply, "jinja_pass_arg"))
+
+    @functools.wraps(apply)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        subject, *arguments = given = _listed(args[first:])
+        spend_chars(growth(subject, [*arguments, *kwargs.values()]))
+        return apply(*args[:first], *given, **kwargs)
+
+    return guarded
+
+
+def _guarded_method(subject: Any, name: Any, method: Any) -> Any:
+    if not isinstance(subject, str | bytes | int) or name not in _growth.METHODS:
+        return method
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        given = _listed(args)
+        spend_chars(_growth.METHODS[name](subject, [*given, *kwargs.values()]))
+        return method(*given, **kwargs)
+
+    return guarded if callable(method) else method
+
+
+def _listed(values: Iterable[Any]) -> list[Any]:
+    """So that what a filter yields lazily has a length."""
+    return [list(value) if isinstance(value, Iterator) else value for value in values]

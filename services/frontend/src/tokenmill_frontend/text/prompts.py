@@ -1,13 +1,22 @@
 """Texts, token lists and chats as prompts. These calls can be slow, so they belong in a thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from tokenmill_frontend.limits import MAX_COUNTED_CHARS, MAX_MESSAGES, MAX_TOOLS, check_limit
+from tokenmill_frontend.text.breaks import without_breaks
+from tokenmill_frontend.text.chat_prompts import ChatRenderer
 from tokenmill_frontend.text.chat_template import ChatTemplate
-from tokenmill_frontend.text.messages import Message, for_template
+from tokenmill_frontend.text.chat_tokenizer import ChatTokenizer
+from tokenmill_frontend.text.messages import (
+    Chat,
+    Message,
+    for_template,
+    open_field,
+    tool_for_template,
+)
 from tokenmill_frontend.text.tokenizer import Tokenizer, utf8_size
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -25,6 +34,10 @@ class Prompt:
     tokens: list[int]
     text: str | None = None
     """What was tokenized, unless the prompt came as tokens or was truncated."""
+    described_tools: bool = False
+    """Whether the system turn describes the tools, because the template cannot."""
+    continued: str | None = None
+    """The turn that the answer goes on from, as far as it is written."""
 
 
 class ChatOptions(msgspec.Struct, kw_only=True):
@@ -44,7 +57,7 @@ class Prompts:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, max_model_len: int) -> None:
         self._tokenizer = tokenizer
-        self._template = template
+        self._chats = ChatRenderer(tokenizer, template)
         self._max_model_len = max_model_len
 
     def from_tokens(self, tokens: list[int], *, keep_last: int | None = None) -> Prompt:
@@ -58,7 +71,9 @@ class Prompts:
         keep_last: int | None = None,
         must_fit: bool = True,
     ) -> Prompt:
-        tokens = self._encode(text, add_special_tokens, keep_last, must_fit, "prompt")
+        tokens = self._encode(
+            self._tokenizer, text, add_special_tokens, keep_last, must_fit, "prompt"
+        )
         return _truncated(Prompt(tokens, text), keep_last)
 
     def from_chat(
@@ -78,22 +93,37 @@ class Prompts:
                 "continue_final_message",
                 "continue_final_message and add_generation_prompt cannot both be true.",
             )
-        text = self._template.render(
-            [for_template(message) for message in messages],
-            tools=options.tools,
-            add_generation_prompt=(
-                options.add_generation_prompt is not False and not options.continue_final_message
-            ),
-            continue_final_message=options.continue_final_message,
+        continues = options.continue_final_message
+        chat = Chat(
+            messages=list(map(for_template, messages)),
+            tools=list(map(tool_for_template, options.tools or ())) or None,
             variables=options.chat_template_kwargs,
+            add_generation_prompt=options.add_generation_prompt is not False and not continues,
+            continued=open_field(messages[-1]) if continues else None,
         )
-        tokens = self._encode(text, options.add_special_tokens, keep_last, must_fit, "messages")
+        rendered = self._chats.render(chat)
+        tokens = self._encode(
+            self._chats.tokenizer,
+            rendered.text,
+            options.add_special_tokens,
+            keep_last,
+            must_fit,
+            "messages",
+        )
         if options.add_special_tokens and tokens[:2] == [self._tokenizer.named_id("bos_token")] * 2:
             del tokens[0]
-        return _truncated(Prompt(tokens, text), keep_last)
+        text = without_breaks(rendered.text)
+        prompt = Prompt(tokens, text, rendered.described_tools, rendered.continued)
+        return _truncated(prompt, keep_last)
 
     def _encode(
-        self, text: str, add_special_tokens: bool, keep_last: int | None, must_fit: bool, field: str
+        self,
+        tokenizer: Tokenizer | ChatTokenizer,
+        text: str,
+        add_special_tokens: bool,
+        keep_last: int | None,
+        must_fit: bool,
+        field: str,
     ) -> list[int]:
         # Tokenizing takes a second and a hundred megabytes for each megabyte of text, so no more
         # is tokenized than the context could use.
@@ -101,7 +131,7 @@ class Prompts:
         if not must_fit:
             most = max(MAX_COUNTED_CHARS, _BYTES_PER_TOKEN * limit)
             check_limit(field, len(text), "characters", most, "Tokenize it in parts.")
-        elif enough := self._tail_over((keep_last or limit) + _MARGIN_TOKENS, text, field):
+        elif enough := _tail_over(tokenizer, (keep_last or limit) + _MARGIN_TOKENS, text, field):
             if keep_last is None:
                 raise InvalidRequest(
                     field,
@@ -110,22 +140,25 @@ class Prompts:
                     "than that. Shorten the prompt, or set truncate_prompt_tokens.",
                 )
             text = text[-enough:]
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, field=field)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, field=field)
 
-    def _tail_over(self, tokens: int, text: str, field: str) -> int | None:
-        """How many of a long text's last characters surely make more than so many tokens."""
-        if utf8_size(text, field) <= _BYTES_PER_TOKEN * tokens:
-            return None
-        found = 0
-        for start in range(len(text) - _PIECE_CHARS, 0, -_PIECE_CHARS):
-            piece = text[start : start + _PIECE_CHARS]
-            found += len(self._tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
-            if found > tokens:
-                return len(text) - start
+
+def _tail_over(
+    tokenizer: Tokenizer | ChatTokenizer, tokens: int, text: str, field: str
+) -> int | None:
+    """How many of a long text's last characters surely make more than so many tokens."""
+    if utf8_size(text, field) <= _BYTES_PER_TOKEN * tokens:
         return None
+    found = 0
+    for start in range(len(text) - _PIECE_CHARS, 0, -_PIECE_CHARS):
+        piece = text[start : start + _PIECE_CHARS]
+        found += len(tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+        if found > tokens:
+            return len(text) - start
+    return None
 
 
 def _truncated(prompt: Prompt, keep_last: int | None) -> Prompt:
     if keep_last is None or len(prompt.tokens) <= keep_last:
         return prompt
-    return Prompt(prompt.tokens[-keep_last:])
+    return replace(prompt, tokens=prompt.tokens[-keep_last:], text=None)

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -80,8 +79,6 @@ class Tokenizer:
         """`bos_token` and its kin, as a chat template gets them."""
         self.chat_templates = resolved.chat_templates
         """By name. The main one is `default`."""
-        named = [{"name": name, "template": text} for name, text in self.chat_templates.items()]
-        self.settings: dict[str, Any] = {"chat_template": named}
         self._fill_token = resolved.fill_token
         self.token_bytes = TokenBytes(backend)
         self.special_ids = frozenset(

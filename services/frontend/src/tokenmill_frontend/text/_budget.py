@@ -1,0 +1,97 @@
+"""What a chat template may spend, because nothing else can end a thread that runs away.
+
+A step is a turn of a loop or a plain look-up, and what takes longer counts as several. So the
+budget bounds the time, yet the same request always gets the same answer.
+"""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
+from typing import TypeAlias
+
+import jinja2
+
+from tokenmill_frontend.limits import MAX_TEMPLATE_CHARS, MAX_TEMPLATE_STEPS
+
+Budget: TypeAlias = Iterator[bool]
+"""An item for each step, since an iterator counts in C. It raises `OverBudget` at its end."""
+
+# Generous, since some real templates look through all the messages for each one.
+_FREE_STEPS = 500_000
+_STEPS_PER_CHAR = 8
+_COPIED_CHARS_PER_STEP = 1024
+
+# Searching or comparing a long value is one step, so the clock catches a loop that does only that.
+# Real templates take under a tenth of these times.
+_FREE_SECONDS = 0.5
+_SECONDS_PER_STEP = 1e-5
+_STEPS_PER_LOOK_AT_CLOCK = 16
+
+
+class OverBudget(jinja2.TemplateError):
+    pass
+
+
+class _Current(threading.local):
+    steps: Budget = repeat(True)
+    """Endless while constants are folded, at start-up."""
+
+
+current = _Current()
+
+
+def new_budget(inputs: object) -> Budget:
+    """The steps that a template earns by being given these inputs."""
+    return chain.from_iterable(_clocked(_grants(inputs)))
+
+
+def spend(steps: int) -> None:
+    next(islice(current.steps, steps - 1, None))
+
+
+def spend_chars(chars: int) -> None:
+    """For a value of this size that the template makes."""
+    if chars >= _COPIED_CHARS_PER_STEP:
+        if chars > MAX_TEMPLATE_CHARS:
+            raise OverBudget(
+                f"it makes a value over the limit of {MAX_TEMPLATE_CHARS} characters. "
+                "Check chat_template_kwargs, and the template."
+            )
+        spend(chars // _COPIED_CHARS_PER_STEP)
+
+
+def _clocked(grants: Iterable[int]) -> Iterator[Iterable[bool]]:
+    deadline = time.thread_time() + _FREE_SECONDS
+    for steps in grants:
+        for left in range(steps, 0, -_STEPS_PER_LOOK_AT_CLOCK):
+            yield repeat(True, portion := min(left, _STEPS_PER_LOOK_AT_CLOCK))
+            deadline += portion * _SECONDS_PER_STEP
+            if time.thread_time() > deadline:
+                raise OverBudget("it takes too long over them. Check the template's loops.")
+
+
+def _grants(inputs: object) -> Iterator[int]:
+    """Lazy, so that no more of a request is walked than its template needs."""
+    granted = 0
+    for earned in chain([_FREE_STEPS], _earnings(inputs)):
+        yield (steps := min(earned, MAX_TEMPLATE_STEPS - granted))
+        if (granted := granted + steps) == MAX_TEMPLATE_STEPS:
+            raise OverBudget(
+                f"they take it over the limit of {granted} steps. Send fewer messages or tools."
+            )
+    raise OverBudget(
+        f"they take it over the limit of {granted} steps for a request of this size. "
+        "Check chat_template_kwargs, and the template's loops."
+    )
+
+
+def _earnings(root: object) -> Iterator[int]:
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        yield _STEPS_PER_CHAR * (1 + len(value) if isinstance(value, str) else 1)
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value

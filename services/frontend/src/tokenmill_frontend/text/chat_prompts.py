@@ -1,0 +1,69 @@
+"""From a chat to the text of its prompt, with everything shown and only the template's tokens."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenmill_frontend.text.breaks import Breaker, without_breaks
+from tokenmill_frontend.text.chat_template import ChatTemplate
+from tokenmill_frontend.text.chat_tokenizer import ChatTokenizer
+from tokenmill_frontend.text.control_tokens import ControlTokens, find_control_tokens
+from tokenmill_frontend.text.fitting import Fitter
+from tokenmill_frontend.text.messages import Chat
+from tokenmill_frontend.text.rewrites import describe_tools
+from tokenmill_frontend.text.tokenizer import Tokenizer
+from tokenmill_protocol.validation import InvalidRequest
+
+
+@dataclass(frozen=True, slots=True)
+class RenderedChat:
+    text: str
+    """With breaks, for `ChatRenderer.tokenizer`."""
+    described_tools: bool
+    continued: str | None
+
+
+class ChatRenderer:
+    """What it learns of the template, it learns at the first chat. It may be shared by threads."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._fitter = Fitter(template)
+
+    @cached_property
+    def tokenizer(self) -> ChatTokenizer:
+        return ChatTokenizer(self._tokenizer, self._controls.all)
+
+    def render(self, chat: Chat) -> RenderedChat:
+        try:
+            return self._render(chat)
+        except RecursionError:
+            raise InvalidRequest(
+                "messages", "A tool or a call's arguments are nested too deeply. Flatten them."
+            ) from None
+        except InvalidRequest as refusal:  # A template's message may quote the chat.
+            raise InvalidRequest(refusal.field, without_breaks(str(refusal))) from None
+
+    def _render(self, chat: Chat) -> RenderedChat:
+        every, between_turns = self._controls
+        broken = Breaker(every, between_turns, everywhere=False).chat(chat)
+        fit = self._fitter.fit(broken)
+        text = self._fitter.render(broken, fit)
+        if Counter(every.find(text)) - Counter(every.find(fit.rendered_outline)):
+            # The extra tokens are most likely the assistant's markup. But a template can also make
+            # one by joining two texts, or by cutting a word out of one, so break wherever one could
+            # start.
+            careful = Breaker(every, between_turns, everywhere=True).chat(chat)
+            if careful != broken:
+                text = self._fitter.render(careful, fit)
+        continued = None
+        if chat.continued:
+            continued = without_breaks(fit.outline.last_turn(fit.rendered_outline))
+        return RenderedChat(text, describe_tools in fit.rewrites, continued)
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        probes = self._fitter.probes
+        source = self._template.source
+        return find_control_tokens(self._tokenizer, source, probes(False), probes(True))
