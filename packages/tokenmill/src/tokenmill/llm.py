@@ -53,6 +53,7 @@ class LLM:
             core = stack.enter_context(open_local_core(config))
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._generator = core.generator
+        self._model = core.model
         self._thread = core.thread
         self._adapters = AdapterFinder(core.generator)
         self._ids = itertools.count()
@@ -143,9 +144,10 @@ class LLM:
         from transformers import AutoTokenizer
 
         model = self._generator.config.model
-        return AutoTokenizer.from_pretrained(
-            model.tokenizer or model.model, trust_remote_code=model.trust_remote_code
-        )
+        with self._model.reading():
+            return AutoTokenizer.from_pretrained(
+                model.tokenizer or model.model, trust_remote_code=model.trust_remote_code
+            )
 
     def _prepare(
         self,
