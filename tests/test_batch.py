@@ -4,6 +4,7 @@ import codecs
 import fcntl
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 import time
@@ -11,15 +12,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+from lora_throughput import write_adapter
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tokenmill import batch
-from tokenmill.batch_input import open_lines
-from tokenmill.batch_output import Output, answer_record
 from tokenmill.cli import main
-from tokenmill_config import Config
+from tokenmill_frontend.failures import NoEngine
 
+RELEASED = Path(__file__).with_name("batch_outputs_0_1")
 FLAGS = ["--max-model-len", "512", "--kv-cache-memory-bytes", "4M", "--max-num-seqs", "4"]
 
 
@@ -57,6 +58,17 @@ def answers(path):
         (record["id"], record["custom_id"], record["response"]["body"]["choices"])
         for record in records(path)
     ]
+
+
+def replace_weights(model):
+    """With others of the same size, as a fine-tune's are."""
+    weights = bytearray((model / "model.safetensors").read_bytes())
+    weights[-2] ^= 1
+    (model / "model.safetensors").write_bytes(weights)
+
+
+def first_records(path, count):
+    return b"".join(path.read_bytes().splitlines(keepends=True)[:count])
 
 
 def wait_for_records(process, path, count):
@@ -103,6 +115,7 @@ def test_equal_requests_with_no_seed_get_different_answers(unbroken):
 def test_a_run_that_is_killed_resumes_to_the_same_answers(unbroken, tiny_model, tmp_path):
     source, expected, _ = unbroken
     target = tmp_path / "out.jsonl"
+    target.write_bytes(first_records(expected, 1))  # It has the run's seed.
     # A run cannot finish while its input is a pipe that stays open.
     piped = command(tiny_model, "/dev/stdin", target, "--max-engine-restarts", "0")
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
@@ -129,20 +142,116 @@ def test_a_run_that_is_killed_resumes_to_the_same_answers(unbroken, tiny_model, 
     assert target.read_bytes().startswith(kept[: kept.rfind(b"\n")])
 
 
-def test_a_record_cut_at_any_byte_is_dropped_and_its_line_runs_again(tmp_path):
+def test_a_new_output_gets_new_samples_unless_a_seed_is_given(unbroken, run, tmp_path):
+    source = tmp_path / "in"
+    source.write_text(LINES[0])
+    for name, flags in {"new": [], "zero": ["--seed", "0"], "again": ["--seed", "0"]}.items():
+        assert run(source, tmp_path / name, *flags) == 0
+    old, new, zero, again = (
+        answers(path)[0][2]
+        for path in (unbroken[1], *(tmp_path / n for n in ("new", "zero", "again")))
+    )
+    assert old != new != zero == again
+
+
+def test_a_run_resumes_after_its_model_has_moved(run, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, source, target = Path("first"), Path("in"), Path("out")
+    shutil.copytree(tiny_model, model)
+    source.write_text("\n".join(request(name, model="first", prompt="a") for name in "abc"))
+    assert run(source, target, model=model) == 0
+    expected = answers(target)
+    target.write_bytes(first_records(target, 1) + bytes(5000))
+    assert run(source, target, model=model.rename(tmp_path / "second")) == 0
+    assert answers(target) == expected
+
+
+def test_a_run_stops_if_its_models_files_are_replaced(unbroken, tiny_model, tmp_path):
+    source, expected, _ = unbroken
+    model, target = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "out"
+    target.write_bytes(first_records(expected, 1))
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen(command(model, "/dev/stdin", target), **pipes) as process:
+        print(*LINES[:30], sep="\n", file=process.stdin, flush=True)
+        wait_for_records(process, target, 5)
+        replace_weights(model)
+        (engine,) = psutil.Process(process.pid).children()
+        engine.children()[0].kill()
+        _, log = process.communicate("\n".join(LINES[30:]))
+    assert process.returncode == 1
+    assert "The model's files changed" in log
+    found = answers(target)
+    assert len(found) <= 30 and found == answers(expected)[: len(found)]
+
+    refused = subprocess.run(command(model, source, target), capture_output=True, text=True)
+    assert refused.returncode == 1 and "another model" in refused.stderr
+    assert answers(target) == found
+
+
+def test_when_every_line_fails_the_run_fails_and_a_rerun_tries_them(run, tmp_path, capsys):
     source, target = tmp_path / "in", tmp_path / "out"
-    source.write_text("\n".join(LINES[:2]))
-    with open_lines(source, Config()) as lines:
-        first, second = (answer_record(line, "é", {}).json for line in lines)
-    for cut in range(len(second)):
-        target.write_bytes(first + second[:cut])
-        with open_lines(source, Config()) as lines, target.open("ab") as file:
-            assert [line.number for line in Output(target, file).resume(lines)] == [2]
-        assert target.read_bytes() == first
+    source.write_text("\n".join(request(name, model="mine", prompt="a") for name in "ab"))
+    assert run(source, target) == 1
+    assert "0 answered, 2 failed" in capsys.readouterr().err
+    assert [record["response"]["status_code"] for record in records(target)] == [404, 404]
+    assert run(source, target, "--served-model-name", "mine") == 0
+    assert [(r["custom_id"], r["error"]) for r in records(target)] == [("a", None), ("b", None)]
+    assert sorted(tmp_path.iterdir()) == [source, target]
+
+
+def test_a_line_that_met_a_503_fails_the_run_and_is_tried_again(
+    unbroken, run, tmp_path, monkeypatch
+):
+    source, target = tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(LINES[:5]))
+    target.write_bytes(first_records(unbroken[1], 1))
+    reply = batch.Api.reply
+
+    async def busy_for_some(api, asked):
+        if asked.n == 2:
+            raise NoEngine("No engine.")
+        return await reply(api, asked)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batch.Api, "reply", busy_for_some)
+        assert run(source, target) == 1
+    assert [r["response"]["status_code"] for r in records(target)] == [200, 503, 200, 503, 200]
+    assert run(source, target) == 0
+    assert answers(target) == answers(unbroken[1])[:5]
+
+
+@pytest.mark.parametrize(("name", "flags"), [("default-seed", []), ("seed-7", ["--seed", "7"])])
+def test_an_output_of_release_0_1_is_finished_with_its_answers(
+    run, tiny_model, tmp_path, monkeypatch, name, flags
+):
+    """At their temperature the samples depend on the seeds alone, not on the weights."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_model, "model")
+    source, whole, target = RELEASED / "input.jsonl", RELEASED / f"{name}.jsonl", Path("out")
+    answered, bad, unserved, cut, _ = whole.read_bytes().splitlines(keepends=True)
+    error = {"code": "ServiceUnavailableError", "message": "No engine.", "param": None, "line": 3}
+    fields = {"response": {"status_code": 503, "body": {}}, "error": error}
+    unserved = json.dumps(json.loads(unserved) | fields).encode() + b"\n"
+    target.write_bytes(stored := answered + bad + unserved + cut[:100])
+    assert run(source, target, "--seed", "1", model="model") == 1
+    assert target.read_bytes() == stored
+
+    assert run(source, target, *flags, model=tmp_path / "model") == 0
+    assert target.read_bytes().startswith(answered + bad)
+    ours, theirs = (
+        [(r["custom_id"], r["response"]["body"].get("choices")) for r in records(path)]
+        for path in (target, whole)
+    )
+    assert ours == theirs
+
+    # The records that were added know the model by its content.
+    replace_weights(Path("model"))
+    assert run(source, target, *flags, model="model") == 1
 
 
 def test_a_bad_line_becomes_a_record_with_its_number(run, tmp_path):
     source, target = tmp_path / "in", tmp_path / "out"
+    banning = {"logit_bias": {"5": float("-inf")}}  # Python writes it as -Infinity.
     lines = [
         '{"custom_id": "cut", ',
         "",
@@ -154,7 +263,7 @@ def test_a_bad_line_becomes_a_record_with_its_number(run, tmp_path):
         request("model", prompt="a", model="other"),
         request("huge", prompt="a" * 5000),
         request("latin", prompt="caf\udce9"),
-        request("wide", prompt=["a\u2028b"] * 20, max_tokens=1, echo=True, stream=True),
+        request("wide", prompt=["a\u2028b"] * 20, max_tokens=1, echo=True, stream=True, **banning),
     ]
     source.write_text("\n".join(lines), errors="surrogateescape")
     assert run(source, target, "--max-body-bytes", "1000", "--max-num-queued-reqs", "1") == 0
@@ -226,9 +335,10 @@ def test_a_file_reads_the_same_however_it_was_saved(unbroken, run, tmp_path, sav
         ([*LINES[:50], sampled(99), *LINES[51:]], [], "does not answer line 51"),
         (LINES[1:], [], "does not answer line 1"),
         (LINES[:10], [], "its line 11: the input ends"),
-        (LINES, ["--seed", "1"], "does not answer line 1"),
+        (LINES, ["--seed", "1"], "it was answered with --seed"),
+        (LINES, ["--quantization", "int8"], "another value for one of"),
     ],
-    ids=["edited", "shifted", "shorter", "seed"],
+    ids=["edited", "shifted", "shorter", "seed", "setting"],
 )
 def test_the_output_of_another_input_is_left_alone(
     unbroken, run, tmp_path, capsys, lines, flags, reason
@@ -241,12 +351,59 @@ def test_the_output_of_another_input_is_left_alone(
     assert target.read_bytes() == stored
 
 
-def test_the_output_of_another_model_is_refused(unbroken, run, capsys, tmp_path):
-    assert run(*unbroken[:2], model=tmp_path) == 1
-    assert "with this model" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "changed",
+    [
+        "model/model.safetensors",
+        "model/tokenizer_config.json",
+        "adapter/adapter_model.safetensors",
+        "adapter/adapter_config.json",
+        "template.jinja",
+        "defaults/generation_config.json",
+    ],
+)
+def test_a_run_is_held_to_the_content_of_its_files(with_files, run, tmp_path, capsys, changed):
+    folder = shutil.copytree(with_files, tmp_path / "moved")
+    given = folder / "in", folder / "out", *file_flags(folder)
+    assert run(*given, model=folder / "model") == 0
+    with (folder / changed).open("ab") as file:
+        file.write(b" ")
+    assert run(*given, model=folder / "model") == 1
+    assert "it was answered" in capsys.readouterr().err
+    assert (folder / "out").read_bytes() == (with_files / "out").read_bytes()
 
 
-@pytest.mark.parametrize("content", [b"my notes", b"my notes\n", b"\xff\xfe\n"])
+def file_flags(folder):
+    return [
+        *("--enable-lora", f"--lora-modules=a={folder}/adapter"),
+        *(f"--chat-template={folder}/template.jinja", f"--generation-config={folder}/defaults"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def with_files(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    shutil.copytree(tiny_model, folder / "model")
+    write_adapter(folder / "adapter", json.loads((tiny_model / "config.json").read_text()), 4, 0)
+    (folder / "template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    (folder / "defaults").mkdir()
+    (folder / "defaults/generation_config.json").write_text('{"top_k": 5}')
+    (folder / "in").write_text(LINES[0])
+    given = folder / "in", folder / "out", *file_flags(folder)
+    subprocess.run(command(folder / "model", *given), check=True)
+    return folder
+
+
+OPENAIS = b'{"id":"batch_req_%s","custom_id":"a","response":null,"error":{}}' % (b"0" * 32)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(b"my notes", b"my notes\n", b"\xff\xfe\n", b"\0\0notes", OPENAIS, OPENAIS + b"\n"),
+        *("{}\n{}\n".encode(encoding) for encoding in ("utf-16-le", "utf-16-be")),
+    ],
+)
 def test_a_file_that_is_no_output_is_left_alone(unbroken, run, tmp_path, capsys, content):
     target = tmp_path / "notes"
     target.write_bytes(content)

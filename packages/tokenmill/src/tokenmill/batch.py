@@ -4,17 +4,21 @@ import itertools
 import logging
 import sys
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Never
 
 from tqdm import tqdm
 
 from tokenmill.batch_input import Entry, Line, count_lines, open_lines, read_entry
-from tokenmill.batch_output import Record, answer_record, error_record, open_output
+from tokenmill.batch_output import Output, open_output
+from tokenmill.batch_records import Record, answer_record, error_record
+from tokenmill.batch_run import Run
 from tokenmill.local_core import LocalCore, open_local_core
 from tokenmill.loop_thread import Tasks
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.folders import user_path
+from tokenmill_config.model_identity import resolve_model
 from tokenmill_frontend import Api
 from tokenmill_frontend.failures import CrashesEngines, GenerationFailed
 from tokenmill_protocol.process import ChildFailed
@@ -27,30 +31,54 @@ _SECONDS_BETWEEN_LOGGED_BARS = 10
 
 
 def run_batch(config: Config, input: Path, output: Path) -> None:
-    """Answer the lines of `input` that `output` has no record for yet."""
+    """Answer the lines of `input` that `output` has no answer for yet."""
     input, output = user_path(input), user_path(output)
     if input.is_file() and output.is_file() and input.samefile(output):
         raise ConfigError(f"{output} is the input file. Give another --output-file.")
     with open_lines(input, config) as lines, open_output(output) as out:
         total = count_lines(input, config)
-        left = out.resume(lines)
+        model = resolve_model(config)
+        run = Run(config, model)
+        left = out.resume(lines, run)
         first = next(left, None)
-        if out.records:
-            _log.info("%s already has %d records, which are kept.", output, out.records)
+        if kept := out.statuses.total():
+            _log.info("%s already has %d records, which are kept.", output, kept)
         if first is not None:
-            # `_records` bounds the queue by waiting, where the frontend would refuse.
-            bounds = ("max_num_queued_reqs", "max_queued_bytes")
-            unbounded = with_settings(config, dict.fromkeys(bounds, sys.maxsize))
-            with open_local_core(unbounded) as core, _bar(out.records, total) as bar:
-                for record in _records(core, itertools.chain([first], left), bar):
-                    out.write(record)
-    _log.log(
-        logging.WARNING if out.failures else logging.INFO,
-        "%s is complete: %d answered, %d failed.",
-        output,
-        out.records - out.failures,
-        out.failures,
+            serving = _for_serving(config, out.model_names)
+            with open_local_core(serving, model) as core, _bar(kept, total) as bar:
+                run.check_unchanged()
+                for line, record in _records(core, run, itertools.chain([first], left), bar):
+                    out.write(line, record)
+    _report(output, out)
+
+
+def _for_serving(config: Config, earlier_names: set[str]) -> Config:
+    # `_records` bounds the queue by waiting, where the frontend would refuse.
+    changes: dict[str, object] = {
+        "max_num_queued_reqs": sys.maxsize,
+        "max_queued_bytes": sys.maxsize,
+    }
+    if not config.frontend.served_model_name:
+        # The lines still ask for the model by the path that its folder had when the run began.
+        others = earlier_names - {config.model.model, *(x.name for x in config.lora.modules)}
+        changes["served_model_name"] = (*sorted(others), config.model.model)
+    return with_settings(config, changes)
+
+
+def _report(path: Path, out: Output) -> None:
+    """Raise if a script must not take the output for finished."""
+    answered, unserved = out.statuses[200], out.statuses[HTTPStatus.SERVICE_UNAVAILABLE]
+    counts = f"{answered} answered, {out.statuses.total() - answered} failed"
+    if (failure := out.first_failure) is None:
+        _log.info("%s is complete: %s.", path, counts)
+        return
+    summary = (
+        f"{path} has {counts}. Run the same command again to retry those. "
+        f"The first is line {failure.line}: {failure.message}"
     )
+    if unserved or not answered:
+        raise ConfigError(summary)
+    _log.warning("%s", summary)
 
 
 def _bar(done: int, total: int | None) -> "tqdm[Never]":
@@ -60,12 +88,14 @@ def _bar(done: int, total: int | None) -> "tqdm[Never]":
     )
 
 
-def _records(core: LocalCore, lines: Iterator[Line], bar: "tqdm[Never]") -> Iterator[Record]:
+def _records(
+    core: LocalCore, run: Run, lines: Iterator[Line], bar: "tqdm[Never]"
+) -> Iterator[tuple[Line, Record]]:
     """Answer many lines at once, and give their records in the order of the lines."""
     api, config = Api(core.generator), core.generator.config
     most_choices = 2 * config.scheduler.max_num_seqs * config.fleet.data_parallel_size
-    running: dict[int, tuple[int, int]] = {}
-    finished: dict[int, Record] = {}
+    running: dict[int, tuple[Line, int]] = {}
+    finished: dict[int, tuple[Line, Record]] = {}
     choices = held = due = 0
     numbered = enumerate(lines)
     with Tasks[Record](core.thread) as tasks:
@@ -75,18 +105,20 @@ def _records(core: LocalCore, lines: Iterator[Line], bar: "tqdm[Never]") -> Iter
                     break
                 turn, line = item
                 entry = read_entry(line, config)
-                running[turn] = width, size = _choices(entry), len(line.text or "")
-                choices, held = choices + width, held + size
-                tasks.start(turn, _answer(api, line, entry))
+                running[turn] = line, _choices(entry)
+                choices, held = choices + _choices(entry), held + len(line.text or "")
+                tasks.start(turn, _answer(api, run, line, entry))
             if not running:
                 return
-            turn, finished[turn] = tasks.take()
+            turn, record = tasks.take()
             bar.update()
-            width, size = running.pop(turn)
-            choices, held = choices - width, held - size + len(finished[turn].json)
-            while record := finished.pop(due, None):
-                yield record
-                due, held = due + 1, held - len(record.json)
+            line, width = running.pop(turn)
+            finished[turn] = line, record
+            choices, held = choices - width, held + len(record.json)
+            while due in finished:
+                line, record = finished.pop(due)
+                yield line, record
+                due, held = due + 1, held - len(line.text or "") - len(record.json)
 
 
 def _choices(entry: Entry) -> int:
@@ -95,14 +127,18 @@ def _choices(entry: Entry) -> int:
     return 1 if isinstance(request, Exception) else max(1, request.n) * request.prompt_count
 
 
-async def _answer(api: Api, line: Line, entry: Entry) -> Record:
-    if isinstance(entry.request, Exception):
-        return error_record(line, entry.custom_id, entry.request)
+async def _answer(api: Api, run: Run, line: Line, entry: Entry) -> Record:
+    key, request = run.key(line), entry.request
+    if isinstance(request, Exception):
+        return error_record(key, entry.custom_id, line, request)
+    request.request_id = key
+    if request.seed in (None, -1):
+        request.seed = run.seed_for(line, entry.custom_id)
     try:
-        return answer_record(line, entry.custom_id, await api.reply(entry.request))
+        return answer_record(key, entry.custom_id, await api.reply(request))
     except Exception as error:
-        # A record is final, so a line that failed only for want of an engine must not get one.
+        # With no engine left, every later line would only wait its turn to fail too.
         blameless = isinstance(error, GenerationFailed) and not isinstance(error, CrashesEngines)
         if blameless and not api.generator.healthy:
             raise ChildFailed(f"{error} Run the same command again to resume.") from error
-        return error_record(line, entry.custom_id, error)
+        return error_record(key, entry.custom_id, line, error)

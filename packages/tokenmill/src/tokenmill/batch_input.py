@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-import msgspec
-
-from tokenmill_config import Config, ConfigError, digest
+from tokenmill_config import Config, ConfigError
 from tokenmill_config.text_files import open_text
 from tokenmill_frontend import ChatRequest, CompletionRequest, parse_request
 from tokenmill_frontend.api.errors import Refusal
+from tokenmill_frontend.api.parsing import read_json
 from tokenmill_protocol.validation import InvalidRequest
 
 _ROUTES: dict[str, type[ChatRequest | CompletionRequest]] = {
@@ -29,8 +28,6 @@ class Line:
     """As an editor shows it."""
     place: int
     """Among the lines that are not blank, from 0."""
-    key: str
-    """Ties a record to this line at this place, and to the model and the seed that answer it."""
     text: str | None
     """None if it is too long to be kept."""
 
@@ -46,7 +43,8 @@ class Entry:
 def open_lines(path: Path, config: Config) -> Iterator[Iterator[Line]]:
     """The lines that are not blank."""
     with open_text(path, errors="surrogateescape") as file:
-        yield _lines(path, file, config)
+        texts = enumerate(_texts(path, file, config.http.max_body_bytes))
+        yield (Line(number, place, text) for place, (number, text) in texts)
 
 
 def count_lines(path: Path, config: Config) -> int | None:
@@ -55,17 +53,6 @@ def count_lines(path: Path, config: Config) -> int | None:
         return None
     with open_text(path, errors="surrogateescape") as file:
         return sum(1 for _ in _texts(path, file, config.http.max_body_bytes))
-
-
-def _lines(path: Path, file: TextIO, config: Config) -> Iterator[Line]:
-    run = (
-        Path(config.model.model),
-        config.model.revision,
-        config.model.seed,
-        *config.lora.lora_modules,
-    )
-    for place, (number, text) in enumerate(_texts(path, file, config.http.max_body_bytes)):
-        yield Line(number, place, digest((run, place, text))[:32], text)
 
 
 def _texts(path: Path, file: TextIO, longest: int) -> Iterator[tuple[int, str | None]]:
@@ -92,14 +79,9 @@ def read_entry(line: Line, config: Config) -> Entry:
     try:
         fields = _json_object(line, config)
         custom_id = _custom_id(fields)
-        request = _request(fields)
+        return Entry(custom_id, _request(fields))
     except (InvalidRequest, Refusal) as error:
         return Entry(custom_id, error)
-    request.request_id = line.key
-    if request.seed in (None, -1):
-        # The frontend's own seeds follow the order of arrival, which a resumed run changes.
-        request.seed = int(digest((config.model.seed, line.place, custom_id))[:16], 16)
-    return Entry(custom_id, request)
 
 
 def _json_object(line: Line, config: Config) -> dict[str, object]:
@@ -107,7 +89,7 @@ def _json_object(line: Line, config: Config) -> dict[str, object]:
         longest = config.http.max_body_bytes
         raise Refusal(413, f"The line has over {longest} characters (--max-body-bytes).")
     try:
-        fields = msgspec.json.decode(line.text.encode())
+        fields = read_json(line.text.encode())
     except UnicodeEncodeError as error:
         raise InvalidRequest(
             None, f"The line is not UTF-8 at character {error.start + 1}. Save the file as UTF-8."

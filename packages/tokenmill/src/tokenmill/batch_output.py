@@ -3,144 +3,170 @@
 import contextlib
 import fcntl
 import os
+import shutil
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
-
-import msgspec
+from typing import BinaryIO, Literal
 
 from tokenmill.batch_input import Line
+from tokenmill.batch_records import Failure, Record, read_record
+from tokenmill.batch_resume import Resumption
+from tokenmill.batch_run import Run
 from tokenmill_config import ConfigError
-from tokenmill_frontend import error_reply
 
-
-@dataclass(frozen=True)
-class Record:
-    json: bytes
-    failed: bool
-
-
-class _Outcome(msgspec.Struct):
-    """As much of a stored record as a resumed run reads."""
-
-    id: str
-    error: object
-
-
-def answer_record(line: Line, custom_id: str | None, reply: object) -> Record:
-    return _record(line, custom_id, 200, reply, None)
-
-
-def error_record(line: Line, custom_id: str | None, cause: Exception) -> Record:
-    """Scripts written for OpenAI look at the status, and those for vLLM at `error`: both tell."""
-    reply = error_reply(cause)
-    detail = reply.error
-    error = {
-        "code": detail.type,
-        "message": detail.message,
-        "param": detail.param,
-        "line": line.number,
-    }
-    return _record(line, custom_id, detail.code, reply, error)
-
-
-def _record(line: Line, custom_id: str | None, status: int, body: object, error: object) -> Record:
-    response = {"status_code": status, "request_id": line.key, "body": body}
-    fields = {"id": _id(line), "custom_id": custom_id, "response": response, "error": error}
-    return Record(_escape_line_breaks(msgspec.json.encode(fields)) + b"\n", error is not None)
-
-
-def _id(line: Line) -> str:
-    return f"batch_req_{line.key}"
-
-
-def _escape_line_breaks(json: bytes) -> bytes:
-    """JSON allows these three as they are, but readers such as `str.splitlines` cut at them."""
-    for character in "\x85\u2028\u2029":
-        json = json.replace(character.encode(), b"\\u%04x" % ord(character))
-    return json
+_SPOOLED_IN_MEMORY = 16 * 2**20
 
 
 class Output:
-    """Counts the records of earlier runs too."""
+    """Holds the file's lock, and loses no answer whenever the process is killed.
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.records = 0
-        self.failures = 0
-        self._path = path
-        self._file = file
+    Records of new lines are appended. Those of lines that run again go to a journal beside the
+    file, and once all are there, a merged copy takes the file's place in one rename.
+    """
 
-    def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
-        """Check the records against the lines, and yield the lines that have none yet."""
+    def __init__(self, path: Path, closing: contextlib.ExitStack) -> None:
+        self.statuses = Counter[int]()
+        """Of the records so far, with the answers of earlier runs."""
+        self.first_failure: Failure | None = None
+        self.model_names: set[str] = set()
+        """What the stored answers call their model or adapter."""
+        self._path, self._closing = path, closing
+        self._real = Path(os.path.realpath(path))
+        self._journal_path = self._real.parent / f".{self._real.name}.retried"
+        self._journal: BinaryIO | None = None
+        self._retried: dict[int, int] = {}
+        """By a line's place, the offset of its new record in the journal."""
+        self._same_errors = 0
+        with _writing(path):
+            self._file = self._open(path, "ab")
+            if path.is_file():
+                self._lock(self._file, path)
+
+    def resume(self, lines: Iterator[Line], run: Run) -> Iterator[Line]:
+        """Check the stored records, and yield the lines to run. `write` takes them in order."""
+        with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY, "w+") as spool:
+            self._stored = stored = Resumption(self._path, lines, run, spool)
+            self.statuses[200] = stored.answers
+            self.model_names = stored.model_names
+            if self._path.is_file():
+                with _writing(self._path):
+                    self._prepare(run)
+                yield from (x for x in stored.lines_to_retry() if x.place not in self._retried)
+        yield from stored.later_lines()
+
+    def write(self, line: Line, record: Record) -> None:
+        self.statuses[record.status] += 1
+        self.first_failure = self.first_failure or record.error
+        with _writing(self._path):
+            if line.place >= self._stored.covered:
+                _append(self._file, record.json)
+                return
+            self._journal = self._journal or self._open(self._journal_path, "ab", like=self._real)
+            self._retried[line.place] = self._journal.tell()
+            _append(self._journal, (self._same_error(line, record) or record).json)
+            self._merge_if_complete()
+
+    def sync(self) -> None:
         if self._path.is_file():
-            with self._path.open("rb") as stored:
-                for record in stored:
-                    line = next(lines, None)
-                    if line is None:
-                        raise self._mismatch("the input ends before it")
-                    if record.endswith(b"\n"):
-                        self._count_stored(record, line)
-                    else:
-                        self._drop_torn(record, line)
-                        yield line
-                        break
-        yield from lines
+            with _writing(self._path):
+                os.fsync(self._file)
 
-    def write(self, record: Record) -> None:
-        with _writing(self._path):
-            rest = memoryview(record.json)
-            while rest:
-                rest = rest[self._file.write(rest) :]
-        self.records += 1
-        self.failures += record.failed
+    def _prepare(self, run: Run) -> None:
+        """Drop what was cut short, and take up the answers of a retry that was stopped."""
+        if self._real.stat().st_size > self._stored.whole_bytes:
+            self._file.truncate(self._stored.whole_bytes)
+        offsets = _recover_journal(self._journal_path)
+        for line in self._stored.lines_to_retry():
+            if (offset := offsets.get(run.key(line))) is not None:
+                self._retried[line.place] = offset
+                self.statuses[200] += 1
+        self._merge_if_complete()
 
-    def _count_stored(self, record: bytes, line: Line) -> None:
-        try:
-            outcome = msgspec.json.decode(record, type=_Outcome)
-        except ValueError:
-            raise self._mismatch("it is not a batch record") from None
-        if outcome.id != _id(line):
-            raise self._mismatch(
-                f"it does not answer line {line.number} of the input with this model and --seed"
-            )
-        self.records += 1
-        self.failures += outcome.error is not None
+    def _same_error(self, line: Line, record: Record) -> Record | None:
+        """The line's stored record, if it says the same. If all do, the file is left as it is."""
+        if not record.error or (offset := self._stored.errors.get(line.place)) is None:
+            return None
+        with self._real.open("rb") as file:
+            earlier = read_record(_line_at(file, offset))
+        if earlier is None or earlier.error != record.error:
+            return None
+        self._same_errors += 1
+        return earlier
 
-    def _drop_torn(self, record: bytes, line: Line) -> None:
-        """A kill can cut the last record short. Anything else there is not ours to delete."""
-        opening = f'{{"id":"{_id(line)}"'.encode()
-        if not opening.startswith(record[: len(opening)]):
-            raise self._mismatch(f"it is not the start of an answer to line {line.number}")
-        with _writing(self._path):
-            self._file.truncate(self._path.stat().st_size - len(record))
+    def _merge_if_complete(self) -> None:
+        stored = self._stored
+        if stored.answers + len(self._retried) < stored.covered:
+            return
+        draft = self._journal_path.with_suffix(".merged")
+        if not stored.discards == len(self._retried) == self._same_errors:
+            merged = self._open(draft, "wb", like=self._real)
+            self._lock(merged, draft)
+            for json in self._merged_records():
+                _append(merged, json)
+            os.fsync(merged)
+            draft.replace(self._real)
+            self._file.close()
+            self._file = merged
+        for leftover in filter(Path.exists, (draft, self._journal_path)):
+            leftover.unlink()
 
-    def _mismatch(self, reason: str) -> ConfigError:
-        return ConfigError(
-            f"{self._path} exists, and cannot be resumed at its line {self.records + 1}: {reason}. "
-            "Give another --output-file, or delete this one to start again."
-        )
+    def _merged_records(self) -> Iterator[bytes]:
+        with contextlib.ExitStack() as files:
+            stored = map(read_record, files.enter_context(self._real.open("rb")))
+            answers = (record.json for record in stored if record and not record.error)
+            if self._retried:
+                journal = files.enter_context(self._journal_path.open("rb"))
+            for place in range(self._stored.covered):
+                offset = self._retried.get(place)
+                yield next(answers) if offset is None else _line_at(journal, offset)
+
+    def _open(self, path: Path, mode: Literal["ab", "wb"], *, like: Path | None = None) -> BinaryIO:
+        file = self._closing.enter_context(path.open(mode, buffering=0))
+        if like:  # Answers in a private file stay private.
+            shutil.copymode(like, path)
+        return file
+
+    def _lock(self, file: BinaryIO, path: Path) -> None:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Another run may have put its merged copy in the place of the file that was opened.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return
+        raise ConfigError(f"Another run-batch is writing {self._path}.")
 
 
 @contextlib.contextmanager
 def open_output(path: Path) -> Iterator[Output]:
-    with _writing(path):
-        file = path.open("ab", buffering=0)
-    with file:
-        if stored := path.is_file():
-            _lock(path, file)
-        yield Output(path, file)
-        if stored:
-            with _writing(path):
-                os.fsync(file)
+    with contextlib.ExitStack() as closing:
+        output = Output(path, closing)
+        yield output
+        output.sync()
 
 
-def _lock(path: Path, file: BinaryIO) -> None:
-    with _writing(path):
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"Another run-batch is writing {path}.") from None
+def _recover_journal(path: Path) -> dict[str, int]:
+    """Cut it after its last whole record, and give the offsets of its answers by their keys."""
+    offsets, end = {}, 0
+    if path.exists():
+        with path.open("r+b") as journal:
+            while record := read_record(journal.readline()):
+                if not record.error:
+                    offsets[record.key] = end
+                end += len(record.json)
+            journal.truncate(end)
+    return offsets
+
+
+def _line_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline()
+
+
+def _append(file: BinaryIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 @contextlib.contextmanager
@@ -150,4 +176,4 @@ def _writing(path: Path) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot write {error.filename or path}: {error.strerror}.") from None

@@ -1,0 +1,153 @@
+"""What decides a batch's answers, and the keys by which its records name it.
+
+Every record's id holds its run's model, settings and seed, so an output needs no file beside it to
+be resumed. Outputs are kept for long: what goes into a key must stay as it is between releases.
+"""
+
+import functools
+import os
+import re
+import secrets
+from pathlib import Path
+
+from tokenmill.batch_input import Line
+from tokenmill_config import Config, ConfigError, digest
+from tokenmill_config.catalog import SETTINGS
+from tokenmill_config.errors import flag
+from tokenmill_config.file_digests import file_digests
+from tokenmill_config.folders import user_path
+from tokenmill_config.model_files import ADAPTER_FILES, locate_adapter
+from tokenmill_config.model_identity import ResolvedModel
+from tokenmill_config.text_files import read_text
+
+_KEY = re.compile(
+    r"(?P<model>[0-9a-f]{12})_(?P<settings>[0-9a-f]{8})_(?P<seed>[0-9a-f]+)"
+    r"_\d+_(?P<text>[0-9a-f]{16})"
+)
+# tokenmill 0.1 wrote one digest, which has the model's name and not its content.
+_KEY_OF_0_1 = re.compile(r"[0-9a-f]{32}")
+
+# Limits are not among these, so that one can be raised for the lines that it refused. Nor is the
+# hardware, so that a run can move to another machine.
+_DECIDING_SETTINGS = (
+    "chat_template",
+    "chat_template_content_format",
+    "default_chat_template_kwargs",
+    "dtype",
+    "enable_auto_tool_choice",
+    "generation_config",
+    "hf_overrides",
+    "override_generation_config",
+    "quantization",
+    "reasoning_parser",
+    "tool_call_parser",
+)
+
+
+class Run:
+    """One model, one set of settings and one seed, however often the command is started.
+
+    Without `--seed`, the seed is that of the records that are adopted, or else a new one.
+    """
+
+    def __init__(self, config: Config, model: ResolvedModel) -> None:
+        self._config, self._resolved = config, model
+        self._model, self._settings = _digests(config, model)
+        self._seed = secrets.randbits(63) if config.model.seed is None else config.model.seed
+        self._seed_is_fixed = config.model.seed is not None
+
+    def key(self, line: Line) -> str:
+        return f"{self._model}_{self._settings}_{self._seed:x}_{line.place}_{_text_digest(line)}"
+
+    def seed_for(self, line: Line, custom_id: str | None) -> int:
+        """The frontend's own seeds follow the order of arrival, which a resumed run changes."""
+        return int(digest((self._seed, line.place, custom_id))[:16], 16)
+
+    def is_for(self, key: str, line: Line) -> bool:
+        """Whether a stored key was made for this line."""
+        if parts := _KEY.fullmatch(key):
+            return parts["text"] == _text_digest(line)
+        model, adapters = self._config.model, self._config.lora.lora_modules
+        runs = ((name, model.revision, model.seed or 0, *adapters) for name in self._spellings)
+        return any(key == digest((run, line.place, line.text))[:32] for run in runs)
+
+    def adopt_answer(self, key: str) -> str | None:
+        """Go on from a stored answer, or return the reason why it is another run's."""
+        parts = _KEY.fullmatch(key)
+        if parts and parts["model"] != self._model:
+            return "it was answered by another model or other adapters, going by their files"
+        if parts and parts["settings"] != self._settings:
+            flags = ", ".join(map(flag, _DECIDING_SETTINGS))
+            return f"it was answered with another value for one of {flags}"
+        seed = self._seed_in(key)
+        if self._seed_is_fixed and seed != self._seed:
+            return f"it was answered with --seed {seed}, not {self._seed}"
+        self._seed, self._seed_is_fixed = seed, True
+        return None
+
+    def adopt_seed(self, key: str) -> None:
+        """From a record that holds no answer, and so binds the run to nothing."""
+        if not self._seed_is_fixed:
+            self._seed = self._seed_in(key)
+
+    def check_unchanged(self) -> None:
+        """Call it once the frontend has read the adapters and the template for itself."""
+        if _digests(self._config, self._resolved) != (self._model, self._settings):
+            raise ConfigError(
+                "An adapter, the chat template or the generation config changed while the model "
+                "was loading. Start again when nothing is writing to those files."
+            )
+
+    @functools.cached_property
+    def _spellings(self) -> list[Path]:
+        """The names under which tokenmill 0.1 may have been given this model."""
+        folder = self._resolved.folder
+        return list(map(Path, (self._config.model.model, folder, os.path.relpath(folder))))
+
+    def _seed_in(self, key: str) -> int:
+        parts = _KEY.fullmatch(key)
+        return int(parts["seed"], 16) if parts else self._config.model.seed or 0
+
+
+def is_key(text: str) -> bool:
+    return bool(_KEY.fullmatch(text) or names_no_content(text))
+
+
+def names_no_content(key: str) -> bool:
+    """Whether a key knows its model by name alone."""
+    return bool(_KEY_OF_0_1.fullmatch(key))
+
+
+def _text_digest(line: Line) -> str:
+    return digest(line.text)[:16]
+
+
+def _digests(config: Config, model: ResolvedModel) -> tuple[str, str]:
+    adapters = {module.name: _adapter(module.path, config) for module in config.lora.modules}
+    return digest((model.digest, adapters))[:12], digest(_settings(config))[:8]
+
+
+def _adapter(name: str, config: Config) -> list[str]:
+    folder = locate_adapter(name, config.model)
+    # The frontend says what is wrong with an adapter that lacks a file.
+    files = [folder / name for name in ADAPTER_FILES if os.access(folder / name, os.R_OK)]
+    return [file.digest for file in file_digests(filter(Path.is_file, files)).values()]
+
+
+def _settings(config: Config) -> dict[str, object]:
+    """Only those that were changed, so that a new setting leaves the keys as they were."""
+    changed: dict[str, object] = {}
+    for name in _DECIDING_SETTINGS:
+        value = getattr(getattr(config, SETTINGS[name].section.name), name)
+        if value != SETTINGS[name].default:
+            changed[name] = value
+    if template := config.frontend.chat_template:
+        changed["chat_template"] = _text_of(template) or template
+    if (folder := config.frontend.generation_config) not in ("auto", "vllm"):
+        changed["generation_config"] = _text_of(f"{folder}/generation_config.json")
+    return changed
+
+
+def _text_of(name: str) -> str | None:
+    """None unless it names a file. Unlike pathlib's, this check takes a template's text too."""
+    return read_text(name) if os.path.isfile(user_path(name)) else None  # noqa: PTH113
