@@ -1,12 +1,14 @@
 """Connections that offer an upgrade, never finish a head, or use up the file descriptors."""
 
 import contextlib
+import itertools
 import json
 import resource
 import select
 import shutil
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 from http.client import HTTPResponse
@@ -130,6 +132,23 @@ def test_silent_connections_make_room_at_the_limit_on_files(start_frontend, tls,
         assert rest(silent[0]) == b"" and not select.select(silent[-1:], [], [], 0)[0]
     assert frontend.log().count("limit of 128 open files") == 1
     assert "Traceback" not in frontend.log()
+
+
+@needs_prlimit
+@pytest.mark.parametrize("secure", [False, True])
+def test_connections_that_end_early_are_not_counted(start_frontend, tls, secure):
+    frontend = start_frontend(http=tls[0] if secure else {})
+    resource.prlimit(frontend.process.pid, resource.RLIMIT_NOFILE, (128, 128))
+    with httpx.Client(base_url=frontend.url, verify=tls[1], trust_env=False, timeout=30) as http:
+        for _ in range(70):
+            for sent, resets in itertools.product((b"", b"GET /"), (0, 1)):
+                with connect(frontend) as client:
+                    client.setsockopt(
+                        socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0)
+                    )
+                    client.sendall(sent)
+            assert http.get("/health").status_code == 200
+    assert len(frontend.log().splitlines()) == 1
 
 
 @needs_prlimit
