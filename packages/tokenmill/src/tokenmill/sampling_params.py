@@ -31,7 +31,8 @@ class SamplingParams(tokenmill_frontend.SamplingParams, kw_only=True):
     presence_penalty: float | None = 0.0
     frequency_penalty: float | None = 0.0
     repetition_penalty: float | None = 1.0
-    # These change nothing in what `LLM` returns, in vLLM either.
+    skip_special_tokens: bool | None = True
+    # As in vLLM, these change nothing in what `LLM` returns.
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     routed_experts_prompt_start: int = 0
     skip_clone: bool = False
