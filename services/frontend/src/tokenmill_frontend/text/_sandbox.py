@@ -137,10 +137,16 @@ class _Metering(NodeTransformer):
             applied.node = _through(_COUNTED, applied.node)
         return _through(_MEASURED, applied)
 
-    def visit_Add(self, joined: nodes.Expr) -> nodes.Node:
-        return _through(_MEASURED, self.generic_visit(joined))
+    def visit_Add(self, total: nodes.Add) -> nodes.Node:
+        """A chain such as `a + b + c` is measured once."""
+        link = total
+        while isinstance(link.left, nodes.Add):
+            link.right, link = self.visit(link.right), link.left
+        self.generic_visit(link)
+        return _through(_MEASURED, total)
 
-    visit_Concat = visit_Add
+    def visit_Concat(self, joined: nodes.Concat) -> nodes.Node:
+        return _through(_MEASURED, self.generic_visit(joined))
 
     def visit_List(self, literal: nodes.Expr) -> nodes.Node:
         """A list that holds another twice, and so on, is small to make and endless to print."""
