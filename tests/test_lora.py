@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from local_fleet import Fleet, free_port, wait_until
 from lora_throughput import write_adapter
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.numpy import load_file, save_file
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.lora.request import LoRARequest
@@ -31,10 +33,29 @@ def root(tiny_model, tmp_path_factory):
     config = json.loads((tiny_model / "config.json").read_text())
     for seed, (name, rank) in enumerate(RANKS.items()):
         write_adapter(root / name, config, rank, seed)
+    add_tables(root / "c", config)
     write_adapter(root / "wide", config | {"intermediate_size": 128}, 4, 0)
     write_adapter(root / "huge", config, 4, 0)
     (root / "huge/adapter_config.json").write_text('{"r": 4, "lora_alpha": 1e300}')
     return root
+
+
+def add_tables(folder, model):
+    """Factors for the embedding, and an output layer and a norm of its own."""
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    vocab, width, rank = model["vocab_size"], model["hidden_size"], settings["r"]
+    shapes = {
+        "model.embed_tokens.lora_embedding_A": (rank, vocab),
+        "model.embed_tokens.lora_embedding_B": (width, rank),
+        "model.layers.0.input_layernorm.weight": (width,),
+        "lm_head.weight": (vocab, width),
+    }
+    random, tensors = np.random.default_rng(0), load_file(folder / "adapter_model.safetensors")
+    for name, shape in shapes.items():
+        tensors[f"base_model.model.{name}"] = random.normal(0, 0.2, shape).astype(np.float32)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings |= {"target_modules": ".*", "modules_to_save": ["lm_head", "0.input_layernorm"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
 def updating(root):

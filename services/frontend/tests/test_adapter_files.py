@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,11 +14,15 @@ from safetensors.numpy import save_file
 from tokenmill_config import Config, ConfigError, from_json, to_json, with_settings
 from tokenmill_frontend.fleet.routing import choose
 from tokenmill_frontend.fleet.shipping import Shipping
+from tokenmill_frontend.lora import files
 from tokenmill_frontend.lora.files import OutOfBounds, read_adapter
-from tokenmill_protocol.adapters import InvalidAdapter
+from tokenmill_protocol.adapters import Assembler, InvalidAdapter
 from tokenmill_protocol.messages import DropAdapter, Generate, Sampling
+from tokenmill_protocol.sockets import encode, to_engine_decoder
 
 A, B = (f"base_model.model.model.layers.0.self_attn.q_proj.lora_{f}.weight" for f in "AB")
+ROWS = "wte.token_adapter.trainable_tokens_delta"
+IN_BLOCKS = {"layers_to_transform": [0], "layers_pattern": "blocks"}
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -36,6 +41,11 @@ def test_the_digest_follows_the_arithmetic_and_nothing_else(tmp_path):
     assert digest("a") == digest("b", lora_dropout=0.1, base_model_name_or_path="x", new=None)
     others = digest("a", lora_alpha=5), digest("a", {B: np.full((4, 2), 2, "f4")}), digest("a")
     assert len(set(others)) == 3
+    rows, head = {ROWS: np.ones((1, 6), "f4")}, {"lm_head.weight": np.ones((1, 6), "f4")}
+    others += tuple(digest("a", rows, trainable_token_indices=[token]) for token in (1, 2))
+    others += digest("a", head), digest("a", head, modules_to_save=["lm_head"])
+    others += (digest("a", {"lm_head.weight": np.zeros((1, 6), "f4")}),)
+    assert len(set(others)) == 8
 
 
 @pytest.mark.parametrize(
@@ -45,7 +55,16 @@ def test_the_digest_follows_the_arithmetic_and_nothing_else(tmp_path):
         ({}, {"r": 3}, r"the rank 3, but its tensors have the shapes \[2, 6\]"),
         ({A: np.ones((2, 6, 1), "f4")}, {}, "shapes"),
         ({A: np.ones((2, 6), "i4"), B: np.ones((4, 2), "i4")}, {}, "stored as I32"),
-        ({"lm_head.weight": np.ones(2, "f4")}, {}, "holds lm_head.weight"),
+        ({"q_proj.lora_magnitude_vector": np.ones(2, "f4")}, {}, "holds q_proj.lora_magnitude"),
+        ({"q_proj.lora_B.bias": np.ones(2, "f4")}, {}, "holds q_proj.lora_B.bias"),
+        ({"lm_head.weight": np.full((2, 2), np.inf, "f4")}, {}, "lm_head has values that are not"),
+        ({A.replace(".lora_A", ""): np.ones((4, 6), "f4")}, {}, "both factors and"),
+        ({}, {"trainable_token_indices": [1]}, "lacks the rows"),
+        ({ROWS: np.ones((2, 6), "f4")}, {"trainable_token_indices": [1]}, "wte 1 tokens"),
+        ({}, {"target_modules": "(.*)*(.*)*(.*)*x"}, "patterns that take over 0.7 seconds"),
+        ({}, {"rank_pattern": {"(.*)*(.*)*x": 2}}, "patterns that take over"),
+        ({}, {"exclude_modules": "(" * 9999 + ")" * 9999}, "malformed pattern"),
+        ({}, {"target_modules": ["q_proj"], **IN_BLOCKS}, "leaves out"),
         ({}, {"r": 0}, "malformed"),
         ({}, {"lora_alpha": float("nan")}, "malformed"),
         ({}, {"lora_alpha": None}, "missing required field `lora_alpha`"),
@@ -103,6 +122,55 @@ def test_nothing_outside_the_allowed_folders_is_read_or_revealed(tmp_path):
     for name in ("\0", "x" * 300):
         with pytest.raises(InvalidAdapter):
             read_adapter(root / name, [str(root)])
+
+
+def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path, monkeypatch):
+    inside, outside, find = write(tmp_path / "in/a"), write(tmp_path / "out"), files._find_files
+
+    def find_and_swap(*arguments):
+        found = find(*arguments)
+        shutil.rmtree(inside)
+        inside.symlink_to(outside)
+        return found
+
+    monkeypatch.setattr(files, "_find_files", find_and_swap)
+    with pytest.raises(InvalidAdapter, match="cannot be read"):
+        read_adapter(inside, [str(tmp_path / "in")])
+
+
+def test_one_saves_config_never_meets_anothers_weights(tmp_path, monkeypatch):
+    parse = files.read_peft_config
+
+    def parse_and_save(text):
+        write(tmp_path, {B: np.zeros((4, 2), "f4")}, lora_alpha=400)
+        return parse(text)
+
+    monkeypatch.setattr(files, "read_peft_config", parse_and_save)
+    with pytest.raises(InvalidAdapter, match="changed while they were read"):
+        read_adapter(write(tmp_path))
+
+
+def test_each_of_a_large_models_modules_can_have_a_pattern(tmp_path):
+    kinds = [f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")]
+    ranks = {f"model.layers.{i}.x.{kind}": 1 + i % 3 for i in range(80) for kind in kinds}
+    tensors = {A: None, B: None}
+    for module, rank in ranks.items():
+        tensors[f"{module}.lora_A.weight"] = np.ones((rank, 1), "f4")
+        tensors[f"{module}.lora_B.weight"] = np.ones((1, rank), "f4")
+    adapter = read_adapter(write(tmp_path, tensors, rank_pattern=ranks, alpha_pattern=ranks))
+    assert {own.module: own.rank for own in adapter.factors} == ranks
+    assert {own.scale for own in adapter.factors} == {1}
+
+
+def test_a_large_table_travels_in_small_messages(tmp_path):
+    table = np.arange(9_000_000, dtype="f4").reshape(-1, 90)
+    adapter = read_adapter(write(tmp_path, {"lm_head.weight": table, "wte.weight": table[:9]}))
+    assembler, decoder, frames = Assembler(), to_engine_decoder(), [*map(encode, adapter.parts())]
+    assert max(map(len, frames)) < table.nbytes / 2
+    *early, joined = (assembler.add(decoder.decode([frame])) for frame in frames)
+    assert not any(early)
+    assert (joined.factors, joined.saved) == (adapter.factors, adapter.saved)
+    assert joined.saved[0].data == table.tobytes()
 
 
 def test_lora_modules_takes_vllms_spellings():

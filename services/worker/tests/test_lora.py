@@ -100,10 +100,10 @@ def test_an_option_means_what_it_does_in_peft(saved, options, tmp_path):
     ("family", "options", "reason"),
     [
         ("llama", {"use_dora": True}, "use_dora"),
-        ("llama", {"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ("llama", {"modules_to_save": ["up_proj"]}, "replaces .*up_proj and not mlp.gate_proj"),
+        ("mixtral", {"modules_to_save": ["gate"], **ATTENTION}, "mlp.gate, which this model lacks"),
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
-        ("llama", {"target_modules": ["embed_tokens"]}, "holds .*embed_tokens"),
-        ("llama", {"target_modules": ["lm_head"]}, "lm_head"),
+        ("llama", {"target_modules": ["lm_head"], "r": 21}, "its rank is 21"),
         ("llama", {"r": 21}, "its rank is 21, and --max-lora-rank is 20"),
         ("mistral", {}, "another base model: .*k_proj has 48 inputs and 32 outputs"),
         ("phi3", {}, "gate_up_proj, which this model lacks .* self_attn.q_proj"),

@@ -5,15 +5,27 @@ sizes become those of native arrays.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import combinations
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenmill_protocol.messages import AdapterPart, Factors, LoraFacts
+from tokenmill_protocol.messages import AdapterPart, Factors, LoraFacts, SavedTensor
 
 VALUE_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+# The keys of the tables. Rows are looked up in the first two.
+EMBEDDING, POSITIONS, OUTPUT = TABLES = "embedding", "positions", "output"
+MERGE = "Merge the adapter into the model with peft's merge_and_unload, and serve that"
+
+_PIECE_BYTES = 16 << 20
+# A module's factors travel in one message, which over TCP has at most a gibibyte.
+_MOST_FACTOR_BYTES = 1000 << 20
+# Many tables are padded beyond the tokenizer's size, and resize_token_embeddings cuts that off.
+_MOST_VOCAB_PADDING = 1024
 
 
 class InvalidAdapter(ValueError):
@@ -25,69 +37,252 @@ class Adapter:
     digest: str
     """Of all that decides its answers, so neither of its name nor of its folder."""
     factors: Sequence[Factors]
+    saved: Sequence[SavedTensor] = ()
+    absent: frozenset[str] = frozenset()
+    """Names in modules_to_save that have no tensors. Only the reader of the files knows them."""
 
     @classmethod
-    def of(cls, factors: Sequence[Factors]) -> "Adapter":
+    def of(cls, factors: Sequence[Factors], saved: Sequence[SavedTensor] = ()) -> "Adapter":
         digest = hashlib.sha256()
         for own in sorted(factors, key=lambda own: own.module):
             digest.update(msgspec.msgpack.encode(own))
-        return cls(digest.hexdigest(), factors)
+        for tensor in sorted(saved, key=lambda tensor: (tensor.module, tensor.role)):
+            digest.update(msgspec.msgpack.encode(replace(tensor, data=b"")))
+            digest.update(tensor.data)
+        return cls(digest.hexdigest(), factors, saved)
 
     def parts(self) -> Iterator[AdapterPart]:
-        return (AdapterPart(self.digest, len(self.factors), own) for own in self.factors)
+        pieces = [
+            replace(tensor, data=memoryview(tensor.data)[start : start + _PIECE_BYTES])
+            for tensor in self.saved
+            for start in range(0, len(tensor.data) or 1, _PIECE_BYTES)
+        ]
+        count = len(self.factors) + len(pieces)
+        yield from (AdapterPart(self.digest, count, own) for own in self.factors)
+        yield from (AdapterPart(self.digest, count, None, piece) for piece in pieces)
 
 
 class Assembler:
     """Joins the parts that come from one peer."""
 
     def __init__(self) -> None:
-        self._digest = ""
-        self._factors: list[Factors] = []
+        self._begin("")
 
     def add(self, part: AdapterPart) -> Adapter | None:
         if part.digest != self._digest:
-            self._digest, self._factors = part.digest, []
-        self._factors.append(part.factors)
-        if len(self._factors) < part.parts:
+            self._begin(part.digest)
+        if part.factors:
+            self._factors.append(part.factors)
+        if piece := part.saved:
+            # Piece by piece, because to join a whole table at once would hold up an engine's loop.
+            _, data = self._saved.setdefault((piece.module, piece.role), (piece, bytearray()))
+            data.extend(piece.data)
+        self._count += 1
+        if self._count < part.parts:
             return None
-        factors, self._factors = self._factors, []
-        return Adapter(part.digest, factors)
+        saved = [replace(first, data=data) for first, data in self._saved.values()]
+        adapter = Adapter(part.digest, self._factors, saved)
+        self._begin("")
+        return adapter
+
+    def _begin(self, digest: str) -> None:
+        self._digest, self._count = digest, 0
+        self._factors: list[Factors] = []
+        self._saved: dict[tuple[str, str], tuple[SavedTensor, bytearray]] = {}
 
 
-def fit_adapter(adapter: Adapter, model: LoraFacts | None) -> dict[str, Factors]:
-    """Its factors by the keys of `model.targets`, or else `InvalidAdapter`."""
+@dataclass
+class Change:
+    """What an adapter does to one module."""
+
+    module: str
+    factors: Factors | None = None
+    saved: dict[str, SavedTensor] = field(default_factory=dict)
+    """By role."""
+
+    @property
+    def weight(self) -> SavedTensor | None:
+        return self.saved.get("weight") or self.saved.get("base")
+
+
+def fit_adapter(adapter: Adapter, model: LoraFacts | None) -> dict[str, Change]:
+    """Its changes by the keys that `model.target` gives, or else `InvalidAdapter`."""
     if model is None:
         raise InvalidAdapter("the engine runs without --enable-lora")
-    fitted: dict[str, Factors] = {}
-    for factors in adapter.factors:
-        module = factors.module
-        if any(fnmatchcase(module, pattern) for pattern in model.unused):
-            continue
-        target = model.target(module)
-        if target is None:
-            kinds = dict.fromkeys(name.partition(".")[2] for name in model.targets)
-            raise InvalidAdapter(
-                f"it changes {module}, which this model lacks or cannot adapt. Adapters may "
-                f"change {', '.join(kinds)} in the model's layers"
-            )
-        if fitted.setdefault(target, factors) is not factors:
-            raise InvalidAdapter(f"it changes {module} twice")
-        _check_shape(factors, *model.targets[target])
-    if not fitted:
+    changes = _by_key(adapter, model)
+    if not changes:
         raise InvalidAdapter("it changes nothing in the model's text layers")
-    if (rank := max(factors.rank for factors in fitted.values())) > model.max_rank:
+    _check_absent(adapter.absent, model)
+    vocab_size = _check_vocabulary(changes, model)
+    for key, change in changes.items():
+        if key in TABLES:
+            _check_table(key, change, model, vocab_size)
+        else:
+            _check_module(key, change, model)
+    _check_together(changes, model)
+    ranks = [change.factors.rank for change in changes.values() if change.factors]
+    if (rank := max(ranks, default=0)) > model.max_rank:
         raise InvalidAdapter(
             f"its rank is {rank}, and --max-lora-rank is {model.max_rank}. Raise that to {rank}"
         )
-    return fitted
+    _check_room(changes, model)
+    return changes
 
 
-def _check_shape(factors: Factors, outputs: int, inputs: int) -> None:
+def vocabulary_of(changes: Mapping[str, Change]) -> set[int]:
+    """The numbers of tokens that an adapter's tables and their factors have."""
+    sizes = set()
+    for key in changes.keys() & {EMBEDDING, OUTPUT}:
+        if own := changes[key].factors:
+            by_token = own.down if key == EMBEDDING else own.up
+            sizes.add(len(by_token) // (own.rank * VALUE_BYTES[own.dtype]))
+        sizes.update(own.shape[0] for own in changes[key].saved.values() if own.role != "rows")
+    return sizes
+
+
+def names_within(module: str) -> set[str]:
+    """Each name in modules_to_save that stands for the module, or for one that contains it."""
+    words = module.split(".")
+    return {".".join(words[start:end]) for start, end in combinations(range(len(words) + 1), 2)}
+
+
+def _by_key(adapter: Adapter, model: LoraFacts) -> dict[str, Change]:
+    changes: dict[str, Change] = {}
+    tensors: list[Factors | SavedTensor] = [*adapter.factors, *adapter.saved]
+    for own in tensors:
+        if any(fnmatchcase(own.module, pattern) for pattern in model.unused):
+            continue
+        if (key := model.target(own.module)) is None:
+            raise _cannot_adapt(own.module, model)
+        change = changes.setdefault(key, Change(own.module))
+        if isinstance(own, Factors):
+            _check_sizes(own)
+            repeated, change.factors = change.factors is not None, own
+        else:
+            size = math.prod(own.shape) * VALUE_BYTES[own.dtype]
+            if min(own.shape, default=0) < 1 or len(own.data) != size:
+                raise InvalidAdapter(f"its {own.module} is empty or cut short")
+            repeated, change.saved[own.role] = own.role in change.saved, own
+        if repeated:
+            raise InvalidAdapter(f"it changes {own.module} twice")
+    return changes
+
+
+def _cannot_adapt(module: str, model: LoraFacts) -> InvalidAdapter:
+    kinds = dict.fromkeys(name.partition(".")[2] for name in model.targets)
+    tables = {key: name for name, key in reversed(model.outer.items()) if key in TABLES}
+    return InvalidAdapter(
+        f"it changes {module}, which this model lacks or cannot adapt. Adapters may change "
+        f"{', '.join(kinds)} in the model's layers{''.join(f', {n}' for n in tables.values())}"
+    )
+
+
+def _check_absent(names: frozenset[str], model: LoraFacts) -> None:
+    """As in peft, a name that the model does not have either is passed over."""
+    keys = (name.rpartition(".")[0] for name in model.replaceable if names and name[0].isdigit())
+    for module in (*model.outer, *(model.prefixes[0] + key for key in keys)):
+        if lost := names & names_within(module):
+            raise InvalidAdapter(f"it has no tensors for {min(lost)}, one of its modules_to_save")
+
+
+def _check_sizes(factors: Factors) -> None:
     if factors.rank < 1:
         raise InvalidAdapter(f"{factors.module} has the rank {factors.rank}")
+    if len(factors.down) + len(factors.up) > _MOST_FACTOR_BYTES:
+        limit = f"{_MOST_FACTOR_BYTES >> 20} MiB"
+        raise InvalidAdapter(f"its factors for {factors.module} take more than {limit}. {MERGE}")
+
+
+def _check_vocabulary(changes: Mapping[str, Change], model: LoraFacts) -> int:
+    """Returns the number of tokens that the adapter's tables must have."""
+    if not changes.keys() & {EMBEDDING, OUTPUT}:
+        return 0
+    known = model.replaceable[f"{EMBEDDING}.weight"][0]
+    size, *others = sorted(vocabulary_of(changes), reverse=True) or [known]
+    if others:
+        raise InvalidAdapter(f"its tables differ in their number of tokens: {size} and {others[0]}")
+    if not 0 <= known - size <= _MOST_VOCAB_PADDING:
+        raise InvalidAdapter(
+            f"it has a vocabulary of {size} tokens and the model one of {known}, so it is for a "
+            "resized model or another one. Serve the model that it was trained on: save that "
+            "after resize_token_embeddings, with its tokenizer"
+        )
+    return size
+
+
+def _check_table(key: str, change: Change, model: LoraFacts, vocab_size: int) -> None:
+    rows, width = model.replaceable[f"{key}.weight"]
+    rows = rows if key == POSITIONS else vocab_size
+    if change.factors:
+        _check_factors(change.factors, *((rows, width) if key == OUTPUT else (width, rows)))
+    for tensor in change.saved.values():
+        if tensor.role == "bias":
+            _check_tensor(tensor, [rows] if f"{key}.bias" in model.replaceable else None)
+        else:
+            _check_tensor(tensor, [len(tensor.tokens) if tensor.role == "rows" else rows, width])
+        if outside := [token for token in tensor.tokens if not 0 <= token < rows]:
+            raise InvalidAdapter(
+                f"it trains the token {outside[0]}, and the model's vocabulary has {rows}. Serve "
+                "the model that it was trained on: save that after resize_token_embeddings"
+            )
+
+
+def _check_module(key: str, change: Change, model: LoraFacts) -> None:
+    if change.factors:
+        if key not in model.targets or change.saved:
+            raise _cannot_adapt(change.module, model)
+        _check_factors(change.factors, *model.targets[key])
+        return
+    for tensor in change.saved.values():
+        name = "weight" if tensor.role == "base" else tensor.role
+        _check_tensor(tensor, model.replaceable.get(f"{key}.{name}"))
+    if not change.weight or (f"{key}.bias" in model.replaceable and "bias" not in change.saved):
+        raise InvalidAdapter(f"it has only one of the weight and the bias of {change.module}")
+
+
+def _check_factors(factors: Factors, outputs: int, inputs: int) -> None:
     size = factors.rank * VALUE_BYTES[factors.dtype]
     if (len(factors.up), len(factors.down)) != (outputs * size, inputs * size):
         raise InvalidAdapter(
             f"it is for another base model: its {factors.module} has {len(factors.down) // size} "
             f"inputs and {len(factors.up) // size} outputs, and this model's {inputs} and {outputs}"
+        )
+
+
+def _check_tensor(tensor: SavedTensor, shape: list[int] | None) -> None:
+    if shape is None:
+        kind = "bias" if tensor.role == "bias" else "weight"
+        raise InvalidAdapter(
+            f"it replaces the {kind} of {tensor.module}, which this model lacks or cannot "
+            f"replace. {MERGE}"
+        )
+    if tensor.shape != shape:
+        raise InvalidAdapter(
+            f"it is for another base model: its {tensor.module} has the shape {tensor.shape}, "
+            f"and this model's {shape}"
+        )
+
+
+def _check_together(changes: Mapping[str, Change], model: LoraFacts) -> None:
+    replaced = {key for key, change in changes.items() if change.saved}
+    for pair in model.together:
+        if len(alone := replaced.intersection(pair)) == 1:
+            (key,), (other,) = alone, set(pair) - alone
+            raise InvalidAdapter(
+                f"it replaces {changes[key].module} and not {other.partition('.')[2]}, with which "
+                f"that is multiplied as one matrix. {MERGE}"
+            )
+
+
+def _check_room(changes: Mapping[str, Change], model: LoraFacts) -> None:
+    tensors = (tensor for change in changes.values() for tensor in change.saved.values())
+    weights = sum(math.prod(tensor.shape) for tensor in tensors if len(tensor.shape) > 1)
+    for key in changes.keys() & TABLES:
+        if own := changes[key].factors:  # They are held three times over, to keep their precision.
+            weights += 3 * (len(own.down) + len(own.up)) // VALUE_BYTES[own.dtype]
+    if weights > model.room:
+        raise InvalidAdapter(
+            f"its tables and saved modules have {weights:,} weights, and the memory beside the "
+            f"model and its KV cache holds {model.room:,} for each of {model.slots} slots. "
+            "Lower --max-loras, --gpu-memory-utilization or --kv-cache-memory-bytes"
         )

@@ -43,10 +43,20 @@ class LoraFacts(_Struct, frozen=True):
     """What may stand before those in a module's name, such as "model.layers."."""
     unused: list[str]
     """Patterns of modules that text never passes through."""
+    outer: dict[str, str] = {}
+    """The keys of the modules outside the layers, such as "embedding", by each of their names."""
+    replaceable: dict[str, list[int]] = {}
+    """The shapes of the tensors that can be replaced, by names such as "0.mlp.up_proj.weight"."""
+    together: list[tuple[str, str]] = []
+    """Modules of a layer that can be replaced only both at once."""
+    room: int = 0
+    """How many weights of whole matrices a slot has memory for."""
 
     def target(self, module: str) -> str | None:
+        """The module's key."""
         names = (module[len(prefix) :] for prefix in self.prefixes if module.startswith(prefix))
-        return next((name for name in names if name in self.targets), None)
+        known = (n for n in names if n in self.targets or f"{n}.weight" in self.replaceable)
+        return self.outer.get(module) or next(known, None)
 
 
 class ModelFacts(_Struct, frozen=True):
@@ -123,6 +133,19 @@ class Factors(_Struct, frozen=True):
     """[outputs, rank]"""
 
 
+class SavedTensor(_Struct, frozen=True):
+    """An adapter's values for one of the model's own tensors, or for some rows of a table."""
+
+    module: str
+    role: Literal["weight", "bias", "base", "rows"]
+    """A "base" table replaces the one that is tied to it too. A "weight" is the module's alone."""
+    dtype: Literal["BF16", "F16", "F32"]
+    shape: list[int]
+    data: bytes
+    tokens: list[int] = []
+    """Whose "rows" they are."""
+
+
 class AdapterPart(_Struct, frozen=True, tag=30):
     """An adapter's parts come in a row, to an engine and from there to its workers.
 
@@ -131,7 +154,9 @@ class AdapterPart(_Struct, frozen=True, tag=30):
 
     digest: str
     parts: int
-    factors: Factors
+    factors: Factors | None
+    saved: SavedTensor | None = None
+    """In place of `factors`. Parts in a row with one module and role share out its `data`."""
 
 
 # Frontend to engine.

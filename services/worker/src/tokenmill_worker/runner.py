@@ -129,6 +129,10 @@ class Runner(Generic[Tensor]):
             following = None
             while following is None and running.busy():
                 following = poll()
+            if following and self.adapters and self.adapters.needs_tokens(following):
+                yield self._finish(running)
+                running = self._launch(following, None)
+                continue
             ahead = self._launch(following, running) if following else None
             yield self._finish(running)
             running = ahead
@@ -159,7 +163,7 @@ class Runner(Generic[Tensor]):
             tokens.pop()
         jobs = [_Job(self._samplers[span.chunk.id], span) for span in spans]
         if self.adapters:
-            self.adapters.prepare(step, spans)
+            self.adapters.prepare(step, batch, spans)
         outputs = any(span.chunk.sample or span.scored_rows for span in spans)
         return _Running(jobs, (self._forward if outputs else self._fill_cache)(batch))
 
@@ -196,12 +200,17 @@ class Runner(Generic[Tensor]):
         most = self._ops.logit_rows
         slices = logit_slices(span.scored_rows, most), logit_slices(span.scored_tokens, most)
         for rows, following in zip(*slices, strict=True):
-            logits = self._logits(self._ops.take(hidden, list(rows)))
+            logits = self._logits_of(hidden, list(rows))
             for score in self._ops.score(logits, following, top):
                 if score is None:
                     job.fail("error", _NOT_FINITE)
                 else:
                     job.prompt_logprobs.append(score)
+
+    def _logits_of(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        if self.adapters:
+            self.adapters.prepare_logits(rows)
+        return self._logits(self._ops.take(hidden, rows))
 
     def use_idle_time(self, wait_for_work: Callable[[int], object]) -> None:
         if not self._held:
@@ -226,7 +235,7 @@ class Runner(Generic[Tensor]):
     def _sample(self, running: _Running[Tensor], hidden: Tensor, group: Sequence[_Job]) -> None:
         """Draws each job's tokens in turn, as plain steps would, for as long as its draft holds."""
         rows = [row for job in group for row in job.span.draw_rows]
-        all_logits = self._logits(self._ops.take(hidden, rows))
+        all_logits = self._logits_of(hidden, rows)
         starts = itertools.accumulate((len(job.span.draw_rows) for job in group), initial=0)
         firsts = dict(zip(group, starts, strict=False))
         jobs, drawn = [job for job in group if not job.late and not job.failure], 0

@@ -17,7 +17,7 @@ from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.opening import OpenModel, open_draft, open_model
 from tokenmill_worker.ops.backends import open_backend
 from tokenmill_worker.ops.interface import Ops
-from tokenmill_worker.placement import place_model
+from tokenmill_worker.placement import Model, place_model
 from tokenmill_worker.runner import Runner
 from tokenmill_worker.speculation.startup import start_speculator
 
@@ -36,6 +36,7 @@ def start_runner(config: Config) -> tuple[Runner[Any], ModelFacts]:
     load_whole = partial(load, ops, None, adapters)
     draft, shared_vocab = open_draft(config, spec, ops)
     model = place_model(config, shard, backend, load_whole, memory, draft=draft)
+    model = _with_adapters(model, adapters)
     forward, logits, plan, *_ = model
     assert logits, "The only stage is the last."
     facts = _facts(config, opened, ops, plan, [ops.kernel_path], adapters)
@@ -88,6 +89,7 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
     leader = len(shards) - config.parallel.tensor_parallel_size
     draft, shared_vocab = open_draft(config, spec, ops) if world.rank == leader else (None, 0)
     model = place_model(config, shard, backend, load_own, memory, agree, draft)
+    model = _with_adapters(model, adapters)
     forward, logits, plan, *_ = model
     facts = _facts(config, opened, ops, plan, world.gather("kernels", ops.kernel_path), adapters)
     speculator = start_speculator(config, ops, model, shared_vocab)
@@ -98,6 +100,17 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
         runner = Runner(ops, forward, logits, spec.vocab_size, grammars, speculator, tell, adapters)
         return runner, facts
     return Follower(ops, forward, logits, links, everyone, leader, longest_draft, adapters), facts
+
+
+def _with_adapters(model: Model, adapters: Adapters[Any] | None) -> Model:
+    if not adapters:
+        return model
+    adapters.allow(model.plan.spare_bytes)
+    if not (unrecorded := model.unrecorded):
+        return model
+    fill_cache = model.fill_cache and adapters.forward(model.fill_cache, unrecorded)
+    forward = adapters.forward(model.forward, unrecorded)
+    return model._replace(forward=forward, fill_cache=fill_cache)
 
 
 def _open_adapters(opened: OpenModel, shard: Shard, ops: Ops[Any]) -> Adapters[Any] | None:

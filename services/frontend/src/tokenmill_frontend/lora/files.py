@@ -1,27 +1,22 @@
 """Reading a PEFT adapter's folder."""
 
+import contextlib
 import os
-import re
-from collections import defaultdict
+import stat
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import safetensors
 
 from tokenmill_config.folders import user_path
 from tokenmill_config.model_files import ADAPTER_FILES
-from tokenmill_frontend.lora.peft_config import PeftConfig, read_peft_config
-from tokenmill_protocol.adapters import VALUE_BYTES, Adapter, InvalidAdapter
-from tokenmill_protocol.messages import Factors
+from tokenmill_frontend.lora.peft_config import read_peft_config
+from tokenmill_frontend.lora.tensors import make_adapter
+from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-# A value's last byte holds the top of its exponent. With all of those bits set it is infinite, not
-# a number, or above 1e38.
-_FINITE = {
-    dtype: bytes(byte for byte in range(256) if byte & exponent != exponent)
-    for dtype, exponent in (("BF16", 0x7F), ("F16", 0x7C), ("F32", 0x7F))
-}
+_MOST_CONFIG_BYTES = 4 << 20
+# Where the system has O_PATH, a folder on the way need not be readable.
+_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 
 
 class OutOfBounds(InvalidAdapter):
@@ -32,21 +27,28 @@ def read_adapter(folder: Path, within: Sequence[str] | None = None) -> Adapter:
     """Raises `InvalidAdapter`. No file is opened that is not `within` one of those folders."""
     try:
         config_file, weights_file = _find_files(folder, within)
-        config = read_peft_config(config_file.read_bytes())
-        tensors = safetensors.deserialize(weights_file.read_bytes())  # type: ignore[no-untyped-call]
+        before = stamps(folder)
+        if config_file.stat().st_size > _MOST_CONFIG_BYTES:
+            raise InvalidAdapter(f"its {ADAPTER_FILES[0]} is over {_MOST_CONFIG_BYTES >> 20} MiB")
+        config = read_peft_config(_read(config_file))
+        tensors = safetensors.deserialize(_read(weights_file))  # type: ignore[no-untyped-call]
     except OSError as error:
         raise InvalidAdapter(f"its files cannot be read: {error.strerror}") from None
     except safetensors.SafetensorError as error:
         raise InvalidAdapter(f"its {ADAPTER_FILES[1]} is truncated or damaged ({error})") from None
-    modules: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for name, tensor in sorted(tensors, key=lambda named: named[0]):
-        if not (found := _TENSOR.fullmatch(name)):
-            raise InvalidAdapter(
-                f"it holds {name}, and only lora_A and lora_B of linear layers are implemented. "
-                "Merge it into the model, or train it without embeddings and saved modules"
-            )
-        modules[found[1]][found[2]] = tensor
-    return Adapter.of([_factors(config, module, pair) for module, pair in modules.items()])
+    if stamps(folder) != before:
+        raise InvalidAdapter("its files changed while they were read. Try again once it is saved")
+    return make_adapter(config, tensors)
+
+
+def stamps(folder: Path) -> list[tuple[int, ...]]:
+    """They change whenever the adapter's files do."""
+    found: list[tuple[int, ...]] = []
+    for name in ADAPTER_FILES:
+        with contextlib.suppress(OSError):  # Reading it will say why.
+            facts = (folder / name).stat()
+            found.append((facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns))
+    return found
 
 
 def _find_files(folder: Path, within: Sequence[str] | None) -> list[Path]:
@@ -67,23 +69,17 @@ def _find_files(folder: Path, within: Sequence[str] | None) -> list[Path]:
     return paths
 
 
-def _factors(config: PeftConfig, module: str, pair: dict[str, Any]) -> Factors:
-    if len(pair) < 2:
-        raise InvalidAdapter(f"it has only one of lora_A and lora_B for {module}")
-    if not config.targets(module):
-        raise InvalidAdapter(f"it has tensors for {module}, which adapter_config.json leaves out")
-    down, up, (rank, scale) = pair["A"], pair["B"], config.rank_and_scale(module)
-    if (down["shape"][:-1], up["shape"][1:]) != ([rank], [rank]):
-        raise InvalidAdapter(
-            f"adapter_config.json gives {module} the rank {rank}, but its tensors have the shapes "
-            f"{down['shape']} and {up['shape']}"
-        )
-    if (dtype := down["dtype"]) not in VALUE_BYTES or up["dtype"] != dtype:
-        raise InvalidAdapter(
-            f"its {module} is stored as {dtype} and {up['dtype']}. "
-            f"Save it in one of {', '.join(VALUE_BYTES)}"
-        )
-    size = VALUE_BYTES[dtype]
-    if any(own["data"][size - 1 :: size].translate(None, _FINITE[dtype]) for own in (down, up)):
-        raise InvalidAdapter(f"its {module} has values that are not finite")
-    return Factors(module, rank, scale, dtype, bytes(down["data"]), bytes(up["data"]))
+def _read(path: Path) -> bytes:
+    """The path had no links when it was checked, and none that has appeared since is followed."""
+    with contextlib.ExitStack() as opened:
+        folder = None
+        for name in path.parent.parts:
+            folder = os.open(name, _FOLDER, dir_fd=folder)
+            opened.callback(os.close, folder)
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        descriptor = os.open(path.name, flags, dir_fd=folder)
+        opened.callback(os.close, descriptor)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise InvalidAdapter(f"its {path.name} is not a plain file")
+        with os.fdopen(descriptor, "rb", closefd=False) as file:
+            return file.read()

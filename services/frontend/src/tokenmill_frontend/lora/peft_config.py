@@ -2,23 +2,27 @@
 
 import math
 import re
-from typing import Annotated, Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from tokenmill_protocol.adapters import InvalidAdapter
+from tokenmill_frontend.lora.patterns import BadPattern, ending_with, match_all
+from tokenmill_protocol.adapters import MERGE, InvalidAdapter, names_within
 
 # These describe the adapter or its training, or matter only beside an option that is refused.
 _WITHOUT_EFFECT = """
-    auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config fan_in_fan_out
-    inference_mode layers_pattern loftq_config lora_dropout megatron_core merge_weights
-    peft_version qalora_group_size revision runtime_config task_type unsloth_fixed
+    auto_mapping base_model_name_or_path corda_config eva_config fan_in_fan_out inference_mode
+    loftq_config lora_dropout megatron_core merge_weights peft_version qalora_group_size revision
+    runtime_config task_type unsloth_fixed
 """
 # The others, such as PiSSA, change the base model's weights too.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
-_MERGE = "Merge the adapter into the model with peft's merge_and_unload, and serve that"
+_ALL_LINEAR = "all-linear"
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+_Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Value = TypeVar("_Value")
 
 
 class PeftConfig(msgspec.Struct):
@@ -30,35 +34,91 @@ class PeftConfig(msgspec.Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, float] = {}
-    target_modules: list[str] | str = "all-linear"
-    exclude_modules: list[str] | str = []
-    layers_to_transform: list[int] | int = []
+    target_modules: set[str] | str = _ALL_LINEAR
+    exclude_modules: set[str] | str = set()
+    layers_to_transform: set[int] | int = set()
+    layers_pattern: list[str] | str = []
+    modules_to_save: set[str] = set()
+    trainable_token_indices: list[_Token] | dict[str, list[_Token]] = []
+    ensure_weight_tying: bool = False
+
+    def saves(self, module: str) -> bool:
+        """Whether the adapter has its own copy of the module, or of one that contains it."""
+        return bool(self.modules_to_save and self.modules_to_save & names_within(module))
+
+    def trained_tokens(self, module: str) -> list[int]:
+        tokens = self.trainable_token_indices
+        if isinstance(tokens, list):
+            return tokens
+        named = (tokens[name] for name in _endings(module) if name in tokens)
+        # A table that is not named is tied to the one that is.
+        return next(named, next(iter(tokens.values()), []))
+
+
+class Targets:
+    """What the config says of each module that has factors."""
+
+    def __init__(self, config: PeftConfig, modules: Collection[str]) -> None:
+        self._config = config
+        whole = [own for own in (config.target_modules, config.exclude_modules) if type(own) is str]
+        keys = map(ending_with, (*config.rank_pattern, *config.alpha_pattern))
+        layers = self._layer_patterns()
+        try:
+            patterns = [*(own for own in whole if own != _ALL_LINEAR), *keys, *layers]
+            self._matches = match_all(patterns, modules)
+        except BadPattern as error:
+            raise InvalidAdapter(f"its adapter_config.json has {error}") from None
+        self._ranks = self._by_module(config.rank_pattern)
+        self._alphas = self._by_module(config.alpha_pattern)
+        self._in_layers = {module for pattern in layers for module in self._matches[pattern]}
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
-        rank = _by_pattern(self.rank_pattern, module, self.r)
-        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
-        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        rank = self._ranks.get(module, self._config.r)
+        alpha = self._alphas.get(module, self._config.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if self._config.use_rslora else rank)
 
-    def targets(self, module: str) -> bool:
-        """Whether peft would load the module's tensors."""
-        if _names(self.exclude_modules, module):
-            return False
-        if isinstance(self.target_modules, str):
-            return self.target_modules == "all-linear" or _matches(self.target_modules, module)
-        if module in self.target_modules:
+    def __contains__(self, module: str) -> bool:
+        """Whether peft would load the module's factors."""
+        config, targets = self._config, self._config.target_modules
+        # peft names only the embedding, and gives the layer that is tied to it factors too.
+        if config.ensure_weight_tying and not re.search(r"\.\d+\.", module):
             return True
-        layers = self.layers_to_transform
-        if layers != [] and (layer := re.search(r"\.(\d{1,9})\.", module)):
-            chosen = int(layer[1]) in (layers if isinstance(layers, list) else [layers])
-            return chosen and _names(self.target_modules, module)
-        return _names(self.target_modules, module)
+        if self._has(config.exclude_modules, module) or config.saves(module):
+            return False
+        if isinstance(targets, str):
+            return targets.lower() == _ALL_LINEAR or self._has(targets, module)
+        if module in targets:
+            return True
+        in_layers = config.layers_to_transform == set() or module in self._in_layers
+        return in_layers and self._has(targets, module)
+
+    def _layer_patterns(self) -> list[str]:
+        """For the modules of `layers_to_transform`."""
+        layers, lists = self._config.layers_to_transform, self._config.layers_pattern
+        if layers == set():
+            return []
+        numbers = "|".join(map(str, layers if isinstance(layers, set) else [layers]))
+        names = [lists] if isinstance(lists, str) else lists
+        # Without the name of their list, a layer's number is the first in a module's name.
+        starts = [rf"(?:.*\.)?{name}" for name in names] if lists else [r"(?:(?!\.\d+\.).)*"]
+        return [rf"{start}\.(?:{numbers})\..*" for start in starts]
+
+    def _has(self, modules: set[str] | str, module: str) -> bool:
+        if isinstance(modules, str):
+            return module in self._matches.get(modules, ())
+        return _is_named(module, modules)
+
+    def _by_module(self, values: Mapping[str, _Value]) -> dict[str, _Value]:
+        """The first pattern that matches a module counts."""
+        pairs = reversed(list(values.items()))
+        return {module: own for key, own in pairs for module in self._matches[ending_with(key)]}
 
 
 def read_peft_config(text: bytes) -> PeftConfig:
     try:
         written = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
         if (kind := written.get("peft_type") or "LORA") != "LORA":
-            raise InvalidAdapter(f"its peft_type is {kind}, not LORA. {_MERGE}")
+            raise InvalidAdapter(f"its peft_type is {kind}, not LORA. {MERGE}")
         given = {key: value for key, value in written.items() if value is not None}
         config = msgspec.convert(given, PeftConfig)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -70,23 +130,14 @@ def read_peft_config(text: bytes) -> PeftConfig:
     if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
         options.append(f"init_lora_weights={config.init_lora_weights}")
     if options:
-        raise InvalidAdapter(f"it uses {', '.join(options)}, which is not implemented. {_MERGE}")
+        raise InvalidAdapter(f"it uses {', '.join(options)}, which is not implemented. {MERGE}")
     return config
 
 
-def _by_pattern(values: dict[str, Any], module: str, default: Any) -> Any:
-    matching = (value for key, value in values.items() if _matches(rf"(.*\.)?({key})", module))
-    return next(matching, default)
+def _is_named(module: str, names: Collection[str]) -> bool:
+    return any(ending in names for ending in _endings(module))
 
 
-def _names(modules: list[str] | str, module: str) -> bool:
-    if isinstance(modules, str):
-        return _matches(modules, module)
-    return any(f".{module}".endswith(f".{name}") for name in modules)
-
-
-def _matches(pattern: str, module: str) -> bool:
-    try:
-        return bool(re.fullmatch(pattern, module))
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InvalidAdapter(f"its adapter_config.json has a malformed pattern: {error}") from None
+def _endings(module: str) -> Iterator[str]:
+    components = module.split(".")
+    return (".".join(components[first:]) for first in range(len(components)))

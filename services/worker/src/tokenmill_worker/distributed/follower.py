@@ -90,15 +90,16 @@ class Follower(Generic[Tensor]):
             wait = self._everyone.start_receive(torch.from_numpy(table), self._leader)
             self._awaited.append(_Draws([span.chunk.id for span in sampling], table, wait))
         if self.adapters:
-            self.adapters.prepare(step, spans)
+            self.adapters.prepare(step, batch, spans)
         hidden = self._forward(batch)
         if self._logits:
             most = self._ops.logit_rows
-            for span in spans:
-                for rows in logit_slices(span.scored_rows, most):
-                    self._logits(self._ops.take(hidden, list(rows)))
-            for group in draw_groups(spans, most):
-                self._logits(self._ops.take(hidden, [r for span in group for r in span.draw_rows]))
+            scored = [list(rows) for s in spans for rows in logit_slices(s.scored_rows, most)]
+            drawn = [[r for s in group for r in s.draw_rows] for group in draw_groups(spans, most)]
+            for rows in scored + drawn:
+                if self.adapters:
+                    self.adapters.prepare_logits(rows)
+                self._logits(self._ops.take(hidden, rows))
         self._links.check()
 
     def _learn_tokens(self, needed: set[int]) -> None:

@@ -1,18 +1,25 @@
 """A rank's share of the adapters that the engine has placed in its slots."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Generic
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Generic, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
-from tokenmill_protocol.adapters import Adapter, Assembler, fit_adapter
-from tokenmill_protocol.messages import AdapterPart, Factors, LoraFacts, Step
-from tokenmill_worker.checkpoint import DTYPES
+from tokenmill_protocol.adapters import Adapter, Assembler, Change, fit_adapter
+from tokenmill_protocol.messages import AdapterPart, LoraFacts, Step
+from tokenmill_worker.lora.changes import update_of
+from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
+from tokenmill_worker.lora.selection import Selection
+from tokenmill_worker.lora.tables import Tables
 from tokenmill_worker.models.weights import Part
 from tokenmill_worker.ops.interface import (
     Activation,
     Adapted,
+    Batch,
+    Ints,
     Linear,
     Ops,
     Projection,
@@ -22,13 +29,35 @@ from tokenmill_worker.ops.interface import (
 from tokenmill_worker.sequences import Span
 
 
+class Holder(Protocol[Tensor]):
+    """Keeps what adapters bring for some modules, in memory that is taken when one is placed."""
+
+    def clear(self, slot: int) -> None: ...
+
+    def store(
+        self, slot: int, changes: Mapping[str, Change], facts: LoraFacts, ops: Ops[Tensor]
+    ) -> None: ...
+
+
 class Adapters(Generic[Tensor]):
+    """The model is built from its operations, which give each row the adapter of its slot.
+
+    A row with no adapter keeps the bits that it has without them.
+    """
+
     def __init__(self, facts: LoraFacts, ops: Ops[Tensor], max_rows: int) -> None:
         self.facts = facts
+        self.selection = Selection()
+        self.tables = Tables(ops, self.selection, max_rows)
+        self.holders: list[Holder[Tensor]] = []
+        self._ops = ops
         self._slots = ops.slots(facts.slots, facts.max_rank, max_rows)
         self._layers: list[tuple[Sequence[Part], Adapted[Tensor]]] = []
         self._assembler = Assembler()
         self._arrived: deque[Adapter] = deque()
+        self._step_slots = self.selection.slots
+        self._replacing_layers: set[int] = set()
+        self._recordable = True
 
     def linear(
         self,
@@ -38,31 +67,83 @@ class Adapters(Generic[Tensor]):
     ) -> Linear[Tensor]:
         adapted = self._slots.linear(activation, *projections)
         self._layers.append((parts, adapted))
-        return adapted.linear
+        build = partial(replace_projections, parts, activation)
+        return self._replaceable(adapted.linear, [part.module for part in parts], build)
+
+    def norm(
+        self,
+        base: Callable[[Tensor], Tensor],
+        modules: Sequence[str],
+        build: Callable[[Ops[Tensor], Saved], Callable[[Tensor], Tensor]],
+    ) -> Callable[[Tensor], Tensor]:
+        """`build` makes one like `base` from an adapter's tensors for some of `modules`."""
+        return self._replaceable(base, modules, lambda ops, own: [Replacement(build(ops, own))])
+
+    def forward(
+        self, recorded: Callable[[Batch[Ints]], Tensor], unrecorded: Callable[[Batch[Ints]], Tensor]
+    ) -> Callable[[Batch[Ints]], Tensor]:
+        """A recording cannot run the modules that an adapter brings for the layers."""
+        return lambda batch: (recorded if self._recordable else unrecorded)(batch)
+
+    def allow(self, spare_bytes: int) -> None:
+        """Share out the memory that tables and saved modules may take."""
+        weights = spare_bytes // np.dtype(self._ops.dtype).itemsize
+        self.facts = replace(self.facts, room=weights // self.facts.slots)
 
     def receive(self, part: AdapterPart) -> None:
         if adapter := self._assembler.add(part):
             self._arrived.append(adapter)
 
-    def prepare(self, step: Step, spans: Sequence[Span]) -> None:
+    def needs_tokens(self, step: Step) -> bool:
+        """Whether `prepare` may have to know the tokens, so that stand-ins will not do."""
+        slots = {chunk.slot for chunk in step.chunks}
+        return bool(step.placed) or any(map(self.tables.looks_up_tokens, slots))
+
+    def prepare(self, step: Step, batch: Batch[Ints], spans: Sequence[Span]) -> None:
         """For the step's forward pass."""
         for slot, digest in step.placed:
             adapter = self._arrived.popleft()
             assert adapter.digest == digest, "Adapters arrive in the order of their placement."
-            fitted = fit_adapter(adapter, self.facts)
-            for parts, adapted in self._layers:
-                adapted.store(slot, [self._share(part, fitted) for part in parts])
-        slots = np.array([span.chunk.slot for span in spans], np.int32)
-        self._slots.select(slots.repeat([span.chunk.count + len(span.draft) for span in spans]))
+            self._place(slot, fit_adapter(adapter, self.facts))
+        slots = [span.chunk.slot for span in spans]
+        counts = [span.chunk.count + len(span.draft) for span in spans]
+        self.selection.slots = self._step_slots = np.array(slots, np.int32).repeat(counts)
+        self._recordable = self._replacing_layers.isdisjoint(slots)
+        self._slots.select(self._step_slots)
+        self.tables.stage(batch)
 
-    def _share(self, part: Part, fitted: Mapping[str, Factors]) -> Update | None:
+    def prepare_logits(self, rows: Sequence[int]) -> None:
+        """For those of the step's rows."""
+        self.selection.slots = self._step_slots[rows]
+
+    def _replaceable(
+        self,
+        base: Callable[..., Tensor],
+        modules: Sequence[str],
+        build: Callable[[Ops[Tensor], Saved], Sequence[Replacement[Tensor]]],
+    ) -> Replaceable[Tensor]:
+        self.holders.append(made := Replaceable(self._ops, self.selection, base, modules, build))
+        return made
+
+    def _place(self, slot: int, changes: Mapping[str, Change]) -> None:
+        # All that the slot held is freed first, because there may be no room for both.
+        self.tables.clear(slot)
+        for holder in self.holders:
+            holder.clear(slot)
+        ops = self._ops.apart()
+        self.tables.store(slot, changes, ops)
+        for holder in self.holders:
+            holder.store(slot, changes, self.facts, ops)
+        for parts, adapted in self._layers:
+            adapted.store(slot, [self._share(part, changes) for part in parts])
+        self._replacing_layers.discard(slot)
+        if any(changes[key].saved for key in changes.keys() - self.facts.outer.values()):
+            self._replacing_layers.add(slot)
+
+    def _share(self, part: Part, changes: Mapping[str, Change]) -> Update | None:
         """Ranks that share out the inputs sum their results, and their updates with them."""
-        factors = fitted.get(self.facts.target(part.module) or "")
-        if factors is None:
+        change = changes.get(self.facts.target(part.module) or "")
+        if not change or not change.factors:
             return None
-        down = np.frombuffer(factors.down, DTYPES[factors.dtype]).reshape(factors.rank, -1)
-        up = np.frombuffer(factors.up, DTYPES[factors.dtype]).reshape(-1, factors.rank)
-        return Update(
-            down[:, part.columns.start : part.columns.stop].astype(np.float32),
-            up[part.rows.start : part.rows.stop].astype(np.float32) * factors.scale,
-        )
+        rows, columns = (slice(own.start, own.stop) for own in (part.rows, part.columns))
+        return update_of(change.factors, rows, columns)

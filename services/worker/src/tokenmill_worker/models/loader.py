@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Generic
 
 import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
 import numpy as np
 
+from tokenmill_protocol.adapters import EMBEDDING, POSITIONS
 from tokenmill_worker.lora.adapters import Adapters
+from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, Layer
 from tokenmill_worker.models.parts import Parts
 from tokenmill_worker.models.shard import Shard
@@ -18,6 +21,7 @@ from tokenmill_worker.ops.interface import (
     Activation,
     Attention,
     Batch,
+    Embedding,
     Expert,
     Linear,
     Ops,
@@ -25,6 +29,7 @@ from tokenmill_worker.ops.interface import (
     Tensor,
     Weight,
 )
+from tokenmill_worker.ops.quantized import Quantized
 
 if TYPE_CHECKING:
     from tokenmill_worker.distributed.links import Links
@@ -54,12 +59,14 @@ def load_decoder(
     """`links` is None when the shard is the whole model."""
     names = find_layout(shard.whole, weights)
     loader = _Loader(shard, names, weights, ops, links, adapters)
-    enter, tied_output = loader.entrance()
+    enter, embedding = loader.entrance()
     layers = [loader.layer(index) for index in shard.layers]
     if links and not shard.last:
         decoder = Decoder(enter, layers, links.to_next_stage, None)
     else:
-        decoder = Decoder(enter, layers, lambda x: x, loader.logits(tied_output))
+        decoder = Decoder(enter, layers, lambda x: x, loader.logits(embedding))
+    if adapters and (shard.first or shard.last):
+        adapters.tables.tied = loader.tied
     weights.refuse_unread([*_of_other_stages(shard, names), *names.unused])
     return decoder
 
@@ -102,12 +109,13 @@ class _Loader(Generic[Tensor]):
         self._parts = Parts(shard, names)
         self._weights, self._ops, self._links, self._adapters = weights, ops, links, adapters
 
-    def entrance(self) -> tuple[Callable[[Batch[Tensor]], Tensor], Linear[Tensor] | None]:
-        """With the embedding as an output layer, if this stage has it."""
+    def entrance(self) -> tuple[Callable[[Batch[Tensor]], Tensor], Embedding[Tensor] | None]:
+        """With the embedding, if this stage has it."""
         spec, names, ops, links = self._spec, self._names, self._ops, self._links
         if links and not self._shard.first:
             return lambda batch: links.from_previous_stage(batch.tokens), None
-        own, tied_output = ops.embedding(self._weights.matrix(self._parts.table(names.embedding)))
+        embedding = ops.embedding(self._weights.matrix(self._parts.table(names.embedding)))
+        own = self._adapted_lookup(EMBEDDING, embedding, self._shard.vocab)
         lookup = links.embedding(own) if links else own
         # Rounded as it was in training, and is in transformers.
         scale = float(np.array(spec.embedding_scale, ops.dtype))
@@ -116,13 +124,13 @@ class _Loader(Generic[Tensor]):
             table = self._weights.tensor(
                 f"{names.positions}.weight", spec.max_positions, spec.width
             )
-            positions = ops.embedding(table).lookup
+            positions = self._adapted_lookup(POSITIONS, ops.embedding(table), range(len(table)))
 
         def embed(batch: Batch[Tensor]) -> Tensor:
             x = lookup(batch.tokens) if scale == 1 else ops.scale(lookup(batch.tokens), scale)
             return ops.add(x, positions(batch.positions)) if positions else x
 
-        return embed, tied_output
+        return embed, embedding
 
     def layer(self, index: int) -> Layer[Tensor]:
         spec, names = self._spec, self._names
@@ -139,20 +147,34 @@ class _Loader(Generic[Tensor]):
             ),
         )
 
-    def logits(self, tied_output: Linear[Tensor] | None) -> Callable[[Tensor], Tensor]:
-        names, ops, cap = self._names, self._ops, self._spec.logit_cap
-        final_norm = self._norm(names.final_norm)
-        if self._tied():
-            table = self._parts.table(names.embedding)
-            output = tied_output or ops.linear(Projection(self._weights.matrix(table)))
-        else:
-            output = ops.linear(Projection(self._weights.matrix(self._parts.table(names.output))))
+    def logits(self, embedding: Embedding[Tensor] | None) -> Callable[[Tensor], Tensor]:
+        ops, cap, adapters = self._ops, self._spec.logit_cap, self._adapters
+        final_norm = self._norm(self._names.final_norm)
+        lookup, output = embedding if embedding and self.tied else self._output_layer()
+        adapted = adapters.tables.output(output, lookup, self._shard.vocab) if adapters else None
 
         def logits(hidden: Tensor) -> Tensor:
+            if adapted:
+                return adapted(final_norm(hidden), cap)
             raw = output(final_norm(hidden))
             return ops.soft_cap(raw, cap) if cap else raw
 
         return self._links.logits(logits) if self._links else logits
+
+    def _output_layer(self) -> tuple[Callable[[Tensor], Tensor] | None, Linear[Tensor]]:
+        """With a way to read its rows, if an adapter's copy of it could be the same."""
+        module = self._names.embedding if self.tied else self._names.output
+        matrix = self._weights.matrix(self._parts.table(module))
+        if self._adapters and not isinstance(matrix, Quantized):
+            return self._ops.embedding(matrix)
+        return None, self._ops.linear(Projection(matrix))
+
+    def _adapted_lookup(
+        self, key: str, table: Embedding[Tensor], rows: range
+    ) -> Callable[[Tensor], Tensor]:
+        if not self._adapters:
+            return table.lookup
+        return self._adapters.tables.lookup(key, table.lookup, rows, self._spec.width)
 
     def _linear(
         self, parts: Sequence[Part], activation: Activation | None = None
@@ -169,8 +191,9 @@ class _Loader(Generic[Tensor]):
         project, heads = self._linear(parts), self._shard.spec.heads
         if not self._names.query_and_key_norms:
             return project
-        queries, keys = (self._gains(at + n, heads.dim) for n in self._names.query_and_key_norms)
-        norm = self._ops.head_norm(heads, queries, keys, self._spec.norm_epsilon)
+        modules = [at + name for name in self._names.query_and_key_norms]
+        stored = {f"{m}.weight": self._weights.tensor(f"{m}.weight", heads.dim) for m in modules}
+        norm = self._adapted_norm(partial(_head_norm, self._shard.spec, modules), modules, stored)
         return lambda x: norm(project(x))
 
     def _mlp(self, layer: int) -> Linear[Tensor]:
@@ -199,17 +222,24 @@ class _Loader(Generic[Tensor]):
 
     def _norm(self, module: str) -> Callable[[Tensor], Tensor]:
         spec = self._spec
-        gains = self._gains(module, spec.width)
-        if spec.norm != "layer":
-            return self._ops.rms_norm(gains, spec.norm_epsilon)
-        bias = self._weights.tensor(f"{module}.bias", spec.width)
-        return self._ops.layer_norm(gains, bias, spec.norm_epsilon)
+        kinds = ("weight", "bias") if spec.norm == "layer" else ("weight",)
+        stored = {f"{module}.{k}": self._weights.tensor(f"{module}.{k}", spec.width) for k in kinds}
+        return self._adapted_norm(partial(_row_norm, spec, module), [module], stored)
 
-    def _gains(self, module: str, width: int) -> Weight:
-        stored = self._weights.tensor(f"{module}.weight", width)
-        return stored.astype(np.float32) + 1 if self._spec.norm == "rms plus one" else stored
+    def _adapted_norm(
+        self,
+        build: Callable[[Ops[Tensor], Saved], Callable[[Tensor], Tensor]],
+        modules: Sequence[str],
+        stored: Saved,
+    ) -> Callable[[Tensor], Tensor]:
+        base = build(self._ops, stored)
+        if not self._adapters:
+            return base
+        kept = {name: values.copy() for name, values in stored.items()}  # Not views of the files.
+        return self._adapters.norm(base, modules, lambda ops, own: build(ops, {**kept, **own}))
 
-    def _tied(self) -> bool:
+    @cached_property
+    def tied(self) -> bool:
         names, table = self._names, self._parts.table
         if not self._spec.tied_output or not self._weights.has(names.output):
             return self._spec.tied_output
@@ -221,3 +251,23 @@ class _Loader(Generic[Tensor]):
             names.output,
         )
         return False
+
+
+def _row_norm(
+    spec: DecoderSpec, module: str, ops: Ops[Tensor], tensors: Saved
+) -> Callable[[Tensor], Tensor]:
+    gains = _gains(spec, tensors[f"{module}.weight"])
+    if spec.norm == "layer":
+        return ops.layer_norm(gains, tensors[f"{module}.bias"], spec.norm_epsilon)
+    return ops.rms_norm(gains, spec.norm_epsilon)
+
+
+def _head_norm(
+    spec: DecoderSpec, modules: Sequence[str], ops: Ops[Tensor], tensors: Saved
+) -> Callable[[Tensor], Tensor]:
+    queries, keys = (_gains(spec, tensors[f"{module}.weight"]) for module in modules)
+    return ops.head_norm(spec.heads, queries, keys, spec.norm_epsilon)
+
+
+def _gains(spec: DecoderSpec, stored: Weight) -> Weight:
+    return stored.astype(np.float32) + 1 if spec.norm == "rms plus one" else stored

@@ -11,6 +11,7 @@ from tokenmill_config import Config, ConfigError
 from tokenmill_worker.distributed.links import Links
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.memory_plan import step_tokens
+from tokenmill_worker.models.foreign.adapting import AdaptedModules
 from tokenmill_worker.models.foreign.dividing import divide
 from tokenmill_worker.models.foreign.halves import Call, Halves
 from tokenmill_worker.models.foreign.held import as_torch, from_torch
@@ -26,8 +27,14 @@ _MOST_ERROR = 0.1
 
 class PagedModel(Generic[Tensor]):
     def __init__(
-        self, halves: Halves, shard: Shard, ops: Ops[Tensor], links: Links[Tensor] | None
+        self,
+        halves: Halves,
+        shard: Shard,
+        ops: Ops[Tensor],
+        links: Links[Tensor] | None,
+        adapted: AdaptedModules | None,
     ) -> None:
+        self._adapted = adapted
         self._halves, self._shard, self._ops, self._links = halves, shard, ops, links
         self._spec = spec = shard.whole
         self._as_torch = partial(as_torch, ops)
@@ -62,6 +69,8 @@ class PagedModel(Generic[Tensor]):
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = self._halves.logits(self._as_torch(hidden))
+        if self._adapted:
+            self._adapted.shorten(logits)
         return self._from_torch(logits[:, : self._spec.vocab_size])
 
 
@@ -83,10 +92,11 @@ def load_paged(
     with explained(f"{spec.architecture} does not run {where}"):
         ids = torch.from_numpy(tokens).long()
         theirs = halves.own_logits(ids)[:, : spec.vocab_size].float().numpy()
+        adapted = AdaptedModules(halves, adapters) if adapters else None
         if links:
             divide(matrices.layers, shard, links, partial(halves.own_logits, ids[:1]))
     matrices.bind(shard, ops, adapters)
-    model = PagedModel(halves, shard, ops, links)
+    model = PagedModel(halves, shard, ops, links, adapted)
     attention = allocate_attention(shard.spec, ops, length, 1, block_size)
     forward = eager(ops, partial(model.forward, attention))
     with explained(f"{spec.architecture} does not run {where}"):

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,6 +107,25 @@ def adaptable_parts(halves: Halves, layers: int) -> list[Part]:
             hooks.enter_context(site.module.register_forward_pre_hook(note))
         _without_attention(halves, [0, 1, 2])
     return [site.parts[0] for site in sites if rows[site.module] == [3]]
+
+
+def row_axes(halves: Halves, modules: Sequence[torch.nn.Module]) -> dict[Any, int]:
+    """Of those that run once, from one tensor to another: the axis along which both have rows."""
+    seen: dict[Any, list[set[int]]] = {module: [] for module in modules}
+
+    def note(rows: int, module: object, inputs: tuple[Any, ...], options: Any, out: Any) -> None:
+        plain = len(inputs) == 1 and not options and isinstance(out, Tensor)
+        sizes = zip(inputs[0].shape, out.shape, strict=False) if plain else ()
+        seen[module].append({axis for axis, both in enumerate(sizes) if both == (rows, rows)})
+
+    for rows in (2, 3):  # Another axis may happen to have one of these sizes.
+        with contextlib.ExitStack() as hooks:
+            for module in modules:
+                hook = module.register_forward_hook(partial(note, rows), with_kwargs=True)
+                hooks.enter_context(hook)
+            _without_attention(halves, list(range(rows)))
+    found = {module: calls[0] & calls[1] for module, calls in seen.items() if len(calls) == 2}
+    return {module: axes.pop() for module, axes in found.items() if len(axes) == 1}
 
 
 def _without_attention(halves: Halves, positions: list[int]) -> tuple[Tensor, list[Call]]:

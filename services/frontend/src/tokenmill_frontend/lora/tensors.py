@@ -1,0 +1,123 @@
+"""From the tensors in a PEFT adapter's file to what the adapter does to each module."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from tokenmill_frontend.lora.peft_config import PeftConfig, Targets
+from tokenmill_protocol.adapters import MERGE, VALUE_BYTES, Adapter, InvalidAdapter, names_within
+from tokenmill_protocol.messages import Factors, SavedTensor
+
+Stored = dict[str, Any]
+"""A tensor's dtype, shape and data, as safetensors gives them."""
+
+# What each ending of a tensor's name stands for. The first that fits counts.
+_ENDINGS = {
+    ".lora_A.weight": "down",
+    ".lora_B.weight": "up",
+    ".lora_embedding_A": "down",
+    ".lora_embedding_B": "up",
+    ".token_adapter.trainable_tokens_delta": "rows",
+    # save_embedding_layers writes all that the wrappers of a table hold.
+    ".modules_to_save.weight": "copy's weight",
+    ".modules_to_save.bias": "copy's bias",
+    ".base_layer.weight": "base",
+    ".base_layer.bias": "base bias",
+    ".original_module.weight": "base",
+    ".original_module.bias": "base bias",
+    ".weight": "weight",
+    ".bias": "bias",
+}
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.(?:base_layer|token_adapter)(?=\.|$)")
+_LONGEST_NAME = 256
+# A value's last byte holds the top of its exponent. With all of those bits set it is infinite, not
+# a number, or above 1e38.
+_FINITE = {
+    dtype: bytes(byte for byte in range(256) if byte & exponent != exponent)
+    for dtype, exponent in (("BF16", 0x7F), ("F16", 0x7C), ("F32", 0x7F))
+}
+_CHECKED_BYTES = 4 << 20
+
+
+def make_adapter(config: PeftConfig, tensors: Iterable[tuple[str, Stored]]) -> Adapter:
+    """Raises `InvalidAdapter`."""
+    modules: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, tensor in sorted(tensors, key=lambda named: named[0]):
+        module, kind = _place_of(name)
+        _check_values(module, tensor)
+        if modules[module].setdefault(kind, tensor) is not tensor:
+            raise InvalidAdapter(f"it changes {module} twice")
+    factored = {module: own for module, own in modules.items() if own.keys() & {"down", "up"}}
+    targets = Targets(config, factored)
+    factors = [_factors(targets, module, own) for module, own in factored.items()]
+    saved = [tensor for module, own in modules.items() for tensor in _saved(config, module, own)]
+    if config.trainable_token_indices and not any(tensor.role == "rows" for tensor in saved):
+        raise InvalidAdapter("it lacks the rows of its trainable_token_indices")
+    present = {name for tensor in saved for name in names_within(tensor.module)}
+    return replace(Adapter.of(factors, saved), absent=frozenset(config.modules_to_save - present))
+
+
+def _place_of(name: str) -> tuple[str, str]:
+    if len(name) > _LONGEST_NAME:
+        raise InvalidAdapter(f"it has a tensor whose name is over {_LONGEST_NAME} characters long")
+    for ending, kind in _ENDINGS.items():
+        if name.endswith(ending) and ".lora_" not in (module := name.removesuffix(ending)):
+            return _WRAPPERS.sub("", module), kind
+    raise InvalidAdapter(
+        f"it holds {name}, which is neither a factor, a weight nor a bias of a module. {MERGE}"
+    )
+
+
+def _check_values(module: str, tensor: Stored) -> None:
+    if (dtype := tensor["dtype"]) not in VALUE_BYTES:
+        raise InvalidAdapter(
+            f"its {module} is stored as {dtype}. Save it in one of {', '.join(VALUE_BYTES)}"
+        )
+    size, data = VALUE_BYTES[dtype], tensor["data"]
+    # In pieces, between which the threads that serve requests get a turn.
+    for start in range(0, len(data), _CHECKED_BYTES):
+        if data[start + size - 1 : start + _CHECKED_BYTES : size].translate(None, _FINITE[dtype]):
+            raise InvalidAdapter(f"its {module} has values that are not finite")
+
+
+def _factors(targets: Targets, module: str, own: dict[str, Stored]) -> Factors:
+    if not own.keys() >= {"down", "up"}:
+        raise InvalidAdapter(f"it has only one of lora_A and lora_B for {module}")
+    if module not in targets:
+        raise InvalidAdapter(f"it has tensors for {module}, which adapter_config.json leaves out")
+    if "weight" in own:
+        raise InvalidAdapter(f"it has both factors and {module}.weight, which peft would not load")
+    down, up, (rank, scale) = own["down"], own["up"], targets.rank_and_scale(module)
+    if (down["shape"][:-1], up["shape"][1:]) != ([rank], [rank]):
+        raise InvalidAdapter(
+            f"adapter_config.json gives {module} the rank {rank}, but its tensors have the shapes "
+            f"{down['shape']} and {up['shape']}"
+        )
+    if (dtype := down["dtype"]) != up["dtype"]:
+        raise InvalidAdapter(f"its {module} is stored as {dtype} and {up['dtype']}. Save it in one")
+    return Factors(module, rank, scale, dtype, bytes(down["data"]), bytes(up["data"]))
+
+
+def _saved(config: PeftConfig, module: str, own: dict[str, Stored]) -> Iterator[SavedTensor]:
+    # peft loads any other weight into the model itself, and so into the table that is tied to it.
+    own = {kind.removeprefix("copy's "): tensor for kind, tensor in own.items()}
+    copied = config.saves(module) or "base" in own
+    roles: dict[Literal["weight", "bias", "base", "rows"], Stored | None] = {
+        "weight": own.get("weight") if copied else None,
+        "base": own.get("base" if copied else "weight"),
+        "bias": own.get("bias") or own.get("base bias"),
+        "rows": own.get("rows"),
+    }
+    for role, tensor in roles.items():
+        if tensor:
+            tokens = config.trained_tokens(module) if role == "rows" else []
+            if role == "rows" and tensor["shape"][:1] != [len(tokens)]:
+                raise InvalidAdapter(
+                    f"its trainable_token_indices give {module} {len(tokens)} tokens, but its "
+                    f"tensor has the shape {tensor['shape']}"
+                )
+            yield SavedTensor(
+                module, role, tensor["dtype"], tensor["shape"], tensor["data"], tokens
+            )

@@ -1,0 +1,243 @@
+"""Adapters with their own tables, rows, norms and projections give peft's logprobs."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from msgspec.structs import replace
+
+from tokenmill_frontend.lora.files import read_adapter
+from tokenmill_protocol.adapters import InvalidAdapter, fit_adapter
+from tokenmill_protocol.messages import NO_SLOT, Admission, Chunk, Sampling, Step
+from tokenmill_worker.distributed.world import World
+from tokenmill_worker.ops.cpu import CpuOps
+from tokenmill_worker.startup import start_rank
+
+from . import tiny_checkpoints as tiny
+from .emulation.ranks import Board
+from .test_lora import LORA, saved, score, start  # noqa: F401
+from .tiny_checkpoints import TOKENS, configure
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TABLES = ["embed_tokens", "lm_head"]
+NORMS = ["norm", "input_layernorm", "post_attention_layernorm"]
+TRAINED = [TOKENS[7], TOKENS[2], 205, TOKENS[70]]
+TYING = {"ensure_weight_tying": True}
+# `retrained` changes the model's own tables, which save_embedding_layers then writes.
+KINDS = {
+    "embedding targeted": {"target_modules": ["embed_tokens"]},
+    "head targeted": {"target_modules": ["lm_head"]},
+    "both targeted": {"target_modules": [*TABLES, "v_proj"], "rank_pattern": {"lm_head": 3}},
+    "targeted and tied": {"target_modules": ["lm_head"], **TYING},
+    "embedding retrained": {"target_modules": ["embed_tokens"], "retrained": ["embed_tokens"]},
+    "head retrained": {"target_modules": ["lm_head"], "retrained": ["lm_head"]},
+    "retrained alone": {"retrained": TABLES, "save_tables": True},
+    "embedding saved": {"modules_to_save": ["embed_tokens"]},
+    "head saved": {"modules_to_save": ["lm_head", "score"], "save_tables": True},
+    "both saved": {"modules_to_save": TABLES},
+    "saved and tied": {"modules_to_save": ["lm_head"], **TYING},
+    "saved and targeted": {"modules_to_save": ["lm_head"], "target_modules": ["embed_tokens"]},
+    "tokens": {"trainable_token_indices": TRAINED},
+    "tokens and tables": {"trainable_token_indices": TRAINED, "save_tables": True},
+    "tokens of each": {"trainable_token_indices": {"embed_tokens": TRAINED, "lm_head": [9, 4]}},
+    "tokens of the head": {"trainable_token_indices": {"lm_head": TRAINED}},
+    "tokens and factors": {"trainable_token_indices": TRAINED, "target_modules": ["lm_head"]},
+    "norms": {"modules_to_save": [*NORMS, "k_norm"]},
+    "projections": {"modules_to_save": ["k_proj", "o_proj", "1.mlp"]},
+    "padding cut off": {"target_modules": TABLES, "vocab_size": 203},
+    "padding cut off and saved": {"modules_to_save": ["embed_tokens"], "vocab_size": 203},
+}
+EVERYTHING = {
+    "llama": {"target_modules": ["lm_head", "q_proj"], "modules_to_save": ["embed_tokens", *NORMS]},
+    "qwen3": {
+        "target_modules": ["lm_head", "q_proj"],
+        "modules_to_save": ["q_norm", "down_proj", "norm"],
+        "trainable_token_indices": TRAINED,
+        "retrained": ["embed_tokens"],
+        "save_tables": True,
+    },
+    "gemma2": {
+        "target_modules": ["embed_tokens"],
+        "modules_to_save": ["lm_head", "v_proj", "post_feedforward_layernorm", *NORMS],
+        "vocab_size": 203,
+    },
+    "gemma3": {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head", "k_norm"]},
+    "phi3": {"target_modules": TABLES, "modules_to_save": ["qkv_proj", "gate_up_proj"]},
+    "gpt2": {"target_modules": ["wte", "wpe", "lm_head"], "modules_to_save": ["ln_f", "h.1"]},
+}
+
+
+def tune(
+    model_folder, folder, retrained=(), save_tables="auto", vocab_size=None, seed=1, **options
+):
+    """An adapter with random values, and the logprobs that peft gives once it has loaded it."""
+
+    def base():
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            model_folder, dtype=torch.float32, attn_implementation="eager"
+        )
+        if vocab_size:
+            model.resize_token_embeddings(vocab_size)
+        return model
+
+    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 7, "target_modules": ["q_proj"], **options})
+    model = peft.get_peft_model(base(), config)
+    torch.manual_seed(seed)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if weight.requires_grad or any(table in name for table in retrained):
+            weight.data += torch.normal(0, 0.1, weight.shape)
+    model.save_pretrained(folder, save_embedding_layers=save_tables)
+    with torch.no_grad():
+        loaded = peft.PeftModel.from_pretrained(base(), folder, torch_device="cpu")
+        logits = loaded(torch.tensor([TOKENS])).logits
+    return read_adapter(folder), logits[0].log_softmax(-1)[range(89), TOKENS[1:]].numpy()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["untied", "tied"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_agrees_with_peft(saved, family, kind, tmp_path):  # noqa: F811
+    adapter, expected = tune(saved(family), tmp_path, **KINDS[kind])
+    for impl in ("auto", "transformers"):
+        if (family, kind, impl) == ("qwen3", "projections", "transformers"):
+            with pytest.raises(InvalidAdapter, match=r"replaces the .* of .*k_proj"):
+                score(start(saved(family), model_impl=impl), adapter)
+            continue
+        got = score(start(saved(family), dtype="float32", model_impl=impl), adapter)
+        assert got == pytest.approx(expected, abs=2e-4), impl
+    assert np.median(abs(score(start(saved(family)), adapter) - expected)) < 0.01
+
+
+@pytest.mark.parametrize("family", EVERYTHING)
+def test_a_family_agrees_with_peft_and_its_neighbours_keep_their_bits(saved, family, tmp_path):  # noqa: F811
+    adapter, expected = tune(saved(family), tmp_path, **EVERYTHING[family])
+    exact = score(start(saved(family), dtype="float32"), adapter)
+    assert exact == pytest.approx(expected, abs=2e-4)
+
+    runner, plain = start(saved(family)), tiny.ours(saved(family), max_model_len=128)
+    got = score(runner, adapter)
+    assert np.median(abs(got - expected)) < 0.01 < 0.1 < np.median(abs(plain - expected))
+    assert score(runner, adapter, neighbours_slot=1).tobytes() == got.tobytes()
+    assert score(runner, adapter, NO_SLOT, neighbours_slot=1).tobytes() == plain.tobytes()
+
+
+def test_transformers_own_scale_and_cap_apply_to_an_adapters_tables(saved, tmp_path):  # noqa: F811
+    options = EVERYTHING["gemma2"]
+    adapter, expected = tune(saved("gemma2"), tmp_path, **options)
+    runner = start(saved("gemma2"), dtype="float32", model_impl="transformers")
+    assert score(runner, adapter) == pytest.approx(expected, abs=2e-4)
+    beside = score(runner, adapter, NO_SLOT, neighbours_slot=1)
+    assert beside == pytest.approx(tiny.theirs(saved("gemma2")), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "impl"),
+    [("qwen3", "auto"), ("gemma2", "auto"), ("gpt2", "auto"), ("llama", "transformers")],
+)
+def test_two_stages_of_two_ranks_share_the_tables_out(saved, family, impl, tmp_path):  # noqa: F811
+    adapter, expected = tune(saved(family), tmp_path, **EVERYTHING[family])
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    if impl == "transformers":
+        from .test_foreign_models import on_workers
+
+        settings = {"dtype": "float32", "model_impl": impl, **LORA}
+        got, _ = on_workers(saved(family), 2, 2, lambda own: score(own, adapter), **settings)
+        assert got == pytest.approx(expected, abs=2e-4)
+        return
+    config, board = configure(saved(family), **sizes, **LORA), Board()
+
+    def serve(rank):
+        return score(start_rank(config, World(board, rank, ["127.0.0.1"] * 4))[0], adapter)
+
+    with ThreadPoolExecutor(4) as pool:
+        (got,) = (logprobs for logprobs in pool.map(serve, range(4)) if len(logprobs))
+    assert np.median(abs(got - expected)) < 0.015
+    assert abs(got - expected).max() < 0.1
+
+
+@pytest.mark.parametrize("impl", ["auto", "transformers"])
+def test_tables_go_on_top_of_quantised_weights(saved, impl, tmp_path):  # noqa: F811
+    options = {"target_modules": ["lm_head"], "trainable_token_indices": TRAINED}
+    adapter, expected = tune(saved("qwen3"), tmp_path, modules_to_save=NORMS, **options)
+    runner = start(saved("qwen3"), quantization="int8", model_impl=impl, max_num_batched_tokens=128)
+    assert np.median(abs(score(runner, adapter) - expected)) < 0.03
+    assert np.median(abs(score(runner, adapter, NO_SLOT) - expected)) > 0.1
+
+
+def generate(runner, slots, placed=(), steps=6, ahead=True):
+    """Each sequence's tokens. A step goes `ahead` whenever the runner allows it."""
+    for _, adapter in placed:
+        for part in adapter.parts():
+            runner.adapters.receive(part)
+    ids, sampling = range(len(slots)), Sampling(seed=5)
+    admitted = [Admission(id, TOKENS[:9], 9, sampling, [id]) for id in ids]
+    first = [Chunk(id, 0, 9, True, slot=slots[id]) for id in ids]
+    plan = [Step([], admitted, first, [(slot, adapter.digest) for slot, adapter in placed])]
+    for at in range(9, 8 + steps):
+        plan.append(Step([], [], [Chunk(id, at, 1, True, slot=slots[id]) for id in ids]))
+    results = []
+    while plan:
+        results += runner.run_ahead(plan.pop(0), lambda: plan.pop(0) if plan and ahead else None)
+    runner.run(Step(list(ids), [], []))
+    return [[result.chunks[id].tokens[0] for result in results] for id in ids]
+
+
+def test_adapters_share_a_batch_and_a_slot_keeps_nothing_of_the_last(saved, tmp_path):  # noqa: F811
+    kinds = [EVERYTHING["qwen3"], KINDS["both saved"], KINDS["embedding targeted"], {}]
+    adapters = [tune(saved("qwen3"), tmp_path / str(i), **kind)[0] for i, kind in enumerate(kinds)]
+    alone = [generate(start(saved("qwen3")), [0], [(0, adapter)])[0] for adapter in adapters]
+    runner = start(saved("qwen3"))
+    (plain,) = generate(runner, [NO_SLOT])
+    assert len({tuple(tokens) for tokens in (*alone[:3], plain)}) == 4
+    for one, other in ((0, 1), (2, 3), (1, 0), (3, 2)):
+        placed = [(0, adapters[one]), (1, adapters[other])]
+        got = generate(runner, [1, NO_SLOT, 0, 1], placed)
+        assert got == [alone[other], plain, alone[one], alone[other]]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "held"),
+    [
+        ("llama", "both targeted", 0),
+        ("qwen3", "head targeted", 0),
+        ("qwen3", "head retrained", 1),
+        ("qwen3", "saved and tied", 1),
+        ("qwen3", "both saved", 2),
+    ],
+)
+def test_a_table_is_held_only_if_it_is_new(saved, family, kind, held, tmp_path, monkeypatch):  # noqa: F811
+    adapter, _ = tune(saved(family), tmp_path, **KINDS[kind])
+    runner, tables, embedding = start(saved(family)), [], CpuOps.embedding
+    monkeypatch.setattr(CpuOps, "embedding", lambda ops, w: tables.append(w) or embedding(ops, w))
+    score(runner, adapter)
+    assert len(tables) == held
+
+
+def test_what_cannot_be_served_is_refused_by_name(saved, tmp_path):  # noqa: F811
+    facts = start(saved("llama")).adapters.facts
+    grown = {"vocab_size": 215}
+    for options, reason in [
+        (
+            {"modules_to_save": TABLES, **grown},
+            "a vocabulary of 215 tokens and the model one of 211",
+        ),
+        ({"target_modules": ["embed_tokens"], "save_tables": False, **grown}, "215 tokens"),
+        ({"trainable_token_indices": [213], "save_tables": False, **grown}, "the token 213"),
+    ]:
+        with pytest.raises(InvalidAdapter, match=reason):
+            fit_adapter(tune(saved("llama"), tmp_path, **options)[0], facts)
+
+    adapter, _ = tune(saved("llama"), tmp_path, modules_to_save=["lm_head"])
+    assert fit_adapter(adapter, replace(facts, room=211 * 48))
+    with pytest.raises(InvalidAdapter, match=r"have 10,128 weights.* Lower --max-loras"):
+        fit_adapter(adapter, replace(facts, room=211 * 48 - 1))
+
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    for name in ("embed_tokens", "input_layernorm"):
+        lost = config | {"modules_to_save": ["lm_head", name]}
+        (tmp_path / "adapter_config.json").write_text(json.dumps(lost))
+        with pytest.raises(InvalidAdapter, match=f"no tensors for {name}"):
+            fit_adapter(read_adapter(tmp_path), facts)
