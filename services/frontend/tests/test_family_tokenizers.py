@@ -192,6 +192,16 @@ def test_code_llama_refuses_only_the_text_that_its_class_would_rearrange(tmp_pat
         ours.encode("the <FILL_ME> cat", add_special_tokens=True)
 
 
+@pytest.mark.parametrize("first", ["a", "a ", "#version"])
+def test_any_merge_survives_the_cache(tmp_path, first):
+    merges = [(first[:end], first[end]) for end in range(1, len(first))] + [(first, "b")]
+    pieces = dict.fromkeys([*first, "b", *map("".join, merges)])
+    model = tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges)
+    tokenizers.Tokenizer(model).save(str(tmp_path / "tokenizer.json"))
+    ids = load_tokenizer(tmp_path).encode(first + "b", add_special_tokens=False)
+    assert ids == [len(pieces) - 1]
+
+
 def test_a_space_that_ends_a_token_reaches_the_text(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a</w>": 0, "b": 1}, []))
     backend.decoder = decoders.BPEDecoder()

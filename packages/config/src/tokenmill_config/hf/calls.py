@@ -98,7 +98,8 @@ def _check_class(loaded: Any) -> None:
         reason = f"has its own {replaced[0]}()"
     raise ConfigError(
         f"{kind.__name__} {reason}, and tokenmill cannot run a tokenizer that is written in "
-        f"Python. {_OTHER_TOKENIZER}, with TokenizersBackend as its tokenizer_class."
+        f"Python. {_OTHER_TOKENIZER}, and a tokenizer_config.json with TokenizersBackend as its "
+        "tokenizer_class and no auto_map."
     )
 
 
@@ -112,7 +113,7 @@ def _serialize(loaded: Any) -> str:
 
     # A call also turns off the padding and truncation that the file may have.
     expected = loaded(_SAMPLE)["input_ids"]
-    text: str = loaded.backend_tokenizer.to_str()
+    text = _with_short_merges(loaded.backend_tokenizer.to_str())
     copy = Tokenizer.from_str(text)
     copy.encode_special_tokens = bool(loaded.split_special_tokens)
     added = copy.get_added_tokens_decoder()
@@ -124,6 +125,17 @@ def _serialize(loaded: Any) -> str:
             f"{type(loaded).__name__} gives other ids once it is saved. {_OTHER_TOKENIZER}."
         )
     return text
+
+
+def _with_short_merges(backend_json: str) -> str:
+    """Merges load in less time as `"a b"` than as pairs, and every start loads them."""
+    backend = json.loads(backend_json)
+    merges = [" ".join(pair) for pair in backend["model"].get("merges", ())]
+    # The short form cannot hold a token with a space, and has a header that is skipped.
+    if not merges or any(m.count(" ") != 1 or m.startswith("#version") for m in merges):
+        return backend_json
+    backend["model"]["merges"] = merges
+    return json.dumps(backend, ensure_ascii=False, separators=(",", ":"))
 
 
 def _chat_templates(loaded: Any, folder: Path) -> dict[str, str]:

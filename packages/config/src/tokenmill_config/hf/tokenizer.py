@@ -43,7 +43,7 @@ def resolve_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Resol
 
 
 def _call(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Call:
-    code = []
+    code = []  # The `auto_map`s that name the model's own classes, if those may run.
     if trust_remote_code:
         settings = read_optional_object(folder / "tokenizer_config.json")
         code = [auto_map for file in (config, settings) if (auto_map := file.get("auto_map"))]
