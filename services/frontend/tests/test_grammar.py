@@ -1,5 +1,6 @@
 """Grammars, enforced by llguidance over a real tokenizer as the worker enforces them."""
 
+import copy
 import json
 import random
 import re
@@ -114,9 +115,9 @@ def thinker(request):
     return request.getfixturevalue(request.param)
 
 
-def parse(plan, text):
+def parse(plan, text, cut=None):
     parser = plan.new_parser()
-    events = parser.feed(text) + parser.finish()
+    events = parser.feed(text) + parser.finish(cut)
     calls = []
     for event in events:
         if isinstance(event, ToolCallStart):
@@ -363,8 +364,12 @@ def test_a_model_cannot_repeat_a_required_call_for_ever(model):
 def test_a_forced_call_that_is_cut_off_is_reported(model):
     plan = model.plan(tools=TOOLS, tool_choice="required")
     text = '[{"name": "add_person", "arguments": {"name": "Ada", "age": 36}}]'
-    assert all(parse(plan, text[:end])[3] for end in range(len(text) - 2))
-    assert parse(plan, text[:-14]) == ("", "", [["add_person", '{"name": "Ada"']], True)
+    for cut in ("length", "stop"):
+        for end in range(len(text)):
+            _, content, _, cut_off = parse(plan, text[:end], cut)
+            assert (content, cut_off) == ("", end < len(text) - 2)
+    assert parse(plan, text[:-14], "length")[2] == [["add_person", '{"name": "Ada"']]
+    assert parse(plan, text[:-16], "stop")[2] == [["add_person", '{"name": "Ad"}']]
 
 
 @pytest.mark.parametrize(
@@ -378,12 +383,94 @@ def test_a_tool_that_cannot_be_enforced_is_named(model, parameters, cause):
     assert refusal.value.field == "tools"
 
 
-def test_a_constraint_leaves_no_room_for_an_automatic_call(model):
-    config = FrontendConfig(enable_auto_tool_choice=True, tool_call_parser="llama3_json")
-    constraint = Constraint("format", "json_object")
-    plan = plan_reply(config, model.compiler, prompt="", tools=TOOLS, constraint=constraint)
-    text = '{"name": "get_time", "parameters": {}}'
-    assert parse(plan, text) == ("", text, [], False)
+CALLS = {
+    "hermes": '<tool_call>\n{"name": "add_person", "arguments": {"age": 3}}\n</tool_call>',
+    "llama3_json": '{"name": "add_person", "parameters": {"age": 3}}',
+    "llama3_json tagged": '<|python_tag|>{"name": "add_person", "parameters": {"age": 3}}',
+    "mistral": '[TOOL_CALLS][{"name": "add_person", "arguments": {"age": 3}, "id": "a1b2c3d4e"}]',
+    "mistral named": '[TOOL_CALLS]add_person[ARGS]{"age": 3}',
+    "pythonic": "[add_person(age=3)]",
+    "qwen3_coder": "<tool_call>\n<function=add_person>\n<parameter=age>\n3\n</parameter>\n"
+    "</function>\n</tool_call>",
+}
+ANSWERS = [
+    ("json_object", None, '{"name": "get_time"}'),
+    ("json_object", None, json.dumps({"a": CALLS["pythonic"], "b": {"name": "get_time"}})),
+    ("json", PERSON, '{"name": "Ada", "age": 36}'),
+    ("json", {"type": "array"}, '[true, {"name": "get_time", "parameters": {}}]'),
+    ("choice", ["yes", "[no]", "<none>"], "[no]"),
+    ("regex", "[a-z ]+", "yes "),
+]
+
+
+@pytest.fixture(scope="module")
+def model_with_call_tokens(tokenizer_json, tmp_path_factory):
+    tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_json))
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"])
+    path = tmp_path_factory.mktemp("caller") / "tokenizer.json"
+    tokenizer.save(str(path))
+    return Model(path)
+
+
+@pytest.fixture(params=["model", "model_with_call_tokens"])
+def caller(request):
+    return request.getfixturevalue(request.param)
+
+
+def plan_with_tools(model, writer, constraint, reasoning=None, **request):
+    config = FrontendConfig(
+        enable_auto_tool_choice=True, tool_call_parser=writer.split()[0], reasoning_parser=reasoning
+    )
+    constraint = Constraint("format", *constraint)
+    return plan_reply(
+        config, model.compiler, prompt="", tools=TOOLS, constraint=constraint, **request
+    )
+
+
+@pytest.mark.parametrize("writer", CALLS)
+@pytest.mark.parametrize("thought", ["", "Hm."])
+def test_tools_with_a_constraint_allow_a_call_or_an_answer(caller, writer, thought):
+    start, call = f"<think>{thought}</think>\n\n" if thought else "", CALLS[writer]
+    for *constraint, answer in ANSWERS:
+        plan = plan_with_tools(caller, writer, constraint, "qwen3" if thought else None)
+        assert caller.allows(plan.grammar, start + answer)
+        assert parse(plan, start + answer) == (thought, answer, [], False)
+        assert caller.allows(plan.grammar, start + call)
+        assert parse(plan, start + call) == (thought, "", [["add_person", '{"age": 3}']], False)
+        for refused in ("Hello!", f"Sure. {call}", f"{call} Done.", answer + call):
+            assert not caller.allows(plan.grammar, start + refused), refused
+    assert not caller.allows(plan.grammar, start + call.replace("add_person", "absent"))
+    assert not any(parse(plan, start + call[:end], "length")[1] for end in range(len(call)))
+
+
+@pytest.mark.parametrize("writer", sorted(CALLS.keys() - {"qwen3_coder"}))
+def test_a_random_model_with_tools_and_a_constraint_writes_whole_calls(model, writer):
+    model = copy.copy(model)
+    model.likely = [*model.likely, *(model.tokenizer.tokenize_str(c)[0] for c in ")='")]
+    plan = plan_with_tools(model, writer, ("choice", ["yes"]), parallel_tool_calls=False)
+    start = CALLS[writer][: CALLS[writer].index("3")]
+    for seed in range(3):
+        _, content, ((name, arguments),), cut_off = parse(
+            plan, model.write(plan.grammar, seed, start)
+        )
+        assert (content, name, cut_off) == ("", "add_person", False)
+        assert "age" in json.loads(arguments)
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_calls_beside_a_constraint_are_parallel_only_if_they_may_be(model, parallel):
+    plan = plan_with_tools(model, "hermes", ("json_object",), parallel_tool_calls=parallel)
+    assert model.allows(plan.grammar, CALLS["hermes"])
+    assert model.allows(plan.grammar, f"{CALLS['hermes']}\n{CALLS['hermes']}") == parallel
+
+
+def test_a_constraint_follows_the_channel_of_a_continued_message(thinker):
+    constraint = Constraint("format", "choice", ["yes"])
+    for continued, text in (("<think>Let me", " see.</think>\n\nyes"), ("I say ", "yes")):
+        plan = thinker.plan("deepseek_r1", continued, continued=continued, constraint=constraint)
+        assert thinker.allows(plan.grammar, text) and parse(plan, text)[1] == "yes"
+        assert thinker.allows(plan.grammar, "yes") == (text == "yes")
 
 
 @pytest.mark.parametrize(

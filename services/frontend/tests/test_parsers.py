@@ -65,9 +65,10 @@ def plan(parser=None, reasoning=None, **request):
     return plan_reply(config, GrammarCompiler(None), **request)
 
 
-def fold(reply_plan, pieces):
+def fold(reply_plan, pieces, cut=None):
     parser, folded = reply_plan.new_parser(), Folded()
-    for event in [event for piece in pieces for event in parser.feed(piece)] + parser.finish():
+    events = [event for piece in pieces for event in parser.feed(piece)]
+    for event in events + parser.finish(cut):
         match event:
             case ToolCallStart(index, name):
                 assert index == len(folded.calls)
@@ -83,13 +84,15 @@ def fold(reply_plan, pieces):
                 folded.reasoning += text
         assert text.encode()
     folded.cut_off = parser.cut_off
+    for _, arguments in folded.calls[:-1] if cut == "length" else folded.calls:
+        assert isinstance(json.loads(arguments, parse_constant=pytest.fail), dict)
     return folded
 
 
-def read(text, *parsers, **request):
+def read(text, *parsers, cut=None, **request):
     reply_plan = plan(*parsers, **request)
-    whole = fold(reply_plan, [text])
-    assert fold(reply_plan, text) == whole
+    whole = fold(reply_plan, [text], cut)
+    assert fold(reply_plan, text, cut) == whole
     return whole
 
 
@@ -113,6 +116,7 @@ def as_python(name, arguments):
 WRITERS = {
     "hermes": lambda calls: "\n".join(f"<tool_call>\n{as_json(*c)}\n</tool_call>" for c in calls),
     "llama3_json": lambda calls: "; ".join(as_json(*c, "parameters") for c in calls),
+    "llama3_json listed": lambda calls: f"[{', '.join(as_json(*c, 'parameters') for c in calls)}]",
     "mistral": lambda calls: f"[TOOL_CALLS] [{', '.join(as_json(*c) for c in calls)}]",
     "mistral named": lambda calls: "".join(
         f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}" for name, arguments in calls
@@ -161,7 +165,7 @@ TWO_CALLS = [("get_weather", {"city": "Oslo"}), ("get_time", {})]
         (
             "hermes",
             '<tool_call>{"name": "get_weather", "arguments": {"hours": [1}</tool_call>',
-            Folded("</tool_call>", [("get_weather", '{"hours": [1}')], cut_off=True),
+            Folded("", [("get_weather", '{"hours": [1]}')]),
         ),
         (
             "llama3_json",
@@ -171,8 +175,8 @@ TWO_CALLS = [("get_weather", {"city": "Oslo"}), ("get_time", {})]
         ),
         (
             "llama3_json",
-            'Here: {"name": "get_weather", "arguments": {"city": "Oslo"}} More?',
-            Folded("Here: More?", [OSLO]),
+            '{"name": "get_weather", "arguments": {"city": "Oslo"}} More?',
+            Folded(" More?", [OSLO]),
         ),
         (
             "mistral",
@@ -231,6 +235,219 @@ def test_calls_are_read_as_each_family_writes_them(parser, text, expected):
     assert read(text, parser) == expected
 
 
+JSON_WRAPPERS = {
+    "hermes": '<tool_call>\n{"name": "get_weather", "arguments": %s}\n</tool_call>',
+    "llama3_json": '{"name": "get_weather", "parameters": %s}',
+    "mistral": '[TOOL_CALLS][{"name": "get_weather", "arguments": %s}]',
+    "mistral named": "[TOOL_CALLS]get_weather[ARGS]%s",
+}
+
+
+def only_call(folded):
+    ((name, arguments),) = folded.calls
+    assert (name, folded.content) == ("get_weather", "")
+    return arguments
+
+
+@pytest.mark.parametrize("writer", JSON_WRAPPERS)
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"a": "one\ntwo\t\x00"}', {"a": "one\ntwo\t\x00"}),
+        (r'{"a": "\d+\.C:\users\x it\'s \u00e9"}', {"a": r"\d+\.C:\users\x it's é"}),
+        (r"""{'a': 'say "hi"\x21', 'b': 'it's'}""", {"a": 'say "hi"!', "b": "it's"}),
+        ('{"a": [1, 2,], "b": {"c": 3,},}', {"a": [1, 2], "b": {"c": 3}}),
+        ('{"a": 1 "b": "x"\n"c": ["y" "z"],, }', {"a": 1, "b": "x", "c": ["y", "z"]}),
+        ("{a: True, b: None, c: (1, 2)}", {"a": True, "b": None, "c": [1, 2]}),
+        ('{"a": 07, "b": +.5, "c": 1_000, "d": NaN}', {"a": 7, "b": 0.5, "c": 1000, "d": "NaN"}),
+        ('{"a": New York, "b": max(1, 2), "c": }', {"a": "New York", "b": "max(1, 2)", "c": None}),
+        ('{"a": 1, // one, "b"\n "b": "x" /* y */, "c": 2 # z\n}', {"a": 1, "b": "x", "c": 2}),
+        ('{"a": "get("k", "d")", "b": "5" wide"}', {"a": 'get("k", "d")', "b": '5" wide'}),
+        ('{"a": "{"b": "c", "d": ["e"]}"}', {"a": '{"b": "c", "d": ["e"]}'}),
+        ('{"a": "s.split(",") + "" + d["k"]"}', {"a": 's.split(",") + "" + d["k"]'}),
+        ('{"a": [1, 2}, "b": 3}', {"a": [1, 2], "b": 3}),
+        ('{{"a": 1}}', {"a": 1}),
+        (r'"{\"a\": \"x\ny\",}"', {"a": "x\ny"}),
+        (json.dumps(json.dumps(json.dumps({"a": 1}))), {"a": 1}),
+        ('"{"a": "b"}"', {"a": "b"}),
+        ('[{"a": 1}]', {"a": 1}),
+        *((empty, {}) for empty in ("null", "None", "[]", '""', '"null"')),
+    ],
+)
+def test_arguments_that_are_not_quite_a_json_object_become_one(writer, written, meant):
+    folded = read(JSON_WRAPPERS[writer] % written, writer.split()[0])
+    assert (json.loads(only_call(folded)), folded.cut_off) == (meant, False)
+
+
+@pytest.mark.parametrize("writer", JSON_WRAPPERS)
+@pytest.mark.parametrize("written", ['["Oslo"]', '"Oslo"', "5", '[{"a": 1}, {"a": 2}]'])
+def test_arguments_without_names_make_no_call_and_are_not_lost(writer, written):
+    text = JSON_WRAPPERS[writer] % written
+    assert read(text, writer.split()[0]) == Folded(text)
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("hermes", "<tool_call>{'name': 'get_weather', 'arguments': {'city': 'Oslo'},}"),
+        ("hermes", '<tool_call>{{"name": "get_weather", "arguments": {"city": "Oslo"}}}'),
+        ("hermes", '<tool_call>[{name: "get_weather", args: {city: "Oslo"}}]</tool_call>'),
+        ("hermes", f"<tool_call>{as_json(*TWO_CALLS[0])}}}\n</tool_call>"),
+        ("hermes", f"<tool_call>{as_json(*TWO_CALLS[0])[:-2]}"),
+        ("hermes", f"<tool_call>{as_json(*TWO_CALLS[0])[:-2]}\n</tool_call>"),
+        (
+            "hermes",
+            '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo}}\n</tool_call>',
+        ),
+        ("llama3_json", f'{{"type": "function", "function": {as_json(*TWO_CALLS[0])}}}'),
+        ("mistral", f"[TOOL_CALLS]{as_json(*TWO_CALLS[0])}"),
+        ("mistral", f"[TOOL_CALLS][{as_json(*TWO_CALLS[0])[:-2]}]"),
+        ("pythonic", "[get_weather(city='Oslo'"),
+        ("pythonic", "[get_weather(city='Oslo']"),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>",
+        ),
+        ("qwen3_coder", "<tool_call><function=get_weather><parameter=city>Oslo</function>"),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</tool_call>",
+        ),
+        ("qwen3_coder", '<tool_call><function=get_weather>{"city": "Oslo"}</function></tool_call>'),
+        ("qwen3_coder", WRITERS["hermes"](TWO_CALLS[:1])),
+    ],
+)
+def test_a_call_with_slips_in_its_syntax_is_read(parser, text):
+    folded = read(text, parser)
+    assert (json.loads(only_call(folded)), folded.cut_off) == ({"city": "Oslo"}, False)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('from="a", class=1, max-age=2', {"from": "a", "class": 1, "max-age": 2}),
+        ('a="one\ntwo", b="\x00"', {"a": "one\ntwo", "b": "\x00"}),
+        ("a=07, b=TRUE, c=+1, d=0x10,", {"a": 7, "b": True, "c": 1, "d": 16}),
+        (
+            r"a='C:\users', b=r'\n\'', c='\101\U0001F600'",
+            {"a": r"C:\users", "b": r"\n\'", "c": "A😀"},
+        ),
+        ('a=\'it\'s\', b="say "hi""', {"a": "it's", "b": 'say "hi"'}),
+        ('a=("x"\n "y"), b=(1,), c=(), d={1: 2}', {"a": "xy", "b": [1], "c": [], "d": {"1": 2}}),
+    ],
+)
+def test_pythonic_reads_what_python_would_refuse(written, meant):
+    assert json.loads(only_call(read(f"[get_weather({written})]", "pythonic"))) == meant
+
+
+EXAMPLE = as_xml("get_weather", {"city": "Bergen", "days": 2})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "A call ends with\n</function>\nand no more.",
+        "</function>\n</tool_call>",
+        "</function>\nUse <parameter=name> for values.\n<parameter=name>",
+        "<parameter=undeclared>\nx\n<parameter=city>",
+        'return "</parameter>"\n</tool_call> ends it',
+        "it ends with </parameter>",
+        EXAMPLE,
+        f"One:\n{EXAMPLE}\n{EXAMPLE}\nTwo:\n{EXAMPLE.replace(chr(10), '')}\nThat is all.",
+    ],
+)
+@pytest.mark.parametrize("after", ["", "\nDone."])
+def test_qwen3_coder_keeps_a_value_that_quotes_its_tags(value, after):
+    calls = [("get_weather", {"city": value, "days": 1}), ("get_weather", {"city": value})] * 2
+    folded = read(WRITERS["qwen3_coder"](calls) + after, "qwen3_coder")
+    assert folded == Folded(after, [(name, json.dumps(arguments)) for name, arguments in calls])
+
+
+def of(schema):
+    return {"properties": {"a": schema}}
+
+
+INTEGER = of({"type": "integer"})
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        *(({word: [{}, INTEGER]}, "5", 5) for word in ("oneOf", "anyOf", "allOf")),
+        ({"$ref": "#/$defs/a~1b", "$defs": {"a/b": {"anyOf": [INTEGER]}}}, "5", 5),
+        (of({"$ref": "#/x/0"}) | {"x": [{"type": "string"}]}, "5", "5"),
+        ({"additionalProperties": {"type": "integer"}}, "5", 5),
+        *((INTEGER, word, 7) for word in ("07", "+7", " 7 ", "7.0", '"7"')),
+        *((of({"type": name}), "5", 5) for name in ("int", "INTEGER", "uint8", "Optional[int]")),
+        *((of({"type": name}), "5", "5") for name in ("str", "String", "str, optional")),
+        *((of({"type": "bool"}), word, True) for word in ("TRUE", "1")),
+        (of({"type": "float"}), ".5", 0.5),
+        (of({"type": "List[str]"}), "[a, 'b',]", ["a", "b"]),
+        (of({"type": "dict"}), '{"b": "x\ny", "c": True', {"b": "x\ny", "c": True}),
+        (of({"type": "string", "nullable": True}), "null", None),
+        (INTEGER, "null", None),
+        (INTEGER, "2026-01-15", "2026-01-15"),
+        *((of({}), word, word) for word in ("007", "NONE", "[draft] one", "[draft]", "(1)")),
+    ],
+)
+def test_qwen3_coder_finds_the_type_however_it_is_declared_and_written(schema, written, value):
+    tools = [{"function": {"name": "get_weather", "parameters": schema}}]
+    folded = read(as_xml("get_weather", {"a": written}), "qwen3_coder", tools=tools)
+    assert only_call(folded) == json.dumps({"a": value})
+
+
+@pytest.mark.parametrize(("by", "value"), [("zip", "10115"), ("id", 10115)])
+def test_qwen3_coder_types_a_value_by_the_branch_that_a_tag_chose(by, value):
+    branches = [
+        {"properties": {"by": {"const": tag}, "a": {"type": kind}}}
+        for tag, kind in (("zip", "string"), ("id", "integer"))
+    ]
+    tools = [{"function": {"name": "get_weather", "parameters": {"oneOf": branches}}}]
+    folded = read(as_xml("get_weather", {"by": by, "a": value}), "qwen3_coder", tools=tools)
+    assert json.loads(only_call(folded)) == {"by": by, "a": value}
+
+
+UNMARKED = {
+    "llama3_json": WRITERS["llama3_json"](TWO_CALLS),
+    "llama3_json listed": WRITERS["llama3_json listed"](TWO_CALLS),
+    "pythonic": WRITERS["pythonic"](TWO_CALLS),
+    "qwen3_coder": re.sub("</?tool_call>", "", WRITERS["qwen3_coder"](TWO_CALLS)).strip(),
+}
+
+
+@pytest.mark.parametrize("writer", UNMARKED)
+@pytest.mark.parametrize(
+    "prose",
+    ["Write %s to call.", "Like so:\n%s\nIs that clear?", 'It is {"example":\n%s}', "`%s`"],
+)
+def test_an_unmarked_call_inside_prose_is_an_example(writer, prose):
+    text = prose % UNMARKED[writer]
+    assert read(text, writer.split()[0]) == Folded(text)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("prose", ["Write `%s` to call.", "Like so:\n```\n%s\n```"])
+def test_a_call_that_prose_quotes_as_code_is_an_example(writer, prose):
+    text, parser = prose % WRITERS[writer](TWO_CALLS), writer.split()[0]
+    assert read(text, parser) == Folded(text)
+    folded = read(f"{text}\n{WRITERS[writer](TWO_CALLS[:1])}", parser)
+    assert folded == Folded(text, [OSLO])
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize(
+    ("before", "after"), [("I will look. ", ""), ("One ` moment:\n", "\n"), ("```json\n", "\n```")]
+)
+def test_calls_that_end_the_reply_are_made(writer, before, after):
+    folded = read(before + WRITERS[writer](TWO_CALLS) + after, writer.split()[0])
+    assert folded == Folded(before.rstrip() + after.rstrip(), [OSLO, TIME])
+
+
+def test_a_continued_sentence_does_not_end_in_an_unmarked_call():
+    text = f"{UNMARKED['llama3_json']} for that."
+    assert read(text, "llama3_json", continued="You would write ") == Folded(text)
+
+
 @pytest.mark.parametrize(
     ("key", "written", "value"),
     [
@@ -267,6 +484,7 @@ def test_qwen3_coder_types_a_value_by_the_schema(key, written, value):
         ("hermes", "a < b <tool_ca"),
         ("llama3_json", '{"name": "Ada", "parameters": {"age": 36}}'),
         ("llama3_json", '{"name": "get_time", "description": "Tells the time"}'),
+        ("llama3_json", 'For example: {"name": "get_time", "parameters": {}}'),
         ("llama3_json", "<|python_tag|>print({1: 2})"),
         ("mistral", "[TOOL_CALLS] is a token."),
         ("mistral", "[TOOL_CALLS][1, 2]"),
@@ -274,11 +492,13 @@ def test_qwen3_coder_types_a_value_by_the_schema(key, written, value):
         ("pythonic", "[get_weather('Oslo')]"),
         ("pythonic", "[get_weather(days=1 + 1)]"),
         ("pythonic", "[get_weather(city=str(1))]"),
+        ("pythonic", "[get_weather(city='Os' + 'lo')]"),
         ("pythonic", "[get_weather(days=1, days=2)]"),
         ("pythonic", "[get_weather(days=1e999, city=b'')]"),
         pytest.param("pythonic", f"[get_weather(a={'[' * 3000}{']' * 3000})]", id="deep"),
         pytest.param("pythonic", f"[get_weather(a={'-' * 9000}1)]", id="chained"),
         ("qwen3_coder", "<tool_call> opens a call, as does <function=name>."),
+        ("qwen3_coder", "<function=get_time> opens a call."),
     ],
 )
 def test_text_that_only_resembles_a_call_is_content(parser, text):
@@ -292,6 +512,39 @@ def test_a_call_cut_off_in_its_arguments_is_reported(writer):
         folded = read(text[:end], writer.split()[0])
         assert folded.cut_off
     assert "Osl" in folded.content + "".join(arguments for _, arguments in folded.calls)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("before", ["", "Let me look.\n"])
+def test_calls_that_are_cut_at_any_point_leave_no_syntax_in_the_content(writer, before):
+    arguments = {"city": 'Os"\nlo', "days": 12, "hours": [True, {"a": None}]}
+    calls = [("get_weather", arguments), ("get_time", {})]
+    text, parser = WRITERS[writer](calls), writer.split()[0]
+    for end in range(len(text) + 1):
+        folded = read(before + text[:end], parser, cut="length")
+        assert folded.content.strip() == before.strip()
+        assert [name for name, _ in folded.calls] == ["get_weather", "get_time"][
+            : len(folded.calls)
+        ]
+        if end >= text.index("Os") + 2:
+            assert folded.calls[0][1].startswith('{"city": "Os')
+            stopped = read(before + text[:end], parser, cut="stop")
+            assert stopped.content.strip() == before.strip()
+            assert stopped.cut_off or json.loads(stopped.calls[0][1]) == arguments
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("llama3_json", '{"name": "Ad'),
+        ("llama3_json", '{"answer'),
+        ("llama3_json", "A set is {"),
+        ("pythonic", "[Oslo"),
+        ("hermes", "a <b"),
+    ],
+)
+def test_an_answer_that_is_cut_by_length_keeps_its_end(parser, text):
+    assert read(text, parser, cut="length") == Folded(text)
 
 
 @pytest.mark.parametrize("writer", sorted(WRITERS.keys() - {"pythonic"}))
@@ -383,6 +636,31 @@ def test_a_call_ends_a_thought_that_is_never_closed():
     assert folded == Folded("", [OSLO, TIME], reasoning="Hm.")
 
 
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("ending", ["", "</think>", "\n</think>\n\n ", " Done.</think>"])
+def test_a_call_in_a_thought_is_made_if_no_answer_follows(writer, ending):
+    folded = read(f"<think>So {WRITERS[writer](TWO_CALLS)}{ending}", writer.split()[0], "qwen3")
+    assert folded == Folded("", [OSLO, TIME], "So Done." if "Done" in ending else "So")
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize(
+    ("ending", "cut", "content"),
+    [("</think>\n\nNo.", None, "No."), ("</think>", "length", ""), (" But wait", "length", "")],
+)
+def test_a_call_in_a_thought_is_a_draft_if_more_may_follow(writer, ending, cut, content):
+    thought = f"So\n{WRITERS[writer](TWO_CALLS)}\n"
+    folded = read(f"<think>{thought}{ending}", writer.split()[0], "qwen3", cut=cut)
+    assert folded == Folded(content, reasoning=thought + ending.partition("</think>")[0])
+
+
+def test_a_thought_that_mentions_a_marker_goes_on_streaming():
+    text = "Use <tool_call> tags"
+    events = plan("hermes", "deepseek_r1").new_parser().feed(text)
+    assert "".join(event.text for event in events) == text
+    assert read(text, "hermes", "deepseek_r1") == Folded(reasoning=text)
+
+
 def test_the_plan_names_the_markers_that_must_stay_in_the_text():
     assert plan().markers == set()
     assert plan("mistral", tool_choice="none").markers == set()
@@ -438,6 +716,7 @@ FRAGMENTS = [
         "null",
     ],
     *['{"name": ', '"get_time"', '"arguments": ', '"id": ', '"""', "\\ud83d"],
+    *["`", "```", "// ", "r'", "\\u", "\x00", "[get_time(", "<parameter=days>"],
     *"{}[]()<>\"'\\,:;= \n1é😀",
 ]
 garbage = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join)
@@ -446,7 +725,7 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(garbage, inner, max_size=3),
     max_leaves=5,
 )
-# qwen3_coder has no way to escape its own tags.
+# qwen3_coder cannot tell a value from one that ends early, if it holds these.
 unambiguous = st.fixed_dictionaries(
     {},
     optional={
@@ -455,7 +734,7 @@ unambiguous = st.fixed_dictionaries(
         "metric": st.booleans(),
         "hours": st.lists(values, max_size=3),
     },
-).filter(lambda arguments: not re.search("</?parameter|</function", str(arguments)))
+).filter(lambda arguments: not re.search("</?parameter", str(arguments)))
 calls = st.lists(st.tuples(st.just("get_weather"), unambiguous), min_size=1, max_size=3)
 
 
@@ -476,17 +755,34 @@ def test_any_written_calls_are_read_back_however_they_are_cut(writer, calls, dat
 
 @pytest.mark.parametrize(
     ("writer", "reasoning"),
-    [*((writer, None) for writer in WRITERS), ("hermes", "qwen3"), ("hermes", "deepseek_r1")],
+    [
+        *((writer, None) for writer in WRITERS),
+        ("hermes", "qwen3"),
+        ("hermes", "deepseek_r1"),
+        ("pythonic", "deepseek_r1"),
+    ],
 )
-@given(data=st.data())
-def test_damaged_text_reads_the_same_however_it_is_cut(writer, reasoning, data):
+@given(ending=st.sampled_from([None, "stop", "length"]), data=st.data())
+def test_damaged_text_reads_the_same_however_it_is_cut(writer, reasoning, ending, data):
     text = WRITERS[writer]([("get_weather", {"city": "Oslo", "hours": [1]}), ("get_time", {})])
     text = f"<think>Hm.</think>\n\n{text}" if reasoning else text
     edits = st.tuples(st.integers(0, len(text)), st.sampled_from([0, 1, 9, 999]), garbage)
     for start, removed, inserted in data.draw(st.lists(edits, min_size=1, max_size=3)):
         text = text[:start] + inserted + text[start + removed :]
     parsers = writer.split()[0], reasoning
-    assert fold(plan(*parsers), cut(data, text)) == read(text, *parsers)
+    assert fold(plan(*parsers), cut(data, text), ending) == read(text, *parsers, cut=ending)
+
+
+@pytest.mark.parametrize("writer", JSON_WRAPPERS)
+@given(
+    arguments=st.dictionaries(garbage, values, max_size=3),
+    layout=st.sampled_from(
+        [{}, {"indent": 2, "ensure_ascii": False}, {"separators": (" ,", " :")}]
+    ),
+)
+def test_valid_json_passes_unchanged(writer, arguments, layout):
+    written = json.dumps(arguments, **layout)
+    assert only_call(read(JSON_WRAPPERS[writer] % written, writer.split()[0])) == written
 
 
 @pytest.mark.parametrize("parser", TOOL_PARSERS)

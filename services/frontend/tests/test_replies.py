@@ -189,6 +189,36 @@ def test_a_tool_call_cut_off_by_max_tokens_finishes_with_length(frontend, missin
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize(
+    ("text", "fields", "arguments", "finish"),
+    [
+        (CALL, {"stop": "é"}, {"a": 1, "b": ""}, "stop"),
+        (CALL, {"stop": ', "b'}, {"a": 1}, "stop"),
+        (CALL, {"stop": "</tool_call>"}, {"a": 1, "b": "é"}, "tool_calls"),
+        (CALL[: CALL.index("}")], {}, {"a": 1, "b": "é"}, "tool_calls"),
+        (CALL[: CALL.index("é")], {}, {"a": 1, "b": ""}, "stop"),
+        (CALL.replace("é", "\n"), {}, {"a": 1, "b": "\n"}, "tool_calls"),
+        (f"<think>{CALL}</think>", {}, {"a": 1, "b": "é"}, "tool_calls"),
+    ],
+)
+def test_arguments_are_an_object_however_a_call_ends(frontend, text, fields, arguments, finish):
+    frontend.will_say(text)
+    (choice,) = frontend.whole(messages=HELLO, tools=TOOLS, **fields)["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == arguments
+    assert (choice["finish_reason"], choice["message"]["content"]) == (finish, None)
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required", TOOLS[0]])
+@pytest.mark.parametrize("limit", [{"max_tokens": 2}, {"max_tokens": 4}, {"stop": "add"}])
+def test_a_call_cut_off_before_its_name_leaves_no_content(frontend, tool_choice, limit):
+    frontend.will_say(CALL if tool_choice == "auto" else '[{"name": "add", "arguments": {}}]')
+    reply = frontend.whole(messages=HELLO, tools=TOOLS, tool_choice=tool_choice, **limit)
+    (choice,) = reply["choices"]
+    assert not choice["message"]["content"] and "tool_calls" not in choice["message"]
+    assert choice["finish_reason"] == ("stop" if "stop" in limit else "length")
+
+
 def test_echo_scores_the_prompt_without_generating(frontend):
     reply = frontend.whole(prompt="one two three", echo=True, logprobs=3, max_tokens=0)
     (choice,) = reply["choices"]

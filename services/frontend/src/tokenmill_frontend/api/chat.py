@@ -24,6 +24,7 @@ from tokenmill_frontend.generator import Generator
 from tokenmill_frontend.limits import check_echo
 from tokenmill_frontend.parsers import (
     Content,
+    Cut,
     Event,
     NamedTool,
     Reasoning,
@@ -85,7 +86,7 @@ class ChatWriter:
         request, parser = self._request, self._parsers[delta.index]
         events = parser.feed(delta.text)
         if delta.finish_reason:
-            events = events + parser.finish(cut_by_length=delta.finish_reason == "length")
+            events = events + parser.finish(_cut(delta))
         elif not (events or request.logprobs or request.return_token_ids):
             return chunks
         choice = ChatChunkChoice(delta.index, self._message(delta.index, events), None, None)
@@ -167,6 +168,13 @@ class ChatWriter:
             return self._hash_call_id(secrets.token_bytes())
         identity = (self.job.requests[choice], len(self._request.messages), call)
         return self._hash_call_id(repr(identity).encode())
+
+
+def _cut(delta: Delta) -> Cut:
+    if delta.finish_reason == "length":
+        return "length"
+    by_model = delta.finish_reason == "stop" and delta.stop_reason is None
+    return None if by_model else "stop"
 
 
 def _join(pieces: list[ChatChunkChoice]) -> ChatChoice:

@@ -1,10 +1,10 @@
 """Splits a model's reply into reasoning, content and tool calls. Start at `plan_reply`."""
 
-import functools
 import hashlib
 import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenmill_config.settings import FrontendConfig
@@ -18,6 +18,7 @@ from tokenmill_frontend.parsers import (
     qwen3_coder,
     reasoning,
 )
+from tokenmill_frontend.parsers.calls import CallFormat, CallRules, calls_in_prose, calls_or_answer
 from tokenmill_frontend.parsers.events import (
     Content,
     Event,
@@ -29,13 +30,16 @@ from tokenmill_frontend.parsers.reply_parser import (
     FormatParser,
     PlainParser,
     ReplyParser,
-    ToolFormat,
+    Stage,
+    plain_answer,
 )
+from tokenmill_frontend.parsers.scanner import Cut
 from tokenmill_frontend.parsers.tools import NamedTool, ToolChoice, Tools, read_tools
 from tokenmill_protocol.validation import InvalidRequest
 
 __all__ = [
     "Content",
+    "Cut",
     "Event",
     "NamedTool",
     "Reasoning",
@@ -48,12 +52,12 @@ __all__ = [
 ]
 
 _FORMATS = {
-    "hermes": ToolFormat(hermes.parse, hermes.MARKERS),
-    "llama3_json": ToolFormat(llama3_json.parse, llama3_json.MARKERS),
-    "mistral": ToolFormat(mistral.parse, mistral.MARKERS),
-    "pythonic": ToolFormat(pythonic.parse),
-    "qwen3_coder": ToolFormat(qwen3_coder.parse, qwen3_coder.MARKERS),
-    "qwen3_xml": ToolFormat(qwen3_coder.parse, qwen3_coder.MARKERS),
+    "hermes": hermes.FORMAT,
+    "llama3_json": llama3_json.FORMAT,
+    "mistral": mistral.FORMAT,
+    "pythonic": pythonic.FORMAT,
+    "qwen3_coder": qwen3_coder.FORMAT,
+    "qwen3_xml": qwen3_coder.FORMAT,
 }
 
 
@@ -97,21 +101,32 @@ def plan_reply(
         thinking = reasoning.thinking_after(prompt, continued or "", config.reasoning_parser)
 
     grammar: str | None = None
-    calls: ToolFormat | None = None
+    calls: CallFormat | None = None
+    answer: Stage = plain_answer
     if tool_choice == "required" or isinstance(tool_choice, NamedTool):
         allowed = _forced_tools(offered, tool_choice, constraint)
         several = parallel_tool_calls and tool_choice == "required"
-        grammar = forced.grammar(compiler, allowed, several, thinking)
-        calls = ToolFormat(forced.parse)
+        grammar, answer = forced.grammar(compiler, allowed, several, thinking), forced.parse
     elif offered and tool_choice != "none":
-        calls = _FORMATS["hermes"] if described_tools else _auto_format(config)
-    if constraint is not None:
-        # The grammar leaves no room for a call, so whatever resembles one is part of the answer.
-        grammar, calls = compiler.compile(constraint, thinking), None
+        calls = hermes.FORMAT if described_tools else _auto_format(config)
+        if constraint is None:
+            earlier = "" if thinking else reasoning.answer_so_far(continued or "")
+            answer = partial(calls_in_prose, call_format=calls, tools=offered, earlier=earlier)
+        else:
+            rules = calls.grammar(offered, CallRules(compiler, parallel_tool_calls))
+            grammar = compiler.compile(constraint, thinking, rules)
+            answer = partial(calls_or_answer, call_format=calls, tools=offered)
+    elif constraint is not None:
+        grammar = compiler.compile(constraint, thinking)
 
+    thought: Stage | None = None
+    if thinking is not None:
+        # Under a grammar an answer always follows the thought, so a call there is never meant.
+        drafts = None if grammar else calls
+        thought = partial(reasoning.parse, thinking=thinking, call_format=drafts, tools=offered)
     new_parser: Callable[[], ReplyParser] = PlainParser
-    if thinking or calls:
-        new_parser = functools.partial(FormatParser, thinking, calls, offered, parallel_tool_calls)
+    if thought or answer is not plain_answer:
+        new_parser = partial(FormatParser, thought, answer, parallel_tool_calls)
     return ReplyPlan(
         grammar=grammar,
         markers=frozenset(
@@ -139,7 +154,7 @@ def _forced_tools(offered: Tools, choice: ToolChoice, constraint: Constraint | N
     return {choice.name: offered[choice.name]}
 
 
-def _auto_format(config: FrontendConfig) -> ToolFormat:
+def _auto_format(config: FrontendConfig) -> CallFormat:
     if not config.enable_auto_tool_choice or config.tool_call_parser is None:
         raise InvalidRequest(
             "tool_choice",

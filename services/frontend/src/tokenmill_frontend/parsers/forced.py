@@ -9,20 +9,19 @@ from typing import Any
 from tokenmill_frontend.grammar import Constraint, GrammarCompiler, Thinking
 from tokenmill_frontend.json_schema import check_schema_size, schema_rule
 from tokenmill_frontend.lark import quote
-from tokenmill_frontend.parsers.json_calls import call_list
+from tokenmill_frontend.parsers.calls import CallRules
+from tokenmill_frontend.parsers.json_calls import call_sequence
 from tokenmill_frontend.parsers.reply import Reply
-from tokenmill_frontend.parsers.scanner import Parse, Scanner
+from tokenmill_frontend.parsers.scanner import Parse, Scanner, ignore
 from tokenmill_frontend.parsers.tools import Tools
 from tokenmill_protocol.validation import InvalidRequest
 
-MAX_CALLS = 32
-"""A small model may repeat a call for as long as the grammar lets it."""
 
-
-def parse(text: Scanner, reply: Reply, tools: Tools) -> Parse[None]:
-    if not ((yield from text.accept("[")) and (yield from call_list(text, reply))):
-        reply.cut_off = True
-    yield from text.rest(reply.content)
+def parse(text: Scanner, reply: Reply) -> Parse[None]:
+    yield from call_sequence(text, reply)
+    # The grammar allows nothing but calls, so anything left is the start of one that was cut off.
+    reply.cut_off |= text.holds_words() or not reply.calls
+    yield from text.rest(ignore)
 
 
 def grammar(
@@ -30,7 +29,7 @@ def grammar(
 ) -> str:
     check_schema_size(tools, "tools")
     schemas = {name: _arguments_schema(name, schema) for name, schema in tools.items()}
-    more = f"(/, ?/ call){{0,{MAX_CALLS - 1}}}" if several else ""
+    more = CallRules(compiler, several).more("/, ?/ call")
     rules = [
         f'start: "[" call {more} "]"',
         "call: " + " | ".join(f"call{index}" for index in range(len(tools))),

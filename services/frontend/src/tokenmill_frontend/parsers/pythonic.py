@@ -1,56 +1,81 @@
 """`[get_weather(city="Oslo"), get_time()]`: Llama 3.2, Llama 4 and ToolACE."""
 
-import re
+import json
 
-from tokenmill_frontend.parsers.literals import keyword_arguments, string_tail, to_json
+from tokenmill_frontend.lark import quote
+from tokenmill_frontend.parsers.calls import CallFormat, CallRules
+from tokenmill_frontend.parsers.loose_json import LooseJson
 from tokenmill_frontend.parsers.reply import Reply
 from tokenmill_frontend.parsers.scanner import Parse, Scanner
+from tokenmill_frontend.parsers.strings import encodable
 from tokenmill_frontend.parsers.tools import Tools
 
-_NAME = re.compile(r"[\w.-]*")
-_BETWEEN_PARENTHESES = re.compile(r"""[^"'()]*""")
+_VALUES = r"""
+value: STRING | NUMBER | CONSTANT | "[" (value (COMMA value)*)? "]" | "{" (item (COMMA item)*)? "}"
+item: STRING /: ?/ value
+STRING: /"([^"\\\x00-\x1f]|\\[^\x00-\x1f])*"/ | /'([^'\\\x00-\x1f]|\\[^\x00-\x1f])*'/
+NUMBER: /-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?/
+CONSTANT: "True" | "False" | "None" | "true" | "false" | "null"
+COMMA: /, ?/
+"""
 
 
-def parse(text: Scanner, reply: Reply, tools: Tools) -> Parse[None]:
-    while (yield from text.until(("[",), reply.content)):
-        yield from text.accept("[")
-        while (yield from _call(text, reply, tools)):
-            more = yield from text.expect(",")
-            if (yield from text.discard("]")) or not more:
-                break
+def _read(text: Scanner, reply: Reply, tools: Tools) -> Parse[None]:
+    yield from text.accept("[")
+    while (yield from _call(text, reply, tools)):
+        yield from text.discard(",")
+        if (yield from text.discard("]")):
+            return
 
 
 def _call(text: Scanner, reply: Reply, tools: Tools) -> Parse[bool]:
-    yield from text.space()
-    name = yield from text.run(_NAME)
-    # Only an offered name tells a call from a list in an answer.
-    if name not in tools or not (yield from text.sees("(")):
+    if not (name := (yield from _name(text, tools))):
         return False
-    before = text.take()
-    closed = yield from _parentheses(text)
-    source = text.take()
     # Nothing streams: an expression in the last argument would make all of it text.
-    try:
-        arguments = to_json(keyword_arguments(source))
-    except ValueError:
-        reply.content(before + source)
-        reply.cut_off |= not closed
+    reader = LooseJson(text, python=True)
+    yield from reader.keywords()
+    if reader.guessed:
         return False
+    arguments = reader.json
+    if reader.whole or text.cut != "length":
+        try:
+            value = json.loads(arguments, object_pairs_hook=_without_repeats)
+            arguments = encodable(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        except (ValueError, RecursionError):
+            return False
+    text.drop()
     reply.call(name)
     reply.arguments(arguments)
+    if not reader.whole:
+        reply.break_off()
     return True
 
 
-def _parentheses(text: Scanner) -> Parse[bool]:
-    """Read to the parenthesis that closes the first, and say whether one did."""
-    depth = 0
-    while character := (yield from text.read()):
-        if character in "()":
-            depth += 1 if character == "(" else -1
-            if depth == 0:
-                return True
-        else:
-            triple = yield from text.accept(character * 2)
-            yield from string_tail(text, character * (3 if triple else 1))
-        yield from text.run(_BETWEEN_PARENTHESES)
-    return False
+def _name(text: Scanner, tools: Tools) -> Parse[str]:
+    """Read a name and its parenthesis. Only an offered one tells a call from a list in prose."""
+    yield from text.space()
+    return (yield from text.choose(f"{name}(" for name in tools))[:-1]
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    members = dict(pairs)
+    if any(members[key] != value for key, value in pairs):
+        raise ValueError("a key has two values")
+    return members
+
+
+def _head(text: Scanner, tools: Tools) -> Parse[bool]:
+    return (yield from text.accept("[")) and bool((yield from _name(text, tools)))
+
+
+def _grammar(tools: Tools, rules: CallRules) -> str:
+    more = rules.more("COMMA call")
+    return rf"""
+start: "[" call {more} "]"
+call: NAME (argument (COMMA argument)*)? ")"
+NAME: {" | ".join(quote(f"{name}(") for name in tools)}
+argument: /[\w$@.-]{{1,100}}=/ value
+{_VALUES}"""
+
+
+FORMAT = CallFormat(_read, _grammar, unmarked=("[",), unmarked_head=_head)

@@ -1,5 +1,7 @@
 """Collects a reply's events, under the rules that all formats share."""
 
+from collections.abc import Iterable
+
 from tokenmill_frontend.parsers.events import (
     Content,
     Event,
@@ -12,9 +14,9 @@ from tokenmill_frontend.parsers.events import (
 class Reply:
     def __init__(self, parallel_calls: bool) -> None:
         self.cut_off = False
+        self.calls = 0
         self._parallel_calls = parallel_calls
         self._events: list[Event] = []
-        self._index = -1
         # Whitespace beside a call is layout, so it waits until what follows it is known.
         self._space: list[str] = []
         self._after_call = False
@@ -40,23 +42,33 @@ class Reply:
         self._space.append(text[len(words) :])
 
     def call(self, name: str) -> None:
-        self._index += 1
+        self.calls += 1
         self._space.clear()
         self._after_call = True
         if self._wants_call():
-            self._events.append(ToolCallStart(self._index, name))
+            self._events.append(ToolCallStart(self.calls - 1, name))
 
     def arguments(self, text: str) -> None:
         if text and self._wants_call():
-            self._events.append(ToolCallArguments(self._index, text))
+            self._events.append(ToolCallArguments(self.calls - 1, text))
 
     def break_off(self) -> None:
-        """Note that the call that was last started has no end."""
+        """Note that the text ended inside the call that was last started."""
         self.cut_off |= self._wants_call()
+
+    def replay(self, events: Iterable[Event]) -> None:
+        """Add what was found inside a thought: the text around its calls is reasoning."""
+        for event in events:
+            if isinstance(event, ToolCallStart):
+                self.call(event.name)
+            elif isinstance(event, ToolCallArguments):
+                self.arguments(event.text)
+            else:
+                self.reasoning(event.text)
 
     def end(self) -> None:
         if not self._after_call:
             self.verbatim("".join(self._space))
 
     def _wants_call(self) -> bool:
-        return self._parallel_calls or self._index == 0
+        return self._parallel_calls or self.calls <= 1

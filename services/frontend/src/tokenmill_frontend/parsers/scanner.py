@@ -4,40 +4,50 @@ A parser is a generator that reads as if it had the whole reply: a read that can
 yields, and goes on when there is more. So where the text was cut cannot change a result.
 
 Text that was read is held until the parser takes it or drops it as syntax. A parser that gives up
-on a call leaves the text held, and it leaves with the next content. It is not read again, which
-keeps the time linear.
+on a call leaves the text held, and it leaves with the next content. Only `look` reads text twice,
+and its callers keep the time linear.
 """
 
 import functools
 import re
-from collections.abc import Callable, Generator
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import Literal, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
 
 Parse: TypeAlias = Generator[None, None, _T]
 Sink: TypeAlias = Callable[[str], None]
+Cut: TypeAlias = Literal["length", "stop"] | None
+"""What ended a reply before the model did: the limit on tokens, or a stop condition."""
 
 _SPACE = re.compile(r"\s*")
 _ANYTHING = re.compile(r".*", re.DOTALL)
 
 
+def ignore(text: str) -> None:
+    """The sink for syntax."""
+
+
 class Scanner:
     def __init__(self) -> None:
-        self.cut_by_length = False
-        """Whether the text has ended because the reply ran out of tokens."""
+        self.cut: Cut = None
+        self.ran_out = False
+        """Whether a read has met the end, where more text could have changed its result."""
+        self.looks_to_end = 0
+        """How often `look` has run out."""
         self._text = ""
         self._at = 0
         self._ended = False
         self._held: list[str] = []
+        self._looked_at: list[str] | None = None
 
     def append(self, text: str) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0
 
-    def end(self, cut_by_length: bool) -> None:
+    def end(self, cut: Cut) -> None:
         self._ended = True
-        self.cut_by_length = cut_by_length
+        self.cut = cut
 
     def take(self) -> str:
         """Hand over the held text."""
@@ -45,21 +55,31 @@ class Scanner:
         self.drop()
         return held
 
-    def hold(self, text: str) -> None:
-        """Give back text that was taken."""
-        self._held.append(text)
-
-    def unread(self, text: str) -> None:
-        self._text = text + self._text[self._at :]
-        self._at = 0
+    def holds_words(self) -> bool:
+        """Say whether more than whitespace is held."""
+        return any(piece.strip() for piece in self._held)
 
     def drop(self) -> None:
         self._held.clear()
+
+    def look(self, parse: Parse[_T]) -> Parse[tuple[_T, str]]:
+        """Try a parser, and go back to where it began. Return its result and what it read."""
+        before = self._held, self._looked_at, self.ran_out
+        self._held, self._looked_at, self.ran_out = [], [], False
+        result = yield from parse
+        source = "".join(self._looked_at)
+        self.looks_to_end += self.ran_out
+        self._held, self._looked_at, self.ran_out = before
+        self._at -= len(source)
+        if self._at < 0:  # `append` has let go of a part.
+            self._text, self._at = source[: -self._at] + self._text, 0
+        return result, source
 
     def peek(self) -> Parse[str]:
         """Return the next character without reading it, or "" at the end."""
         while self._at == len(self._text) and not self._ended:
             yield
+        self.ran_out |= self._at == len(self._text)
         return self._text[self._at : self._at + 1]
 
     def read(self) -> Parse[str]:
@@ -71,10 +91,25 @@ class Scanner:
         """Say whether the literal comes next, without reading it."""
         while not self._text.startswith(literal, self._at):
             ahead = self._text[self._at : self._at + len(literal)]
-            if self._ended or not literal.startswith(ahead):
+            if not literal.startswith(ahead):
+                return False
+            if self._ended:
+                self.ran_out = True
                 return False
             yield
         return True
+
+    def sees_any(self, literals: Iterable[str]) -> Parse[str]:
+        """Return the first of the literals that comes next, without reading it, or ""."""
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return literal
+        return ""
+
+    def choose(self, literals: Iterable[str]) -> Parse[str]:
+        """Read and return the first of the literals that comes next, or ""."""
+        literal = yield from self.sees_any(literals)
+        return self._advance(self._at + len(literal))
 
     def accept(self, literal: str) -> Parse[bool]:
         """Read the literal if it comes next."""
@@ -99,6 +134,12 @@ class Scanner:
     def rest(self, sink: Sink) -> Parse[str]:
         return self.run(_ANYTHING, sink)
 
+    def some(self, characters: re.Pattern[str]) -> Parse[str]:
+        """Read as much of a run as has arrived. Return "" only when the run is over."""
+        yield from self.peek()
+        match = characters.match(self._text, self._at)
+        return self._advance(match.end() if match else self._at)
+
     def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Parse[str]:
         """Read a run of one class of characters. Return it, or stream the held text to a sink."""
         pieces = []
@@ -114,18 +155,22 @@ class Scanner:
             yield
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Parse[str]:
-        """Stream the held text and all before a marker. Return that marker, unread, or ""."""
+        """Stream the held text and all before a marker. Return that marker, unread, or "".
+
+        If the text ends with the start of a marker, that is left unread too.
+        """
         whole, begun = _searches(markers)
         while True:
             match = whole.search(self._text, self._at)
             stop = match.start() if match else len(self._text)
-            if not match and not self._ended:
+            if not match:
                 tail = max(self._at, stop - max(map(len, markers)))
                 if partial := begun.search(self._text, tail):
                     stop = partial.start()
             self._advance(stop)
             sink(self.take())
             if match or self._ended:
+                self.ran_out |= not match
                 return match.group() if match else ""
             yield
 
@@ -133,6 +178,8 @@ class Scanner:
         piece = self._text[self._at : stop]
         self._at = stop
         self._held.append(piece)
+        if self._looked_at is not None:
+            self._looked_at.append(piece)
         return piece
 
 
