@@ -26,7 +26,7 @@ def test_a_stale_id_in_config_json_is_an_ordinary_word(serve, tiny_model, tmp_pa
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     the, cat = transformers.AutoTokenizer.from_pretrained(folder).encode(" the cat")
     update_json(folder / "config.json", eos_token_id=the)
-    update_json(folder / "generation_config.json", eos_token_id=[2, cat])
+    update_json(folder / "generation_config.json", eos_token_id=[2, cat], skip_special_tokens=False)
     lookup = {"method": "ngram", "num_speculative_tokens": 3}
     server = serve(folder, "--speculative-config", json.dumps(lookup))
 
@@ -38,6 +38,9 @@ def test_a_stale_id_in_config_json_is_an_ordinary_word(serve, tiny_model, tmp_pa
     assert (chosen.text, chosen.finish_reason) == (" the the the!", "stop")
     ended = complete(server, logit_bias={cat: 100})
     assert (ended.token_ids, ended.finish_reason, ended.stop_reason) == ([cat], "stop", None)
+    # The generation config's other defaults hold too.
+    assert complete(server, logit_bias={1: 100}).text == "<|im_start|>" * 12
+    assert complete(server, logit_bias={1: 100}, skip_special_tokens=True).text == ""
 
 
 def test_a_sentencepiece_model_with_chat_template_json_chats_under_a_constraint(serve, tmp_path):
