@@ -1,4 +1,4 @@
-// A band of rows times one panel of a plain or quantised matrix.
+// A band of rows times one panel of a plain or integer matrix.
 #pragma once
 
 #include "finish.h"
@@ -83,16 +83,12 @@ __attribute__((noinline)) void linear_tile(float* results, const std::byte* left
           prefetch(beyond(columns[v], stretch.ahead + word * stretch.pace));
       }
     };
-    const auto* inputs = reinterpret_cast<const Operand*>(left);
     if constexpr (is_integer(F)) {
       accumulate_groups<bits_of(F), Rows>(results + column, left, stride, columns, matrix,
                                           stretch.words, fetch);
-    } else if constexpr (is_fp8(F)) {
-      accumulate_scaled<Rows, F>(results + column, inputs, stride / sizeof(Operand), columns,
-                                 column, matrix.group, stretch.words, fetch);
     } else {
-      accumulate_into<Rows, F>(results + column, inputs, stride / sizeof(Operand), columns, kStrip,
-                               stretch.words, fetch);
+      accumulate_into<Rows, F>(results + column, reinterpret_cast<const Operand*>(left),
+                               stride / sizeof(Operand), columns, kStrip, stretch.words, fetch);
     }
   }
 }
@@ -103,9 +99,8 @@ void linear_band(const Linear& op, const Operands& operands, int panel, int firs
   const Matrix& matrix = op.weight;
   constexpr int kMostRows = is_integer(F) ? kIntegerTileRows : kTileRows;
   // Stretches end between lines, or between groups.
-  const int unit_words = is_quantized(F) ? matrix.group_words() : 1;
-  const int unit_inputs = is_quantized(F) ? matrix.group : kLineInputs<F>;
-  const size_t unit_bytes = is_integer(F) ? group_bytes(matrix) : unit_inputs * sizeof(Operand);
+  const int unit_words = is_integer(F) ? matrix.group_words() : 1;
+  const size_t unit_bytes = is_integer(F) ? group_bytes(matrix) : kLineInputs<F> * sizeof(Operand);
   const int words = matrix.column_words(), units = words / unit_words;
   const int step = ceil_div(units, ceil_div(matrix.depth, kStretch));
 

@@ -60,7 +60,7 @@ constexpr int bits_of(Format format) {
 
 // How many words into a line the weights from a column on start.
 constexpr int place_in_line(Format format, int column) {
-  return format == Format::kF16 || is_fp8(format) ? column % kStrip / 2 : column % kStrip;
+  return format == Format::kF16 ? column % kStrip / 2 : column % kStrip;
 }
 
 struct Matrix {

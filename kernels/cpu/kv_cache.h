@@ -1,6 +1,7 @@
 // Finding a token in the KV cache, and writing it there with its rotary embedding.
 #pragma once
 
+#include "float16.h"
 #include "rows.h"
 #include "tile.h"
 

@@ -3,6 +3,9 @@
 
 #include "band.h"
 #include "rows.h"
+#if !defined(__AVX512BF16__)
+#include "fp8_band.h"
+#endif
 #if defined(TM_AMX)
 #include "amx_band.h"
 #elif TM_LANES > 4
@@ -21,7 +24,8 @@ inline size_t squeeze(Pool&, Pair*, int pairs, int panels) {
 #if defined(TM_AMX)
 constexpr size_t kBandScratchBytes = sizeof(BandScratch);
 #else
-constexpr size_t kBandScratchBytes = kStretch * kPanel * sizeof(Bf16);
+// A stretch of 16-bit weights, and the scales of the smallest groups.
+constexpr size_t kBandScratchBytes = (kStretch / 2 + kStretch / kStrip) * kPanel * sizeof(Pair);
 #endif
 
 // `scratch` has kBandScratchBytes.
@@ -33,8 +37,8 @@ inline void multiply_band(const Linear& op, const Operands& operands, int panel,
 #if !defined(__AVX512BF16__)  // See `with_float_operands`.
   if (format == kF16) return linear_band<kF16>(op, operands, panel, first, rows);
   if (format == kF32) return linear_band<kF32>(op, operands, panel, first, rows);
-  if (format == kE4M3) return linear_band<kE4M3>(op, operands, panel, first, rows);
-  if (format == kE5M2) return linear_band<kE5M2>(op, operands, panel, first, rows);
+  if (is_fp8(format))
+    return fp8_band(op, operands, panel, first, rows, reinterpret_cast<Pair*>(scratch));
 #endif
 #if defined(TM_AMX)
   amx_band(op, operands, panel, first, rows, *reinterpret_cast<BandScratch*>(scratch));

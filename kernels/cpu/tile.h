@@ -106,31 +106,6 @@ TM_INLINE void accumulate_into(float* kept, const Operand* left, size_t left_str
   }
 }
 
-// The same for FP8: each group is summed from zero, and then scaled. `right` starts at `column`.
-template <int Rows, Format F, int Vectors, class EachLine>
-TM_INLINE void accumulate_scaled(float* kept, const Operand* left, size_t left_stride,
-                                 const Pair* const (&right)[Vectors], int column, int group,
-                                 size_t lines, EachLine each_line) {
-  const int group_lines = group / kLineInputs<F>;
-  for (size_t first = 0; first < lines; first += 1 + group_lines, left += group) {
-    const Pair* levels[Vectors];
-    TM_UNROLL for (int v = 0; v < Vectors; ++v) levels[v] = right[v] + (first + 1) * kStrip;
-    each_line(first);
-    Vec sums[Rows][Vectors] = {};
-    accumulate<F>(sums, left, left_stride, levels, kStrip, group_lines,
-                  [&](size_t line) TM_INLINED { each_line(first + 1 + line); });
-    TM_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const int own = column + v * kLanes;
-      const Pair* scales = levels[v] - place_in_line(F, own) - kStrip;
-      const Vec scale = load(scales + own % kStrip) * fp8_factor(F);
-      TM_UNROLL for (int r = 0; r < Rows; ++r) {
-        float* total = kept + r * kPanel + v * kLanes;
-        store(total, multiply_add(sums[r][v], scale, load(total)));
-      }
-    }
-  }
-}
-
 template <int Rows = kTileRows, class Body>
 TM_INLINE void with_rows(int rows, Body body) {
   if (rows == Rows) return body.template operator()<Rows>();

@@ -1,7 +1,6 @@
-// Loading a vector of weights as floats, exactly, from a line in any floating-point format.
+// Loading a vector of weights as floats, exactly, from a line of bf16, float16 or float32.
 #pragma once
 
-#include "float16.h"
 #include "simd.h"
 
 namespace tokenmill::TM_PATH {
@@ -26,7 +25,7 @@ TM_INLINE Vec widen_f16(Shorts values) {
 #elif defined(__aarch64__)
   return vcvt_f32_f16(float16x4_t(values));
 #else
-  // As `from_f16`. Scaling a denormal float would be shorter, but takes Intel's cores 100 cycles.
+  // Scaling a denormal float would be shorter, but takes Intel's cores 100 cycles.
   const Ints bits = __builtin_convertvector(values, Ints), rest = bits & 0x7fff;
   const Ints normal = (rest << 13) + (112 << 23) + ((rest >= 0x7c00) & (112 << 23));
   const Ints size = rest < 0x400 ? Ints(__builtin_convertvector(rest, Vec) * 0x1p-24f) : normal;
@@ -37,7 +36,7 @@ TM_INLINE Vec widen_f16(Shorts values) {
 template <Format F>
 constexpr int kLineInputs = 32 / bits_of(F);
 
-// Some columns' weights for one of a line's inputs. FP8 comes unscaled, as `fp8_to_f16` gives it.
+// Some columns' weights for one of a line's inputs.
 template <Format F>
 TM_INLINE Vec widen(const Pair* columns, int input) {
   if constexpr (F == Format::kBf16) {
@@ -45,11 +44,9 @@ TM_INLINE Vec widen(const Pair* columns, int input) {
     return Vec(input == 0 ? both << 16 : high_halves(both));
   } else if constexpr (F == Format::kF32) {
     return load(columns);
-  } else if constexpr (F == Format::kF16) {
-    return widen_f16(load<Shorts>(columns + input * kStrip / 2));
   } else {
-    const Shorts both = load<Shorts>(columns + input / 2 * kStrip / 2);
-    return widen_f16(fp8_to_f16<Shorts>(F, input % 2 == 0 ? both << 8 : both));
+    static_assert(F == Format::kF16);
+    return widen_f16(load<Shorts>(columns + input * kStrip / 2));
   }
 }
 
