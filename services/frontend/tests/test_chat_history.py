@@ -105,6 +105,7 @@ def test_a_late_instruction_does_not_cost_the_reasoning_before_it(prompt):
     before = [U, calls({}, reasoning="Hm"), result(0)]
     assert prompt(source, *before).text == "(U)(Hmf{})(R0)"
     assert prompt(source, *before, S).text == "(U)(Hmf{})(R0\n\nS)"
+    assert prompt(source, *before, S, A).text == "(U)(Hmf{})(R0\n\nS)(A)"
 
 
 def test_developer_is_a_role_only_where_the_template_treats_it_as_one(prompt):

@@ -178,7 +178,8 @@ def late_instructions_into_results(chat: Chat) -> Chat:
     ]
     for run, following in zip(runs, [*runs[1:], None], strict=True):
         before_user = following and following[0]["role"] == "user"
-        if messages and messages[-1]["role"] == "tool" and not before_user:
+        after_result = messages and messages[-1]["role"] == "tool"
+        if run[0]["role"] in INSTRUCTION_ROLES and after_result and not before_user:
             messages[-1] = _joined([messages[-1], *run])
         else:
             messages += run
