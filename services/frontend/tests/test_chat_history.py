@@ -255,6 +255,12 @@ def test_a_message_that_cannot_be_shown_is_named(prompt, source, words):
         prompt(source, U, says("critic", "U"), V)
 
 
+@pytest.mark.parametrize("field", [{"tools": TOOLS}, {"audio": {"id": "1"}}])
+def test_a_field_of_a_message_that_would_be_lost_is_refused(prompt, field):
+    with pytest.raises(InvalidRequest, match=f"cannot have {next(iter(field))}"):
+        prompt(ECHO, S | field, U)
+
+
 def test_a_template_may_read_the_texts(prompt):
     assert prompt(refuse_if("m.content != 'U'") + ECHO, U).text == "(user:U)"
 

@@ -42,7 +42,12 @@ OVER = {
     "messages": (lambda: {"messages": HELLO * 16385}, "messages", "16385 entries"),
     "tools": (lambda: {"messages": HELLO, "tools": tools(2049)}, "tools", "2049 entries"),
     "forced tools together": (
-        lambda: {"messages": HELLO, "tools": tools(3, "a" * 400_000), "tool_choice": "required"},
+        lambda: {
+            "messages": HELLO,
+            "tools": tools(3, "a" * 400_000),
+            "tool_choice": "required",
+            "truncate_prompt_tokens": 8,
+        },
         "tools",
         "the limit is 1000000",
     ),

@@ -3,8 +3,10 @@
 import json
 import math
 import random
+import shutil
 
 import pytest
+from tokenizers import Tokenizer, processors
 
 from tokenmill_frontend.params import RepetitionDetection
 from tokenmill_frontend.repetition import Repetitions
@@ -212,6 +214,34 @@ def test_repetitions_are_found_exactly_where_the_tokens_end_in_copies():
             assert finder.feed(tokens[-1]) == expected
             hits += expected
     assert hits > 100
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_prompt_is_truncated_as_the_tokenizer_would(start_frontend, smol_folder, tmp_path, side):
+    oracle = Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+    oracle.post_processor = processors.TemplateProcessing(
+        "<|im_start|> $A <|im_end|>", special_tokens=[("<|im_start|>", 1), ("<|im_end|>", 2)]
+    )
+    oracle.save(str(tmp_path / "tokenizer.json"))
+    shutil.copy(smol_folder / "tokenizer_config.json", tmp_path)
+    frontend = start_frontend(model={"tokenizer": str(tmp_path)})
+    oracle.enable_truncation(5, direction=side)
+    body = {"truncate_prompt_tokens": 5, "truncation_side": side, "return_token_ids": True}
+    for text in ("a b c d e f", "first " + "word " * 20_000 + "last"):
+        (choice,) = frontend.whole(prompt=text, **body)["choices"]
+        assert choice["prompt_token_ids"] == oracle.encode(text).ids
+    whole = frontend.whole(messages=HELLO, return_token_ids=True)["prompt_token_ids"]
+    kept = whole[:5] if side == "right" else whole[-5:]
+    assert frontend.whole(messages=HELLO, **body)["prompt_token_ids"] == kept
+    assert frontend.whole(prompt=whole, **body)["choices"][0]["prompt_token_ids"] == kept
+
+
+def test_a_chat_can_return_its_prompt(frontend, smol_tokenizer):
+    body = {"messages": HELLO, "return_prompt_text": True, "return_token_ids": True}
+    first, *rest = frontend.chunks(**body)
+    text = smol_tokenizer.decode(first["prompt_token_ids"])
+    assert first["prompt_text"] == frontend.whole(**body)["prompt_text"] == text
+    assert not any("prompt_text" in each for each in (*rest, frontend.whole(messages=HELLO)))
 
 
 def test_stream_interval_joins_chunks_and_loses_nothing(frontend):

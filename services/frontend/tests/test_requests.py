@@ -202,7 +202,7 @@ def test_a_huge_prompt_is_truncated_to_what_fits(frontend):
         ({"logprobs": 21}, "logprobs", "--max-logprobs"),
         ({"prompt_logprobs": -1}, "prompt_logprobs", "--max-logprobs"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "512"),
-        ({"truncation_side": "right"}, "truncation_side", "right"),
+        ({"truncation_side": "middle"}, "truncation_side", "middle"),
         ({"suffix": "x"}, "suffix", "not supported"),
         ({"prompt_embeds": "AAAA"}, "prompt_embeds", "not supported"),
         ({"n": 2048, "logit_bias": dict.fromkeys(range(9000), 1)}, "n", "Split the request"),

@@ -51,7 +51,10 @@ class ChatWriter:
         )
         options, choice = chat_options(request), request.tool_choice
         prompt = generator.prompts.from_chat(
-            request.messages, options, keep_last=builder.kept_prompt_tokens(params)
+            request.messages,
+            options,
+            keep_last=builder.kept_prompt_tokens(params),
+            cut_end=request.truncation_side == "right",
         )
         builder.check_room(prompt.tokens, params)
         last = request.messages[-1]
@@ -59,10 +62,11 @@ class ChatWriter:
             text_of(for_template(last)) if request.echo and last.role == "assistant" else ""
         )
         check_echo(request.n * len(self._echo))
+        self._prompt_text = prompt.text or generator.tokenizer.decode(prompt.tokens)
         plan = plan_reply(
             generator.config.frontend,
             generator.grammars,
-            prompt=prompt.text or generator.tokenizer.decode(prompt.tokens),
+            prompt=self._prompt_text,
             tools=options.tools or (),
             tool_choice=NamedTool(choice.function.name) if isinstance(choice, Tool) else choice,
             parallel_tool_calls=request.parallel_tool_calls,
@@ -123,6 +127,7 @@ class ChatWriter:
             chunks[-1].usage,
             first.prompt_token_ids,
             first.prompt_logprobs,
+            first.prompt_text,
         )
 
     def _opening(self, delta: Delta) -> ChatChunk:
@@ -134,6 +139,8 @@ class ChatWriter:
             sent = self.job.requests[0]
             if request.return_token_ids:
                 chunk.prompt_token_ids = sent.prompt
+            if request.return_prompt_text:
+                chunk.prompt_text = self._prompt_text
             if (top := sent.sampling.prompt_logprobs) is not None:
                 scores = delta.prompt_logprobs or []
                 chunk.prompt_logprobs = self._shapes.prompt(sent.prompt, scores, top)

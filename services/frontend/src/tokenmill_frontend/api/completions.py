@@ -51,15 +51,18 @@ class CompletionWriter:
             logprobs=self._top,
             prompt_logprobs=max((top for top in scored if top is not None), default=None),
         )
-        keep_last = builder.kept_prompt_tokens(params)
+        keep_last, cut_end = builder.kept_prompt_tokens(params), request.truncation_side == "right"
         self._prompts: list[Prompt] = []
         for given in split_prompts(request.prompt):
             if isinstance(given, str):
                 prompt = generator.prompts.from_text(
-                    given, add_special_tokens=request.add_special_tokens, keep_last=keep_last
+                    given,
+                    add_special_tokens=request.add_special_tokens,
+                    keep_last=keep_last,
+                    cut_end=cut_end,
                 )
             else:
-                prompt = generator.prompts.from_tokens(given, keep_last=keep_last)
+                prompt = generator.prompts.from_tokens(given, keep_last=keep_last, cut_end=cut_end)
             builder.check_room(prompt.tokens, params)
             self._prompts.append(prompt)
         constraint = request.constraint()

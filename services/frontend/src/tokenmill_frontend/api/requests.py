@@ -89,7 +89,7 @@ class GenerationRequest(SamplingOptions, kw_only=True):
     echo: bool = False
     request_id: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     best_of: int | None = None
-    truncation_side: Literal["left"] = "left"
+    truncation_side: Literal["left", "right"] = "left"
     ec_transfer_params: Unsupported = None
     kv_transfer_params: Unsupported = None
     return_weight_versions: Unsupported = None

@@ -50,6 +50,8 @@ class Message(msgspec.Struct):
     tool_calls: list[PastToolCall] | None = None
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
+    tools: Any = None
+    audio: Any = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Chat:
 
 def for_template(message: Message) -> Json:
     """Absent fields are left out, since templates test for keys rather than for values."""
+    if message.tools or message.audio:
+        way_out = "Give them in the request's tools" if message.tools else "Send its transcript"
+        key = "tools" if message.tools else "audio"
+        raise InvalidRequest("messages", f"A message cannot have {key}. {way_out}.")
     content: str | list[Json] = message.refusal or ""
     thoughts = [message.reasoning, message.reasoning_content, message.thinking]
     if isinstance(message.content, str):
@@ -93,11 +99,12 @@ def for_template(message: Message) -> Json:
 
 
 def tool_for_template(tool: Json) -> Json:
-    """As the client wrote it, except that a function with no parameters has an empty schema."""
-    function = tool.get("function")
-    if isinstance(function, dict) and function.get("parameters") is None:
-        return tool | {"function": function | {"parameters": {"type": "object", "properties": {}}}}
-    return tool
+    """As the client wrote it, with a type and an empty schema if it left those out."""
+    if not isinstance(function := tool.get("function"), dict):
+        return tool
+    if function.get("parameters") is None:
+        tool = tool | {"function": function | {"parameters": {"type": "object", "properties": {}}}}
+    return tool if "type" in tool else {"type": "function"} | tool
 
 
 def open_field(message: Message) -> str:

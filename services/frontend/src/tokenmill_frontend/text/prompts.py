@@ -1,5 +1,6 @@
 """Texts, token lists and chats as prompts. These calls can be slow, so they belong in a thread."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,7 +51,8 @@ class ChatOptions(msgspec.Struct, kw_only=True):
 
 
 class Prompts:
-    """`keep_last`, where it is taken, truncates a prompt from the left to that many tokens.
+    """`keep_last`, where it is taken, truncates a prompt from the left to that many tokens, or
+    from the right with `cut_end`. The special tokens that the tokenizer adds, such as BOS, stay.
 
     Text that is far too long for the context is refused, unless `must_fit` is false.
     """
@@ -60,8 +62,10 @@ class Prompts:
         self._chats = ChatRenderer(tokenizer, template)
         self._max_model_len = max_model_len
 
-    def from_tokens(self, tokens: list[int], *, keep_last: int | None = None) -> Prompt:
-        return _truncated(Prompt(tokens), keep_last)
+    def from_tokens(
+        self, tokens: list[int], *, keep_last: int | None = None, cut_end: bool = False
+    ) -> Prompt:
+        return self._truncated(Prompt(tokens), keep_last, cut_end, framed=False)
 
     def from_text(
         self,
@@ -69,12 +73,13 @@ class Prompts:
         *,
         add_special_tokens: bool = True,
         keep_last: int | None = None,
+        cut_end: bool = False,
         must_fit: bool = True,
     ) -> Prompt:
         tokens = self._encode(
-            self._tokenizer, text, add_special_tokens, keep_last, must_fit, "prompt"
+            self._tokenizer, text, add_special_tokens, keep_last, cut_end, must_fit, "prompt"
         )
-        return _truncated(Prompt(tokens, text), keep_last)
+        return self._truncated(Prompt(tokens, text), keep_last, cut_end, add_special_tokens)
 
     def from_chat(
         self,
@@ -82,6 +87,7 @@ class Prompts:
         options: ChatOptions,
         *,
         keep_last: int | None = None,
+        cut_end: bool = False,
         must_fit: bool = True,
     ) -> Prompt:
         if not messages:
@@ -107,6 +113,7 @@ class Prompts:
             rendered.text,
             options.add_special_tokens,
             keep_last,
+            cut_end,
             must_fit,
             "messages",
         )
@@ -114,7 +121,7 @@ class Prompts:
             del tokens[0]
         text = without_breaks(rendered.text)
         prompt = Prompt(tokens, text, rendered.described_tools, rendered.continued)
-        return _truncated(prompt, keep_last)
+        return self._truncated(prompt, keep_last, cut_end, options.add_special_tokens)
 
     def _encode(
         self,
@@ -122,6 +129,7 @@ class Prompts:
         text: str,
         add_special_tokens: bool,
         keep_last: int | None,
+        cut_end: bool,
         must_fit: bool,
         field: str,
     ) -> list[int]:
@@ -131,7 +139,9 @@ class Prompts:
         if not must_fit:
             most = max(MAX_COUNTED_CHARS, _BYTES_PER_TOKEN * limit)
             check_limit(field, len(text), "characters", most, "Tokenize it in parts.")
-        elif enough := _tail_over(tokenizer, (keep_last or limit) + _MARGIN_TOKENS, text, field):
+        elif enough := _chars_over(
+            tokenizer, (keep_last or limit) + _MARGIN_TOKENS, text, cut_end, field
+        ):
             if keep_last is None:
                 raise InvalidRequest(
                     field,
@@ -139,26 +149,33 @@ class Prompts:
                     f"has {len(text)} characters, and {enough} of them are already more tokens "
                     "than that. Shorten the prompt, or set truncate_prompt_tokens.",
                 )
-            text = text[-enough:]
+            text = text[:enough] if cut_end else text[-enough:]
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, field=field)
 
+    def _truncated(self, prompt: Prompt, keep: int | None, cut_end: bool, framed: bool) -> Prompt:
+        tokens = prompt.tokens
+        if keep is None or len(tokens) <= keep:
+            return prompt
+        added = self._tokenizer.encode("", add_special_tokens=framed)
+        if len(added) >= keep:
+            added = []
+        before = sum(map(operator.eq, added, tokens))
+        head = keep - (len(added) - before) if cut_end else before
+        kept = tokens[:head] + tokens[len(tokens) - (keep - head) :]
+        return replace(prompt, tokens=kept, text=None)
 
-def _tail_over(
-    tokenizer: Tokenizer | ChatTokenizer, tokens: int, text: str, field: str
+
+def _chars_over(
+    tokenizer: Tokenizer | ChatTokenizer, tokens: int, text: str, first: bool, field: str
 ) -> int | None:
-    """How many of a long text's last characters surely make more than so many tokens."""
+    """How many of a long text's last (or first) characters surely make more than so many tokens."""
     if utf8_size(text, field) <= _BYTES_PER_TOKEN * tokens:
         return None
     found = 0
-    for start in range(len(text) - _PIECE_CHARS, 0, -_PIECE_CHARS):
+    for taken in range(_PIECE_CHARS, len(text), _PIECE_CHARS):
+        start = taken - _PIECE_CHARS if first else len(text) - taken
         piece = text[start : start + _PIECE_CHARS]
         found += len(tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
         if found > tokens:
-            return len(text) - start
+            return taken
     return None
-
-
-def _truncated(prompt: Prompt, keep_last: int | None) -> Prompt:
-    if keep_last is None or len(prompt.tokens) <= keep_last:
-        return prompt
-    return replace(prompt, tokens=prompt.tokens[-keep_last:], text=None)
