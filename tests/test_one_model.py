@@ -1,5 +1,6 @@
 """A server answers from the model that it started with, or says why it cannot."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.model_identity import resolve_model
 from tokenmill_frontend.failures import NoEngine
 from tokenmill_protocol.process import ChildFailed
+from tokenmill_worker.checkpoint import Safetensors
 
 CHANGED = "The model's files changed after tokenmill started"
 
@@ -155,3 +157,48 @@ def test_weights_that_change_while_they_load_are_refused(model, tmp_path, monkey
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with pytest.raises(ChildFailed, match=f"{CHANGED}: .*model.safetensors has other content"):
         LLM(model, distributed_executor_backend="swapping.Swapping")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--speculative-config", '{"model": "model", "quantization": null}'],
+        ["--backend", "reference"],
+        ["--model-impl", "transformers"],
+    ],
+    ids=["with a draft", "reference", "transformers"],
+)
+def test_a_live_server_reads_no_file_of_its_model_again(model, flags, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    with Fleet(model, *flags) as fleet:
+        server = fleet.server().sees(1)
+        expected = answer(server)
+        for process in psutil.Process(server.process.pid).children(recursive=True):
+            held = [*process.memory_maps(), *process.open_files()]
+            assert not [each.path for each in held if each.path.startswith(str(model))]
+        for file in model.iterdir():
+            with file.open("r+b") as opened:
+                opened.write(bytes(file.stat().st_size))
+        assert answer(server) == expected
+        choices = ["positive", "negative"]
+        assert answer(server, structured_outputs={"choice": choices})[0]["text"] in choices
+
+
+@pytest.mark.parametrize("layout", ["stale index", "subfolder", "named in config.json"])
+def test_the_weights_are_those_that_transformers_loads(model, layout):
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoModelForCausalLM
+
+    tensors = load_file(model / "model.safetensors")
+    (model / "parts").mkdir()
+    save_file({name: -tensor for name, tensor in tensors.items()}, model / "parts/a.safetensors")
+    shard = "gone.safetensors" if layout == "stale index" else "parts/a.safetensors"
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, shard)}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    if layout == "subfolder":
+        (model / "model.safetensors").rename(model / "old.safetensors")
+    elif layout == "named in config.json":
+        config = json.loads((model / "config.json").read_text()) | {"transformers_weights": shard}
+        (model / "config.json").write_text(json.dumps(config))
+    theirs = AutoModelForCausalLM.from_pretrained(model).lm_head.weight.detach().float().numpy()
+    assert (Safetensors(model).raw("lm_head.weight").astype("f4") == theirs).all()

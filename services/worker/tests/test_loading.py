@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from tokenmill_config import ConfigError
 from tokenmill_config.hf.config import with_defaults
@@ -117,13 +116,11 @@ def test_dummy_weights_need_no_files_and_follow_the_seed(folder):
         start(folder)
 
 
-def test_the_fingerprint_follows_the_answers_and_not_the_folder(saved, folder):
+def test_the_fingerprint_follows_the_arithmetic_and_not_the_folder_or_seed(saved, folder):
     fingerprint = start(saved)[1].fingerprint
     assert start(folder, cpu_threads=2, block_size=32)[1].fingerprint == fingerprint
     assert start(folder, backend="reference")[1].fingerprint != fingerprint
-    shard = min(folder.glob("*.safetensors"))
-    save_file({name: tensor * 2 for name, tensor in load_file(shard).items()}, shard)
-    assert start(folder)[1].fingerprint != fingerprint
+    assert start(folder, seed=5)[1].fingerprint == fingerprint
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The digest of all of a file's bytes, which is computed again only if the file was written to."""
 
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Collection, Iterable
@@ -9,11 +10,14 @@ from typing import NamedTuple
 
 from tokenmill_config.memo import Memo
 
+_log = logging.getLogger(__name__)
+
 # Pieces are hashed apart, so that one large file keeps every core busy. Changing their size
 # changes every digest.
 _PIECE_BYTES = 32 << 20
 _READ_BYTES = 1 << 20
 _MOST_THREADS = 32
+_NOTICEABLE_BYTES = 2 << 30
 # A smaller file is hashed in about the time that its memo takes to write.
 _SMALLEST_REMEMBERED = 1 << 20
 _SECOND = 10**9
@@ -81,7 +85,10 @@ def _outwait_tick(stamps: Collection[Stamp]) -> None:
 
 def _hash(stamps: dict[Path, Stamp]) -> dict[Path, str]:
     pieces = [(path, at) for path in stamps for at in range(0, stamps[path].size, _PIECE_BYTES)]
-    if sum(stamp.size for stamp in stamps.values()) <= _PIECE_BYTES:
+    total = sum(stamp.size for stamp in stamps.values())
+    if total >= _NOTICEABLE_BYTES:
+        _log.info("Reading %.1f GiB of the model's files, to identify them.", total / 2**30)
+    if total <= _PIECE_BYTES:
         hashed = list(map(_hash_piece, pieces))
     else:
         from concurrent.futures import ThreadPoolExecutor  # A warm start needs none.

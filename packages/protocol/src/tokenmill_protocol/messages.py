@@ -63,7 +63,7 @@ class ModelFacts(_Struct, frozen=True):
     """What a worker learned by loading the model, for the services that never load it."""
 
     fingerprint: str
-    """Equal between workers that give the same answers."""
+    """Equal between workers that give the same answers from the same model files."""
     architecture: str
     vocab_size: int
     max_model_len: int

@@ -1,6 +1,5 @@
 """Where weights come from: safetensors files, or a seed."""
 
-import hashlib
 import json
 import math
 import zlib
@@ -44,8 +43,6 @@ class Checkpoint(Protocol):
     def weights_by_dtype(self) -> Counter[str]:
         """How many weights the unquantised matrices hold in each type, by numpy's name for it."""
 
-    def fingerprint(self) -> str: ...
-
 
 class _Entry(NamedTuple):
     file: Path
@@ -87,15 +84,6 @@ class Safetensors:
                 counts[DTYPES[entry.dtype].__name__] += math.prod(entry.shape)
         return counts
 
-    def fingerprint(self) -> str:
-        """Of a sample from every tensor: training changes it, and sharding does not."""
-        digest = hashlib.sha256()
-        for name, entry in sorted(self._entries.items()):
-            with entry.file.open("rb", buffering=0) as file:
-                file.seek(entry.offset + entry.size // 2)
-                digest.update(name.encode() + file.read(min(4096, entry.size // 2)))
-        return digest.hexdigest()
-
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
             raise ConfigError(f"The weights in {self._folder} lack the tensor {name}. {_REMEDY}")
@@ -124,9 +112,6 @@ class RandomWeights:
 
     def weights_by_dtype(self) -> Counter[str]:
         return Counter()
-
-    def fingerprint(self) -> str:
-        return f"random {self._seed}"
 
 
 def _map(name: str, entry: _Entry, dtypes: dict[str, Any]) -> Weight:

@@ -39,6 +39,7 @@ class OpenModel(NamedTuple):
     """As this model has to run."""
     spec: DecoderSpec
     digest: str
+    """Of how the weights are run."""
     quantization: str | None
     lora: LoraFacts | None
     prepare: Callable[[Shard], tuple[Shard, Load]]
@@ -83,7 +84,7 @@ def _open_native(config: Config, folder: Path, written: dict[str, Any]) -> OpenM
         return shard, partial(load_decoder, shard, weights)
 
     scheme = quantizer and quantizer.source.scheme
-    identity = digest([config.model, repr(spec), checkpoint.fingerprint(), scheme])
+    identity = _digest(config, repr(spec), scheme)
     name = quantizer.source.name if quantizer else None
     lora = lora_facts(config.lora, spec) if config.lora.enable_lora else None
     return OpenModel(config, spec, identity, name, lora, prepare)
@@ -118,10 +119,15 @@ def _open_foreign(
         shard = matrices.plan(shard)
         return shard, partial(load_paged, config, halves, matrices, shard)
 
-    identity = digest([config.model, written, checkpoint.fingerprint(), declared])
+    identity = _digest(config, written, declared)
     name = quantizer.source.name if quantizer else None
     config = replace(config, device={"enforce_eager": True})
     return OpenModel(config, spec, identity, name, lora, prepare)
+
+
+def _digest(config: Config, *description: object) -> str:
+    """The seed decides only dummy weights, and the weights are the `ResolvedModel`'s concern."""
+    return digest([replace(config.model, seed=None), *description])
 
 
 def _find(config: Config) -> tuple[Path, dict[str, Any]]:

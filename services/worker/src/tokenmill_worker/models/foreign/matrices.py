@@ -53,9 +53,6 @@ class _Loaded:
         dtype = self.raw(next(iter(self.parts))).dtype
         return Counter({dtype.name: sum(part.numel() for part in self.parts.values())})
 
-    def fingerprint(self) -> str:
-        return "loaded"
-
 
 class _Entry(NamedTuple):
     site: Site
@@ -141,10 +138,9 @@ class Matrices:
         return tally.planned(shard)
 
     def bind(self, shard: Shard, ops: Ops[Any], adapters: Adapters[Any] | None) -> None:
-        if self._entries:
-            # Views of the files would keep all of their pages in the process.
-            for weight in self._model.parameters():
-                weight.data = weight.data.clone()
+        # Views of the files would keep all of their pages in the process, and change with them.
+        for tensor in (*self._model.parameters(), *self._model.buffers()):
+            tensor.data = tensor.data.clone()
         while self._entries:  # Each lets go of the plain matrix, if transformers loaded one.
             held, entry = self._entries.popitem()
             if parts := self._share(entry, shard):
