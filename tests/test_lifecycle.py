@@ -58,6 +58,9 @@ def test_it_runs_three_services_without_torch_and_prints_one_line_and_no_secret(
         "tokenmill_worker",
     }
     assert not [m for p in running.values() for m in p.memory_maps() if "libtorch" in m.path]
+    # Importing it would add a fifth of a second to each start.
+    children = [child for name, child in running.items() if name != "tokenmill"]
+    assert not [p.cmdline() for p in children for m in p.memory_maps() if "pydantic" in m.path]
     example = server.ready_line[server.ready_line.index("curl") :].replace(
         '"messages"', '"max_tokens": 2, "messages"'
     )

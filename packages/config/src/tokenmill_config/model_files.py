@@ -47,16 +47,21 @@ def locate_tokenizer(model: ModelConfig) -> Path:
     """The folder with the tokenizer's files and the chat template."""
     name = model.tokenizer or model.model
     if folder := _local_folder(name):
-        if missing := _missing_tokenizer(folder):
-            raise ConfigError(
-                f"{folder} has no {missing}. Name a folder or model that has with --tokenizer."
-            )
-        return folder
+        return with_tokenizer(folder)
     # A revision of the model means nothing in another repository.
     repository = Repository(
         name, model.revision if name == model.model else None, model.download_dir
     )
     return repository.fetch(Wanted(_small_files(model), False, _missing_tokenizer))
+
+
+def with_tokenizer(folder: Path) -> Path:
+    """Return the folder if it has a tokenizer."""
+    if missing := _missing_tokenizer(folder):
+        raise ConfigError(
+            f"{folder} has no {missing}. Name a folder or model that has with --tokenizer."
+        )
+    return folder
 
 
 def locate_adapter(name: str, model: ModelConfig) -> Path:

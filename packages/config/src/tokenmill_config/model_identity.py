@@ -12,7 +12,13 @@ from tokenmill_config.declare import replace
 from tokenmill_config.errors import ConfigError
 from tokenmill_config.file_digests import FileDigest, Stamp, file_digests
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_files import draft_model, locate, locate_tokenizer, missing_weights
+from tokenmill_config.model_files import (
+    draft_model,
+    locate,
+    locate_tokenizer,
+    missing_weights,
+    with_tokenizer,
+)
 from tokenmill_config.model_layout import CODE, CONFIGS, TOKENIZER_FILES, files_in, weight_files
 from tokenmill_config.settings import Config
 
@@ -196,9 +202,7 @@ def _identify(config: Config, folder: Path, draft: Path | None, *, weights: bool
     real = folder.resolve()
     # Not by its name again, which by now could lead to another folder or commit.
     own_tokenizer = model.tokenizer in (None, model.model)
-    tokenizer = locate_tokenizer(
-        replace(model, model=str(real), tokenizer=None) if own_tokenizer else model
-    )
+    tokenizer = with_tokenizer(real) if own_tokenizer else locate_tokenizer(model)
     found = ResolvedModel(
         folder=str(real),
         tokenizer=str(tokenizer.resolve()),

@@ -24,7 +24,7 @@ def _serve(launch: Launch) -> None:
         contextlib.closing(Port(launch.address, None, config.fleet.peer_timeout)) as port,
         claim_gpus(config) if several else contextlib.nullcontext(False) as on_gpu,
     ):
-        if not on_gpu and config.parallel.distributed_executor_backend != "ray":
+        if several and not on_gpu and config.parallel.distributed_executor_backend != "ray":
             share = config.cache.gpu_memory_utilization / engines
             config = replace(config, cache={"gpu_memory_utilization": share})
         model = ResolvedModel.from_json(launch.model)

@@ -126,8 +126,10 @@ def _open_foreign(
 
 
 def _digest(config: Config, *description: object) -> str:
-    """The seed decides only dummy weights, and the weights are the `ResolvedModel`'s concern."""
-    return digest([replace(config.model, seed=None), *description])
+    """The weights, and the seed of dummy ones, are the `ResolvedModel`'s concern."""
+    model = config.model
+    settings = model.model_impl, model.load_format, model.hf_overrides, model.dtype
+    return digest([*settings, model.max_model_len, *description])
 
 
 def _find(config: Config) -> tuple[Path, dict[str, Any]]:
