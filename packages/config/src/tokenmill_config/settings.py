@@ -62,7 +62,7 @@ class ModelConfig:
     """The type of the weights and the KV cache. `auto` is bfloat16."""
     quantization: Annotated[_Quantization | None, _QUANTIZATIONS, NotInDigest] = None
     """`int8` and `int4` quantise a plain model as it loads. A quantised one needs no flag."""
-    seed: Annotated[int, Within(ge=0, lt=2**63), WHOLE] | None = None
+    seed: Annotated[Annotated[int, Within(ge=0, lt=2**63), WHOLE] | None, NotInDigest] = None
     """Seeds the dummy weights, and the seeds given to requests that bring none. Without it, those
     requests get new samples in every run."""
     max_model_len: Annotated[Count | None, also({"auto": None, "-1": None})] = None

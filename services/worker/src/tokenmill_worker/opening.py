@@ -39,7 +39,7 @@ class OpenModel(NamedTuple):
     """As this model has to run."""
     spec: DecoderSpec
     digest: str
-    """Of how the weights are run."""
+    """Of how the weights are run. Which they are, dummy ones too, is for `ResolvedModel` to say."""
     quantization: str | None
     lora: LoraFacts | None
     prepare: Callable[[Shard], tuple[Shard, Load]]
@@ -84,7 +84,7 @@ def _open_native(config: Config, folder: Path, written: dict[str, Any]) -> OpenM
         return shard, partial(load_decoder, shard, weights)
 
     scheme = quantizer and quantizer.source.scheme
-    identity = _digest(config, repr(spec), scheme)
+    identity = digest([config.model, repr(spec), scheme])
     name = quantizer.source.name if quantizer else None
     lora = lora_facts(config.lora, spec) if config.lora.enable_lora else None
     return OpenModel(config, spec, identity, name, lora, prepare)
@@ -119,17 +119,10 @@ def _open_foreign(
         shard = matrices.plan(shard)
         return shard, partial(load_paged, config, halves, matrices, shard)
 
-    identity = _digest(config, written, declared)
+    identity = digest([config.model, written, declared])
     name = quantizer.source.name if quantizer else None
     config = replace(config, device={"enforce_eager": True})
     return OpenModel(config, spec, identity, name, lora, prepare)
-
-
-def _digest(config: Config, *description: object) -> str:
-    """The weights, and the seed of dummy ones, are the `ResolvedModel`'s concern."""
-    model = config.model
-    settings = model.model_impl, model.load_format, model.hf_overrides, model.dtype
-    return digest([*settings, model.max_model_len, *description])
 
 
 def _find(config: Config) -> tuple[Path, dict[str, Any]]:
