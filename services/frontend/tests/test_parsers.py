@@ -304,6 +304,7 @@ def test_arguments_without_names_make_no_call_and_are_not_lost(writer, written):
         ("mistral", f"[TOOL_CALLS][{as_json(*TWO_CALLS[0])[:-2]}]"),
         ("pythonic", "[get_weather(city='Oslo'"),
         ("pythonic", "[get_weather(city='Oslo']"),
+        ("pythonic", "<|python_start|>[get_weather(city='Oslo')]<|python_end|>"),
         (
             "qwen3_coder",
             "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>",
@@ -436,7 +437,8 @@ def test_a_call_that_prose_quotes_as_code_is_an_example(writer, prose):
 
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize(
-    ("before", "after"), [("I will look. ", ""), ("One ` moment:\n", "\n"), ("```json\n", "\n```")]
+    ("before", "after"),
+    [("I will look. ", ""), ("Hm</think>", ""), ("One ` moment:\n", "\n"), ("```json\n", "\n```")],
 )
 def test_calls_that_end_the_reply_are_made(writer, before, after):
     folded = read(before + WRITERS[writer](TWO_CALLS) + after, writer.split()[0])

@@ -22,7 +22,8 @@ MAX_CALLS = 32
 _FENCE = re.compile(r"```\w*\s*")
 _SPARE_BRACKETS = re.compile(r"[\s}\]]*")
 _OPENING_CHARS = 32
-_SENTENCE_ENDS = tuple(".!?\N{IDEOGRAPHIC FULL STOP}\uff01\uff1f")
+# The last ends a tag, such as that of a thought which no parser has taken out.
+_SENTENCE_ENDS = tuple(".!?\N{IDEOGRAPHIC FULL STOP}\uff01\uff1f>")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,10 @@ from tokenmill_frontend.parsers.scanner import Parse, Scanner
 from tokenmill_frontend.parsers.strings import encodable
 from tokenmill_frontend.parsers.tools import Tools
 
+# Some families wrap the list in tokens, which reach the parser unless they are skipped as special.
+_STARTS = ("<|python_start|>", "<|python_tag|>", "<|tool_call_start|>")
+_ENDS = ("<|python_end|>", "<|tool_call_end|>")
+
 _VALUES = r"""
 value: STRING | NUMBER | CONSTANT | "[" (value (COMMA value)*)? "]" | "{" (item (COMMA item)*)? "}"
 item: STRING /: ?/ value
@@ -21,10 +25,14 @@ COMMA: /, ?/
 
 
 def _read(text: Scanner, reply: Reply, tools: Tools) -> Parse[None]:
-    yield from text.accept("[")
+    yield from text.choose(_STARTS)
+    if not (yield from text.expect("[")):
+        return
     while (yield from _call(text, reply, tools)):
         yield from text.discard(",")
         if (yield from text.discard("]")):
+            yield from text.choose(_ENDS)
+            text.drop()
             return
 
 
@@ -78,4 +86,4 @@ argument: /[\w$@.-]{{1,100}}=/ value
 {_VALUES}"""
 
 
-FORMAT = CallFormat(_read, _grammar, unmarked=("[",), unmarked_head=_head)
+FORMAT = CallFormat(_read, _grammar, unmarked=("[", *_STARTS), unmarked_head=_head)
