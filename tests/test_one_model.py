@@ -15,7 +15,6 @@ from tokenmill.local_core import open_local_core
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.model_identity import resolve_model
 from tokenmill_frontend.failures import NoEngine
-from tokenmill_protocol.process import ChildFailed
 from tokenmill_worker.checkpoint import Safetensors
 
 CHANGED = "The model's files changed after tokenmill started"
@@ -122,7 +121,7 @@ def test_files_that_change_before_the_first_load_are_refused(model):
     resolved = resolve_model(config)
     flip_a_bit(model / "model.safetensors")
     with (
-        pytest.raises((ConfigError, ChildFailed), match=CHANGED),
+        pytest.raises(ConfigError, match=CHANGED),
         open_local_core(config, resolved),
     ):
         pass
@@ -155,7 +154,7 @@ if __name__ == "__main__":
 def test_weights_that_change_while_they_load_are_refused(model, tmp_path, monkeypatch):
     (tmp_path / "swapping.py").write_text(SWAPPING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    with pytest.raises(ChildFailed, match=f"{CHANGED}: .*model.safetensors has other content"):
+    with pytest.raises(ConfigError, match=f"{CHANGED}: .*model.safetensors has other content"):
         LLM(model, distributed_executor_backend="swapping.Swapping")
 
 

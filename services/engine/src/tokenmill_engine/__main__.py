@@ -4,7 +4,7 @@ import contextlib
 
 from tokenmill_config import ConfigError, from_json, replace
 from tokenmill_config.logs import configure_logging
-from tokenmill_config.model_identity import ResolvedModel
+from tokenmill_config.model_identity import ModelChanged, ResolvedModel
 from tokenmill_engine.changed_files import wait_for_files
 from tokenmill_engine.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port
@@ -28,8 +28,10 @@ def _serve(launch: Launch) -> None:
             share = config.cache.gpu_memory_utilization / engines
             config = replace(config, cache={"gpu_memory_utilization": share})
         model = ResolvedModel.from_json(launch.model)
-        model = wait_for_files(model, port, config.fleet.shutdown_timeout)
-        run_engine(config, port, model, f"{launch.address}-workers", launch.pulse)
+        while True:
+            model = wait_for_files(model, port, config.fleet.shutdown_timeout)
+            with contextlib.suppress(ModelChanged):  # They changed while the workers loaded.
+                return run_engine(config, port, model, f"{launch.address}-workers", launch.pulse)
 
 
 def _remove_sockets(launch: Launch) -> None:
