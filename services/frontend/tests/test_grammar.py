@@ -11,15 +11,16 @@ from pathlib import Path
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenmill_config.settings import FrontendConfig
 from tokenmill_frontend.byte_vocabulary import ByteVocabulary
 from tokenmill_frontend.grammar import Constraint, GrammarCompiler
-from tokenmill_frontend.json_schema import MAX_OPTIONAL_KEYS, MAX_REFERENCE_DEPTH
+from tokenmill_frontend.json_schema.objects import MAX_OPTIONAL_KEYS
 from tokenmill_frontend.lark import MAX_RULES_AND_GROUPS
 from tokenmill_frontend.parsers import (
     Content,
@@ -29,6 +30,7 @@ from tokenmill_frontend.parsers import (
     ToolCallStart,
     plan_reply,
 )
+from tokenmill_protocol.grammars import MASK_LIMITS
 from tokenmill_protocol.validation import InvalidRequest
 
 PERSON = {
@@ -73,7 +75,8 @@ class Model:
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def write(self, grammar, seed, start=""):
-        rng, matcher = random.Random(seed), LLMatcher(self.tokenizer, grammar)
+        rng = random.Random(seed)
+        matcher = LLMatcher(self.tokenizer, grammar, limits=LLParserLimits(**MASK_LIMITS))
         tokens = self.tokenizer.tokenize_str(start)
         assert matcher.consume_tokens(tokens)
         for _ in range(1000):
@@ -158,6 +161,8 @@ def rules(count, name="r"):
         {"type": "array", "uniqueItems": False, "items": {"const": "\n😀"}},
         {"type": "object", "propertyNames": {"type": "string"}},
         {"type": "string", "format": "ipv4"},
+        {"type": "string", "pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*[0-9])(?=.*\W).{8,12}$"},
+        {"type": "array", "uniqueItems": True, "items": {"type": "string", "maxLength": 3}},
     ],
 )
 def test_random_output_validates_against_its_schema(model, schema):
@@ -242,19 +247,24 @@ def test_lark_and_gbnf_grammars_mean_what_they_say(model, grammar, allowed, refu
         ("json", "{", "not valid JSON"),
         ("json", [], "written as an object"),
         ("json", {"type": "text"}, "Invalid type: text"),
-        ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ("json", {"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
-        ("json", {"oneOf": [{"type": "object"}, {}]}, "use anyOf"),
-        ("json", {"type": "string", "format": "colour"}, "Unknown format: colour"),
-        ("json", {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
+        ("json", {"type": "integer", "minimum": 3, "maximum": 2}, "no value was found"),
+        ("json", {"oneOf": [{}, {}]}, "no value was found"),
+        ("json", {"required": "a"}, "required must be a list of strings"),
+        ("json", {"minLength": -1}, "minLength must be a whole number"),
+        ("json", {"properties": {"a": "string"}}, "must be an object or a boolean"),
+        ("json", {"pattern": r"(a)\1"}, "backreference"),
+        ("json", {"pattern": "(a"}, "unclosed group"),
+        ("json", {"pattern": "(?<!ab)c"}, "more than one character"),
+        ("json", {"pattern": "(" * 50_000}, "too deep"),
+        ("json", {"pattern": "a?" * 20_000}, "optional items in a row"),
+        ("json", {"const": "\ud83d"}, "surrogate"),
+        ("json", {"$ref": "other.json"}, "another document"),
         ("json", {"$ref": "#/$defs/absent"}, "absent"),
-        ("json", {"$ref": "#"}, "no text satisfies it"),
-        ("json", {"enum": [2**53 + 1]}, "beyond 2"),
-        ("json", {"minimum": 2**53 + 1}, "beyond 2"),
+        ("json", {"$ref": "#"}, "leads back to itself"),
         ("json", {"description": "x" * 1_000_000}, "limit is 1000000"),
         ("json", '{"items":' * 100 + "{}" + "}" * 100, "more than 100 levels"),
         ("json", "[" * 100_000, "more than 100 levels"),
-        ("json", chain(5000, 1), "too many different references"),
+        ("json", chain(5000, 1), "more than 1500 levels"),
         ("json", {"properties": dict.fromkeys(map(str, range(451)), True)}, "451 optional"),
         ("regex", "(a", "unclosed group"),
         ("regex", "(" * 5000, "unclosed group"),
@@ -262,13 +272,15 @@ def test_lark_and_gbnf_grammars_mean_what_they_say(model, grammar, allowed, refu
         ("regex", r"[^\s\S]", "no text satisfies it"),
         ("regex", "\ud83d", "surrogate"),
         ("regex", "", "not empty"),
+        ("regex", "a?" * 20_000, "optional items in a row"),
+        ("regex", "(a|)" * 40_000, "too long to compile"),
         ("choice", [], "one or more strings"),
         ("choice", ["a", 1], "one or more strings"),
         ("grammar", "start: a\na: other", 'line 2, column 4: unknown name: "other"'),
         ("grammar", 'start: start "a"', "no text satisfies it"),
-        ("grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', '"not"'),
+        ("grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', "no value"),
+        ("grammar", "root ::= " + '"a"? ' * 3000, "optional items in a row"),
         ("grammar", rules(20_000), "more than 1500 rules"),
-        ("grammar", f"start: %json {json.dumps(chain(30, 60))}", "more than 1500 rules"),
         ("grammar", "root ::= other", "'other' is not defined"),
         ("grammar", 'main ::= "a"', "'root' is not defined"),
         ("grammar", 'root ::= "a"\nroot ::= "b"', "defined twice"),
@@ -287,8 +299,8 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(model, kind, value, c
 @pytest.mark.parametrize(
     ("kind", "value"),
     [
-        ("json", chain(MAX_REFERENCE_DEPTH // 3, 1)),
-        ("json", chain(MAX_REFERENCE_DEPTH // 92, 90)),
+        ("json", chain(400, 1)),
+        ("json", chain(13, 90)),
         ("grammar", rules(MAX_RULES_AND_GROUPS - 2)),
         ("grammar", rules(MAX_RULES_AND_GROUPS - 2, "R")),
     ],
@@ -374,7 +386,7 @@ def test_a_forced_call_that_is_cut_off_is_reported(model):
 
 @pytest.mark.parametrize(
     ("parameters", "cause"),
-    [({"type": "string"}, 'the type "object"'), ({"not": {"required": ["a"]}}, '"not"')],
+    [({"type": "string"}, 'the type "object"'), ({"$ref": "#/absent"}, "absent")],
 )
 def test_a_tool_that_cannot_be_enforced_is_named(model, parameters, cause):
     tools = [*TOOLS, {"function": {"name": "odd", "parameters": parameters}}]
@@ -528,3 +540,21 @@ def test_json_can_be_made_compact_and_closed(model):
     assert model.allows(plain, '{"x": null, "y": 1}')
     assert model.allows(compact, '{"x":null,"y":1}') and not model.allows(compact, '{"x": null}')
     assert model.allows(closed, '{"x": null}') and not model.allows(closed, '{"y": 1}')
+
+
+def test_a_grammar_process_is_reused_replaced_when_killed_and_ended_with_its_compiler():
+    def started():
+        return set(psutil.Process().children()) - others
+
+    others = set(psutil.Process().children())
+    compiler = GrammarCompiler(tokenizers.Tokenizer(tokenizers.models.BPE()))
+    assert not started()
+    for regex in "ab":
+        compiler.compile(Constraint("format", "regex", regex))
+    [first] = started()
+    first.kill()
+    assert "/c/" in compiler.compile(Constraint("format", "regex", "c"))
+    [second] = started()
+    assert second != first
+    compiler.close()
+    assert not started()

@@ -60,7 +60,8 @@ def short(value):
 def test_a_schema_is_enforced_wherever_its_meaning_is_plain(frontend, fields):
     grammar = sampling(frontend, **fields).grammar.replace(r"\"name\": \"a\", ", "")
     assert grammar == sampling(frontend, guided_json=SCHEMA).grammar
-    assert "integer" in grammar
+    assert grammar != sampling(frontend, guided_json={"type": "object"}).grammar
+    assert "[0-9]" in grammar and "null" not in grammar
 
 
 def test_other_servers_names_for_a_regex_and_a_grammar_are_enforced(frontend):

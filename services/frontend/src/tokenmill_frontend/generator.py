@@ -138,4 +138,5 @@ async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generat
             config, pool, model, tokenizer, template, defaults, grammars, adapters
         )
         del adapters  # Or unloading one would free nothing.
-        yield generator
+        with contextlib.closing(grammars):
+            yield generator

@@ -1,27 +1,21 @@
 """Turns what a request demands of its output into a checked llguidance grammar."""
 
-import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import tokenizers
 
 from tokenmill_frontend import gbnf, lark
 from tokenmill_frontend.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.grammar_process import GrammarProcesses, Order, Vocabulary
 from tokenmill_frontend.json_schema import schema_rule
 from tokenmill_frontend.limits import check_constraint_size
 from tokenmill_protocol.validation import InvalidRequest
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
-_CAUSE_END_CHARS = 200
-# After the cause, llguidance quotes the source and dumps its state.
-_AFTER_CAUSE = re.compile(r"\n(?: *\d+ \| |<state>)")
-_POSITION = re.compile(r"^(?:at )?(\d+)\((\d+)\): ")
+_REMEMBERED_CHARS = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -54,11 +48,17 @@ class Thinking:
 class GrammarCompiler:
     """Cheap to make and safe to share. Compiling blocks, so keep it off an event loop."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer | None) -> None:
-        """None for a model without a tokenizer.json, from which workers build their masks."""
-        self._vocabulary = None if tokenizer is None else ByteVocabulary(tokenizer)
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._lock = threading.Lock()
-        self._loaded: LLTokenizer | None = None
+        self._processes: GrammarProcesses | None = None
+        self._remembered: dict[Order, str] = {}
+        """The latest grammars, oldest first."""
+        self._remembered_chars = 0
+
+    @cached_property
+    def _vocabulary(self) -> ByteVocabulary:
+        return ByteVocabulary(self._tokenizer)
 
     def compile(
         self, constraint: Constraint, thinking: Thinking | None = None, calls: str | None = None
@@ -80,46 +80,43 @@ class GrammarCompiler:
         calls: str | None = None,
     ) -> str:
         """Like `compile`, for Lark that is already within the limits."""
-        if self._vocabulary is None:
-            raise InvalidRequest(
-                field,
-                f"{field} needs a tokenizer.json, and this model has none. Save one with "
-                "transformers' `save_pretrained`, and start the server with that --tokenizer.",
-            )
-        # Checked alone, so that an answer that nothing satisfies does not hide behind the thought.
-        grammar = json.dumps({"grammars": [{"lark_grammar": answer}]})
-        problem = self._problem(grammar)
-        if (thinking or calls) and not problem:
-            parts = [{"name": "answer", "lark_grammar": answer}]
-            reply = "@answer"
-            if calls:
-                parts.append({"name": "calls", "lark_grammar": calls})
-                reply = "(@answer | @calls)"
-            start = self._think_first(thinking, reply) if thinking else f"start: {reply}"
-            grammar = json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
-            problem = self._problem(grammar)
-        if problem:
-            raise InvalidRequest(field, f"{field} cannot be enforced: {_cause(problem, by_client)}")
-        return grammar
-
-    def _tokenizer(self) -> "LLTokenizer":
+        reply = "(@answer | @calls)" if calls else "@answer"
+        start = self._think_first(thinking, reply) if thinking else calls and f"start: {reply}"
+        order = Order(answer, start, calls)
         with self._lock:
-            if self._loaded is None:
-                from llguidance import LLTokenizer, TokenizerWrapper
+            if order in self._remembered:
+                self._remembered[order] = self._remembered.pop(order)
+                return self._remembered[order]
+            processes = self._processes = self._processes or self._open_processes()
+        outcome = processes.carry_out(order)
+        if outcome.problem:
+            cause = lark.cause(outcome.problem, with_position=by_client)
+            raise InvalidRequest(field, f"{field} cannot be enforced: {cause}")
+        self._remember(order, outcome.grammar)
+        return outcome.grammar
 
-                # Slices speed up a long run of masks, and a check computes only one.
-                self._loaded = LLTokenizer(TokenizerWrapper(self._vocabulary), slices=[])
-            return self._loaded
+    def close(self) -> None:
+        if self._processes:
+            self._processes.close()
 
-    def _problem(self, grammar: str) -> str:
-        from llguidance import LLMatcher
+    def _open_processes(self) -> GrammarProcesses:
+        vocabulary = self._vocabulary
+        tokens = {token: text for token, text in enumerate(vocabulary.tokens) if text}
+        specials, eos = vocabulary.special_token_ids, vocabulary.eos_token_id
+        return GrammarProcesses(Vocabulary(len(vocabulary.tokens), tokens, specials, eos))
 
-        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0)
-        # A warning means that a part of the grammar is ignored.
-        if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
-            return problem
-        matcher.compute_bitmask()
-        return matcher.get_error()
+    def _remember(self, order: Order, grammar: str) -> None:
+        def chars(order: Order) -> int:
+            return len(order.answer) + len(order.calls or "") + len(self._remembered[order])
+
+        with self._lock:
+            if order not in self._remembered:
+                self._remembered[order] = grammar
+                self._remembered_chars += chars(order)
+            while self._remembered_chars > _REMEMBERED_CHARS:
+                oldest = next(iter(self._remembered))
+                self._remembered_chars -= chars(oldest)
+                del self._remembered[oldest]
 
     def _think_first(self, thinking: Thinking, reply: str) -> str:
         opener, closer = self.special(thinking.opener), self.special(thinking.closer)
@@ -138,21 +135,8 @@ class GrammarCompiler:
 
     def special(self, marker: str) -> str | None:
         """Name the marker's token, if it has one that text in a grammar never matches."""
-        token = self._vocabulary and self._vocabulary.specials.get(marker)
+        token = self._vocabulary.specials.get(marker)
         return None if token is None else f"<[{token}]>"
-
-
-def _cause(problem: str, by_client: bool) -> str:
-    cause = _AFTER_CAUSE.split(problem, maxsplit=1)[0].strip()
-    if cause == "NoExtensionBias":
-        return "no text satisfies it"
-    if "coerce_one_of" in cause:  # It advises an option that would let invalid output through.
-        return "the branches of a oneOf may overlap; use anyOf, or require a distinct const in each"
-    # A position helps only in text that the client wrote.
-    cause = _POSITION.sub(r"line \1, column \2: " if by_client else "", cause)
-    if len(cause) > 2 * _CAUSE_END_CHARS:
-        return f"{cause[:_CAUSE_END_CHARS]} ... {cause[-_CAUSE_END_CHARS:]}"
-    return cause
 
 
 def _to_lark(constraint: Constraint) -> str:

@@ -1,15 +1,19 @@
-"""Writes and bounds the Lark dialect that llguidance reads."""
+"""Writes and bounds the Lark dialect that llguidance reads, and reads its errors."""
 
-import contextlib
 import json
 import re
+from collections.abc import Callable, Iterator
 
-from tokenmill_frontend.json_schema import reference_depth
 from tokenmill_protocol.validation import InvalidRequest
 
 MAX_RULES_AND_GROUPS = 1500
-"""llguidance recurses from each into the next, and a stack overflow there ends the process."""
+"""llguidance recurses from each into the next, on a stack that has room for so many."""
 
+MAX_OPTIONAL_RUN = 2000
+"""llguidance takes quadratic time over optional items in a row, in each mask as well."""
+
+_ITEM = r"""(?:"(?:[^"\\]|\\.){0,32}+"|\[[^\]]{0,32}+\]|\([^()]{0,32}+\)|\\.|\w{1,32}+|.)"""
+_OPTIONAL = re.compile(rf"{_ITEM} ?[?*]\??\s*+")
 _TOKEN = re.compile(
     r"""
     (?:\#|//).* | "(?:[^"\\\n]|\\.)*+"? | /(?:[^/\\]|\\.)++/? | <[^<>\s]*+>
@@ -17,6 +21,10 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_CAUSE_END_CHARS = 200
+# After the cause, llguidance quotes the source and dumps its state.
+_AFTER_CAUSE = re.compile(r"\n(?: *\d+ \| |<state>)")
+_POSITION = re.compile(r"^(?:at )?(\d+)\((\d+)\): ")
 
 
 def quote(text: str) -> str:
@@ -25,17 +33,55 @@ def quote(text: str) -> str:
 
 def check_nesting(grammar: str, field: str) -> None:
     """Refuse a client's grammar if its rules could lead too deep into one another."""
-    levels = 0
-    for token in _TOKEN.finditer(grammar):
-        if token["level"]:
-            levels += 1
-        elif token["schema"]:
-            with contextlib.suppress(ValueError, RecursionError):  # llguidance names the fault.
-                schema, _ = json.JSONDecoder().raw_decode(grammar, token.end())
-                levels += reference_depth(schema)
-            levels += 1
-        if levels > MAX_RULES_AND_GROUPS:
+    for count, _ in enumerate(_landmarks(grammar), 1):
+        if count > MAX_RULES_AND_GROUPS:
             raise InvalidRequest(
                 field,
                 f"{field} has more than {MAX_RULES_AND_GROUPS} rules and groups. Simplify it.",
             )
+
+
+def has_long_optional_run(text: str) -> bool:
+    """Look for too many items such as `a?` in a row, in a grammar's rules or regexes."""
+    run = end = 0
+    if text.count("?") + text.count("*") > MAX_OPTIONAL_RUN:
+        for item in _OPTIONAL.finditer(text):
+            run, end = run + 1 if item.start() == end else 1, item.end()
+            if run > MAX_OPTIONAL_RUN:
+                return True
+    return False
+
+
+def replace_schemas(grammar: str, replace: Callable[[object], str]) -> str:
+    """Put other text in the place of each `%json`."""
+    pieces, done = [], 0
+    for start, end, schema in _landmarks(grammar):
+        if schema is not None:
+            pieces += [grammar[done:start], replace(schema)]
+            done = end
+    return "".join([*pieces, grammar[done:]])
+
+
+def cause(problem: str, with_position: bool = False) -> str:
+    """Shorten an error. A position helps only in text that the client wrote."""
+    text = _AFTER_CAUSE.split(problem, maxsplit=1)[0].strip()
+    if text == "NoExtensionBias":
+        return "no text satisfies it"
+    text = _POSITION.sub(r"line \1, column \2: " if with_position else "", text)
+    if len(text) > 2 * _CAUSE_END_CHARS:
+        return f"{text[:_CAUSE_END_CHARS]} ... {text[-_CAUSE_END_CHARS:]}"
+    return text
+
+
+def _landmarks(grammar: str) -> Iterator[tuple[int, int, object]]:
+    """Yield the span of each colon, opening bracket and `%json`, the last with its schema."""
+    position = 0
+    while token := _TOKEN.search(grammar, position):
+        position, schema = token.end(), None
+        if token["schema"]:
+            try:
+                schema, position = json.JSONDecoder().raw_decode(grammar, position)
+            except (ValueError, RecursionError):
+                return  # llguidance stops here too, and names the fault.
+        if token["schema"] or token["level"]:
+            yield token.start(), position, schema

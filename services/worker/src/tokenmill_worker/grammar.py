@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tokenmill_config import ConfigError
+from tokenmill_protocol.grammars import MASK_LIMITS
 from tokenmill_worker.ops.interface import Bitmask
 
 if TYPE_CHECKING:
@@ -91,8 +92,8 @@ class Grammars:
         """`tokenizer` is the backend's JSON, or the reason why there is none."""
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        # llguidance recurses through a grammar's rules; on macOS and musl the default is too small.
-        threading.stack_size(16 << 20)
+        # llguidance recurses through a grammar's rules. Frontends try each on half this stack.
+        threading.stack_size(64 << 20)
         # Apart, so that grammars which are slow to compile hold up none that runs.
         self._compilers = _Compilers()
         self._threads = ThreadPoolExecutor(8, "grammar")
@@ -120,9 +121,10 @@ class Grammars:
         self, grammar: str, output: Sequence[int], stop_tokens: Sequence[int]
     ) -> Future[GrammarState]:
         def compile_and_replay() -> GrammarState:
-            from llguidance import LLMatcher
+            from llguidance import LLMatcher, LLParserLimits
 
-            matcher = LLMatcher(self._vocabulary().tokenizer, grammar, log_level=0)
+            limits = LLParserLimits(**MASK_LIMITS)
+            matcher = LLMatcher(self._vocabulary().tokenizer, grammar, log_level=0, limits=limits)
             return self._consume(matcher, stop_tokens, output)
 
         return self._compilers.submit(grammar, compile_and_replay)

@@ -1,0 +1,5 @@
+"""The one failure of a translation."""
+
+
+class SchemaError(Exception):
+    """A schema is malformed, or cannot be enforced. The message is for the client."""
