@@ -223,7 +223,7 @@ class Subject:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--show", choices=CASES, help="print every prompt of this chat")
+    parser.add_argument("--show", choices=[*CASES, *OUTCOMES], help="print these prompts too")
     arguments = parser.parse_args()
     if not (files := sorted(arguments.folder.rglob("*.jinja"))):
         parser.error(f"{arguments.folder} has no *.jinja files.")
@@ -238,7 +238,7 @@ def main() -> int:
                 outcome = REFUSED if subject.oracle(case or WHOLE) else BROKEN
                 detail = str(refusal)
             count[outcome] += 1
-            if outcome in (REFUSED, WRONG) or name == arguments.show:
+            if outcome in (REFUSED, WRONG) or arguments.show in (name, outcome):
                 print(f"{file.stem}, {name}: {outcome}: {detail}")
     total = sum(counts.values(), Counter[str]())
     print(f"\n| {len(files)} templates | {' | '.join(OUTCOMES)} |")

@@ -71,6 +71,13 @@ def test_arguments_that_are_no_object_are_shown_as_an_empty_one(prompt, argument
     assert text == "(user:U)(assistant:f{})(tool:R0)"
 
 
+def test_null_content_beside_a_call_is_left_out_as_in_transformers_if_it_can_be(prompt):
+    source = each("({{ m.content | default('nothing') }}" + CALL + ")")
+    assert prompt(source, U, calls({})).text == "(U)(nothingf{})"
+    assert prompt(source, U, calls({}, content="")).text == "(U)(f{})"
+    assert prompt(each("({{ m.content + '.' }}" + CALL + ")"), U, calls({})).text == "(U.)(.f{})"
+
+
 def test_a_refusal_and_a_function_call_are_kept(prompt):
     refusal = says("assistant", None, refusal="No")
     call = says("assistant", None, function_call={"name": "f", "arguments": '{"x": 1}'})
@@ -125,6 +132,11 @@ def test_developer_is_a_role_only_where_the_template_treats_it_as_one(prompt):
 )
 def test_turns_alternate_where_they_must(prompt, messages, expected):
     assert prompt(ALTERNATES, *messages).text == expected
+
+
+def test_an_answer_gets_empty_reasoning_where_it_must_have_some(prompt):
+    source = refuse_if("m.role == 'assistant' and 'reasoning' not in m") + THINKS
+    assert prompt(source, U, A, V).text == "(user:U)(assistant:<>A)(user:V)"
 
 
 def test_an_empty_answer_is_left_out_where_it_is_refused(prompt):

@@ -11,6 +11,7 @@ from tokenmill_frontend.text.messages import (
     INSTRUCTION_ROLES,
     Chat,
     Json,
+    NullContent,
     text_of,
     text_part,
     thinking_part,
@@ -72,13 +73,26 @@ class Fitter:
         return Fit(chosen, outline, rendered)
 
     def render(self, chat: Chat, fit: Fit) -> str:
-        return self._template.render(_rewritten(self._in_known_forms(chat), fit.rewrites))
+        return self._render(_rewritten(self._in_known_forms(chat), fit.rewrites))
 
     def _attempt(self, chat: Chat, budget: Budget) -> str | None:
         try:
-            return self._template.render(chat, budget)
+            return self._render(chat, budget)
         except Refused:
             return None
+
+    def _render(self, chat: Chat, budget: Budget | None = None) -> str:
+        probes = self.probes(bool(chat.tools))
+
+        def given(message: Json) -> Json:
+            is_null = isinstance(message["content"], NullContent) and "tool_calls" in message
+            if is_null and probes.tells_null_from_empty:
+                return {key: value for key, value in message.items() if key != "content"}
+            return message
+
+        last = len(chat.messages) - bool(chat.continued)
+        messages = [*map(given, chat.messages[:last]), *chat.messages[last:]]
+        return self._template.render(replace(chat, messages=messages), budget)
 
     def _unfitted(self, chat: Chat, outline: Outline, rendered: str | None) -> Fit:
         """A template that reads the texts may have refused only their marks."""

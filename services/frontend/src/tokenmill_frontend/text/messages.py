@@ -18,6 +18,10 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
 
 
+class NullContent(str):
+    """Content that was null: empty text, which some templates tell from an empty string."""
+
+
 class TextPart(msgspec.Struct):
     text: str
 
@@ -75,7 +79,9 @@ def for_template(message: Message) -> Json:
         way_out = "Give them in the request's tools" if message.tools else "Send its transcript"
         key = "tools" if message.tools else "audio"
         raise InvalidRequest("messages", f"A message cannot have {key}. {way_out}.")
-    content: str | list[Json] = message.refusal or ""
+    content: str | list[Json] = message.refusal or (
+        NullContent() if message.content is None else ""
+    )
     thoughts = [message.reasoning, message.reasoning_content, message.thinking]
     if isinstance(message.content, str):
         content = message.content or content

@@ -78,6 +78,13 @@ class Probes:
         )
 
     @functools.cached_property
+    def tells_null_from_empty(self) -> bool:
+        """Whether a call with no `content` key, as transformers gives it, has its own prompt."""
+        bare = {key: CALLS[key] for key in ("role", "tool_calls")}
+        without = self.rendered(ASKS, bare, RETURNS)
+        return without not in ("", self.rendered(ASKS, bare | {"content": ""}, RETURNS))
+
+    @functools.cached_property
     def user_can_follow_result(self) -> bool:
         """Without changing what is before it: many templates then drop the calls' reasoning."""
         return self._extends([ASKS, CALLS, RETURNS], RESULT, [FOLLOWS], FOLLOW_UP)

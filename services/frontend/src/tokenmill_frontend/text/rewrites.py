@@ -66,6 +66,12 @@ def fill_in_tools(chat: Chat) -> Chat:
     return replace(chat, tools=chat.tools and list(map(filled, chat.tools)))
 
 
+def fill_in_reasoning(chat: Chat) -> Chat:
+    """Some templates demand reasoning on every answer, which most clients do not send back."""
+    empty = dict.fromkeys(REASONING_FIELDS, "")
+    return _each_message(chat, lambda m: empty | m if m["role"] == "assistant" else m)
+
+
 def tools_as_list(chat: Chat) -> Chat:
     """A template that was written for tools may loop over them even when there are none."""
     return replace(chat, tools=chat.tools or [])
@@ -294,6 +300,7 @@ REWRITES: tuple[Rewrite, ...] = (
     describe_tools,
     calls_as_text,
     fill_in_tools,
+    fill_in_reasoning,
     tools_as_list,
     name_results,
     one_call_a_turn,
@@ -324,6 +331,7 @@ BY_PREFERENCE: tuple[Rewrite, ...] = (
     join_reasoning_beside_calls,
     alternate_turns,
     drop_empty_answers,
+    fill_in_reasoning,
     content_as_strings,
     all_instructions_as_user,
     user_messages_into_results,
