@@ -166,6 +166,23 @@ def test_a_wrong_adapter_harms_nothing(server, root, tiny_model, expected):
     assert answer(server, None) == expected[None]
 
 
+def test_an_adapter_that_learnt_a_token_needs_a_tokenizer_that_has_it(server, root, tiny_model):
+    tokenizer = json.loads((tiny_model / "tokenizer.json").read_text())
+    for name, added, status in [
+        ("c", [], 200),
+        ("c", ["<pad>"], 200),
+        ("a", ["<new>"], 200),
+        ("c", ["<new>"], 400),
+    ]:
+        folder = shutil.copytree(root / name, root / f"tokens-{name}", dirs_exist_ok=True)
+        tokens = tokenizer["added_tokens"] + [{"id": 99, "content": text} for text in added]
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"added_tokens": tokens}))
+        (folder / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
+        reply = load(server, "tokens", folder, load_inplace=True)
+        assert reply.status_code == status
+    assert re.search("'<new>' as the token 99.* --tokenizer", refusal(reply))
+
+
 def test_a_wrong_adapter_stops_the_start(tiny_model, root):
     with Fleet(tiny_model, *SMALL) as fleet:
         server = fleet.server("--enable-lora", "--lora-modules", f"x={root / 'tall'}")

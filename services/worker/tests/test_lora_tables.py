@@ -1,6 +1,7 @@
 """Adapters with their own tables, rows, norms and projections give peft's logprobs."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -167,6 +168,21 @@ def test_tables_go_on_top_of_quantised_weights(saved, impl, tmp_path):  # noqa: 
     assert np.median(abs(score(runner, adapter, NO_SLOT) - expected)) > 0.1
 
 
+def test_a_float16_models_adapter_is_as_exact_as_in_peft(saved, tmp_path):  # noqa: F811
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(saved("llama"), dtype=torch.float16).save_pretrained(tmp_path)
+    shutil.copy(saved("llama") / "tokenizer.json", tmp_path)
+    targets = ["embed_tokens", "q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+    options = {"target_modules": targets, "modules_to_save": ["lm_head"]}
+    adapter, exact = tune(tmp_path, tmp_path / "adapter", **options)
+    model = peft.PeftModel.from_pretrained(load(tmp_path), tmp_path / "adapter")
+    with torch.no_grad():
+        logprobs = model(torch.tensor([TOKENS])).logits[0].float().log_softmax(-1)
+    theirs = logprobs[range(89), TOKENS[1:]].numpy()
+    assert model.dtype == torch.float16
+    assert abs(score(start(tmp_path), adapter) - exact).mean() < abs(theirs - exact).mean()
+
+
 def generate(runner, slots, placed=(), steps=6, ahead=True):
     """Each sequence's tokens. A step goes `ahead` whenever the runner allows it."""
     for _, adapter in placed:
@@ -231,9 +247,10 @@ def test_what_cannot_be_served_is_refused_by_name(saved, tmp_path):  # noqa: F81
             fit_adapter(tune(saved("llama"), tmp_path, **options)[0], facts)
 
     adapter, _ = tune(saved("llama"), tmp_path, modules_to_save=["lm_head"])
-    assert fit_adapter(adapter, replace(facts, room=211 * 48))
-    with pytest.raises(InvalidAdapter, match=r"have 10,128 weights.* Lower --max-loras"):
-        fit_adapter(adapter, replace(facts, room=211 * 48 - 1))
+    needed = 211 * 48 * (2 * 2 + 4 * 4)  # In two slots as bf16, and four copies of the file.
+    assert fit_adapter(adapter, replace(facts, room=replace(facts.room, spare_bytes=needed)))
+    with pytest.raises(InvalidAdapter, match=r"need 0.2 MiB, .* Lower --max-loras"):
+        fit_adapter(adapter, replace(facts, room=replace(facts.room, spare_bytes=needed - 1)))
 
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     for name in ("embed_tokens", "input_layernorm"):

@@ -38,8 +38,11 @@ class Adapter:
     """Of all that decides its answers, so neither of its name nor of its folder."""
     factors: Sequence[Factors]
     saved: Sequence[SavedTensor] = ()
+    # These do not travel, so only the frontend that read the files checks them.
     absent: frozenset[str] = frozenset()
-    """Names in modules_to_save that have no tensors. Only the reader of the files knows them."""
+    """Names in modules_to_save that have no tensors."""
+    added_tokens: Mapping[str, int] = field(default_factory=dict)
+    """Of the tokenizer in its folder."""
 
     @classmethod
     def of(cls, factors: Sequence[Factors], saved: Sequence[SavedTensor] = ()) -> "Adapter":
@@ -275,14 +278,17 @@ def _check_together(changes: Mapping[str, Change], model: LoraFacts) -> None:
 
 
 def _check_room(changes: Mapping[str, Change], model: LoraFacts) -> None:
-    tensors = (tensor for change in changes.values() for tensor in change.saved.values())
-    weights = sum(math.prod(tensor.shape) for tensor in tensors if len(tensor.shape) > 1)
+    tensors = [own for change in changes.values() for own in change.saved.values()]
+    weights = sum(math.prod(own.shape) for own in tensors if len(own.shape) > 1)
     for key in changes.keys() & TABLES:
         if own := changes[key].factors:  # They are held three times over, to keep their precision.
             weights += 3 * (len(own.down) + len(own.up)) // VALUE_BYTES[own.dtype]
-    if weights > model.room:
+    room, file_bytes = model.room, sum(len(own.data) for own in tensors)
+    needed = model.slots * weights * room.weight_bytes + room.copies * file_bytes
+    if needed > room.spare_bytes:
         raise InvalidAdapter(
-            f"its tables and saved modules have {weights:,} weights, and the memory beside the "
-            f"model and its KV cache holds {model.room:,} for each of {model.slots} slots. "
-            "Lower --max-loras, --gpu-memory-utilization or --kv-cache-memory-bytes"
+            f"with --max-loras {model.slots}, its tables and saved modules need "
+            f"{needed / 2**20:,.1f} MiB, and {room.spare_bytes / 2**20:,.1f} MiB is free beside "
+            "the model and its KV cache. Lower --max-loras, --gpu-memory-utilization or "
+            "--kv-cache-memory-bytes"
         )

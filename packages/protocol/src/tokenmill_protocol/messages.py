@@ -31,6 +31,16 @@ class Versions(_Struct, frozen=True):
         return f"{self.oldest} to {self.newest}"
 
 
+class Room(_Struct, frozen=True):
+    """The memory for adapters' tables and saved matrices. Each slot gets an equal share."""
+
+    spare_bytes: int = 0
+    weight_bytes: int = 2
+    """What one weight takes in a slot."""
+    copies: int = 0
+    """How often that memory also holds an adapter's file, while it is on its way to a slot."""
+
+
 class LoraFacts(_Struct, frozen=True):
     """Which adapters a model can take."""
 
@@ -49,8 +59,7 @@ class LoraFacts(_Struct, frozen=True):
     """The shapes of the tensors that can be replaced, by names such as "0.mlp.up_proj.weight"."""
     together: list[tuple[str, str]] = []
     """Modules of a layer that can be replaced only both at once."""
-    room: int = 0
-    """How many weights of whole matrices a slot has memory for."""
+    room: Room = Room()
 
     def target(self, module: str) -> str | None:
         """The module's key."""

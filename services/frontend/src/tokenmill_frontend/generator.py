@@ -66,7 +66,7 @@ class Generator:
         self.config = config
         self.model = model
         self.model_names = config.frontend.served_model_name or (config.model.model,)
-        self.adapters = Catalog(pool, self.model_names, adapters)
+        self.adapters = Catalog(pool, tokenizer, self.model_names, adapters)
         self.can_chat = template.exists
         self.tokenizer = tokenizer
         self.grammars = grammars

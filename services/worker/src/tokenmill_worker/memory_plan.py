@@ -9,6 +9,7 @@ from tokenmill_config import Config, ConfigError
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.targets import slot_values
 from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.ops.factors import MOST_TERMS
 from tokenmill_worker.ops.interface import Ops
 
 _log = logging.getLogger(__name__)
@@ -82,7 +83,8 @@ def _weight_bytes(spec: DecoderSpec, ops: Ops[Any]) -> int:
 
 
 def _slot_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
-    return slot_values(config.lora, spec) * (4 if ops.dtype == "float32" else 2)
+    terms = MOST_TERMS if ops.dtype == "float16" and ops.kernel_path.startswith("cpu") else 1
+    return slot_values(config.lora, spec) * terms * (4 if ops.dtype == "float32" else 2)
 
 
 def _block_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:

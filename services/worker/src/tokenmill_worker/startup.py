@@ -15,7 +15,7 @@ from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.memory_plan import MemoryPlan, step_tokens
 from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.opening import OpenModel, open_draft, open_model
-from tokenmill_worker.ops.backends import open_backend
+from tokenmill_worker.ops.backends import Backend, open_backend
 from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.placement import Model, place_model
 from tokenmill_worker.runner import Runner
@@ -36,7 +36,7 @@ def start_runner(config: Config) -> tuple[Runner[Any], ModelFacts]:
     load_whole = partial(load, ops, None, adapters)
     draft, shared_vocab = open_draft(config, spec, ops)
     model = place_model(config, shard, backend, load_whole, memory, draft=draft)
-    model = _with_adapters(model, adapters)
+    model = _with_adapters(model, backend, adapters)
     forward, logits, plan, *_ = model
     assert logits, "The only stage is the last."
     facts = _facts(config, opened, ops, plan, [ops.kernel_path], adapters)
@@ -89,7 +89,7 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
     leader = len(shards) - config.parallel.tensor_parallel_size
     draft, shared_vocab = open_draft(config, spec, ops) if world.rank == leader else (None, 0)
     model = place_model(config, shard, backend, load_own, memory, agree, draft)
-    model = _with_adapters(model, adapters)
+    model = _with_adapters(model, backend, adapters)
     forward, logits, plan, *_ = model
     facts = _facts(config, opened, ops, plan, world.gather("kernels", ops.kernel_path), adapters)
     speculator = start_speculator(config, ops, model, shared_vocab)
@@ -102,10 +102,10 @@ def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[An
     return Follower(ops, forward, logits, links, everyone, leader, longest_draft, adapters), facts
 
 
-def _with_adapters(model: Model, adapters: Adapters[Any] | None) -> Model:
+def _with_adapters(model: Model, backend: Backend, adapters: Adapters[Any] | None) -> Model:
     if not adapters:
         return model
-    adapters.allow(model.plan.spare_bytes)
+    adapters.allow(model.plan.spare_bytes, on_host=backend.gpu is None)
     if not (unrecorded := model.unrecorded):
         return model
     fill_cache = model.fill_cache and adapters.forward(model.fill_cache, unrecorded)

@@ -13,7 +13,9 @@ from tokenmill_config import Config, ConfigError
 from tokenmill_config.lora_modules import LoraModule
 from tokenmill_config.model_files import locate_adapter
 from tokenmill_frontend.fleet.pool import Pool
+from tokenmill_frontend.lora.added_tokens import check_added_tokens
 from tokenmill_frontend.lora.files import read_adapter
+from tokenmill_frontend.text.tokenizer import Tokenizer
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter, fit_adapter
 
 _log = logging.getLogger(__name__)
@@ -33,10 +35,13 @@ def read_lora_modules(config: Config) -> list[Entry]:
 
 
 class Catalog:
-    def __init__(self, pool: Pool, model_names: Sequence[str], entries: Sequence[Entry]) -> None:
+    def __init__(
+        self, pool: Pool, tokenizer: Tokenizer, model_names: Sequence[str], entries: Sequence[Entry]
+    ) -> None:
         """The pool must have had an engine."""
         self.entries: dict[str, Entry] = {}
         self._pool = pool
+        self._tokenizer = tokenizer
         self._model_names = model_names
         for entry in entries:
             with _at_start(entry.module):
@@ -51,7 +56,11 @@ class Catalog:
         _log.info("Serving the adapter %r (%s).", entry.module.name, entry.adapter.digest[:12])
 
     def check(self, adapter: Adapter) -> None:
-        """Raises `InvalidAdapter` unless some engine can take it."""
+        """Raises `InvalidAdapter` unless the tokenizer suits it, and some engine can take it."""
+        self._check_engines(adapter)
+        check_added_tokens(adapter.added_tokens, self._tokenizer.backend.token_to_id)
+
+    def _check_engines(self, adapter: Adapter) -> None:
         models = [link.model for link in list(self._pool.links.values())]
         first, *others = models or [self._pool.first_model.result()]
         for model in others:

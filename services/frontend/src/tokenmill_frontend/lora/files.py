@@ -4,16 +4,19 @@ import contextlib
 import os
 import stat
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
 
 from tokenmill_config.folders import user_path
 from tokenmill_config.model_files import ADAPTER_FILES
-from tokenmill_frontend.lora.peft_config import read_peft_config
+from tokenmill_frontend.lora.added_tokens import read_added_tokens
+from tokenmill_frontend.lora.peft_config import is_in_layer, read_peft_config
 from tokenmill_frontend.lora.tensors import make_adapter
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MOST_CONFIG_BYTES = 4 << 20
 # Where the system has O_PATH, a folder on the way need not be readable.
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
@@ -38,23 +41,45 @@ def read_adapter(folder: Path, within: Sequence[str] | None = None) -> Adapter:
         raise InvalidAdapter(f"its {ADAPTER_FILES[1]} is truncated or damaged ({error})") from None
     if stamps(folder) != before:
         raise InvalidAdapter("its files changed while they were read. Try again once it is saved")
-    return make_adapter(config, tensors)
+    adapter = make_adapter(config, tensors)
+    matrices = [own.module for own in adapter.saved if len(own.shape) > 1]
+    # Without a change to a table it has learnt no token.
+    if all(map(is_in_layer, [*matrices, *(own.module for own in adapter.factors)])):
+        return adapter
+    return replace(adapter, added_tokens=_added_tokens(folder, within))
 
 
 def stamps(folder: Path) -> list[tuple[int, ...]]:
     """They change whenever the adapter's files do."""
     found: list[tuple[int, ...]] = []
-    for name in ADAPTER_FILES:
+    for name in (*ADAPTER_FILES, *_TOKENIZER_FILES):
         with contextlib.suppress(OSError):  # Reading it will say why.
             facts = (folder / name).stat()
             found.append((facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns))
     return found
 
 
+def _added_tokens(folder: Path, within: Sequence[str] | None) -> dict[str, int]:
+    paths = _resolve(folder, _TOKENIZER_FILES, within)
+    try:
+        return read_added_tokens(*(_read(path) if path.is_file() else b"{}" for path in paths))
+    except OSError as error:
+        raise InvalidAdapter(f"its tokenizer cannot be read: {error.strerror}") from None
+
+
 def _find_files(folder: Path, within: Sequence[str] | None) -> list[Path]:
+    paths = _resolve(folder, ADAPTER_FILES, within)
+    for name, path in zip(ADAPTER_FILES, paths, strict=True):
+        if not path.is_file():
+            pickled = ". Pickled weights (.bin) are never loaded: save it with safetensors"
+            raise InvalidAdapter(f"{folder} has no {name}{pickled * (path is paths[1])}")
+    return paths
+
+
+def _resolve(folder: Path, names: Sequence[str], within: Sequence[str] | None) -> list[Path]:
     if "\0" in str(folder):
         raise InvalidAdapter("its path has a null character")
-    paths = [Path(os.path.realpath(folder / name)) for name in ADAPTER_FILES]
+    paths = [Path(os.path.realpath(folder / name)) for name in names]
     # Before any other answer, which would tell what exists elsewhere.
     if within is not None:
         roots = [os.path.realpath(user_path(root)) for root in within]
@@ -62,10 +87,6 @@ def _find_files(folder: Path, within: Sequence[str] | None) -> list[Path]:
         unresolved = any(os.path.islink(part) for path in paths for part in (path, *path.parents))  # noqa: PTH114
         if unresolved or not all(any(map(path.is_relative_to, roots)) for path in paths):
             raise OutOfBounds("it is not in one of the server's --allowed-lora-dirs")
-    for name, path in zip(ADAPTER_FILES, paths, strict=True):
-        if not path.is_file():
-            pickled = ". Pickled weights (.bin) are never loaded: save it with safetensors"
-            raise InvalidAdapter(f"{folder} has no {name}{pickled * (path is paths[1])}")
     return paths
 
 

@@ -25,7 +25,7 @@ def ending_with(pattern: str) -> str:
     return rf"(.*\.)?({pattern})"
 
 
-def match_all(patterns: Iterable[str], names: Iterable[str]) -> Mapping[str, list[str]]:
+def match_all(patterns: Iterable[str], names: Iterable[str]) -> Mapping[str, set[str]]:
     """The names that each pattern matches in full."""
     if not (distinct := list(dict.fromkeys(patterns))):
         return {}
@@ -38,7 +38,7 @@ def match_all(patterns: Iterable[str], names: Iterable[str]) -> Mapping[str, lis
     if answer.returncode != 0:
         cause = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
         raise BadPattern(f"a malformed pattern: {cause}")
-    return dict(zip(distinct, json.loads(answer.stdout), strict=True))
+    return dict(zip(distinct, map(set, json.loads(answer.stdout)), strict=True))
 
 
 def _matches(pattern: str, names: list[str]) -> list[str]:

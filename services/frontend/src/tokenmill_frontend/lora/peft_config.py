@@ -1,7 +1,6 @@
 """What adapter_config.json says about the arithmetic. An option that is not known is refused."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -81,7 +80,7 @@ class Targets:
         """Whether peft would load the module's factors."""
         config, targets = self._config, self._config.target_modules
         # peft names only the embedding, and gives the layer that is tied to it factors too.
-        if config.ensure_weight_tying and not re.search(r"\.\d+\.", module):
+        if config.ensure_weight_tying and not is_in_layer(module):
             return True
         if self._has(config.exclude_modules, module) or config.saves(module):
             return False
@@ -132,6 +131,10 @@ def read_peft_config(text: bytes) -> PeftConfig:
     if options:
         raise InvalidAdapter(f"it uses {', '.join(options)}, which is not implemented. {MERGE}")
     return config
+
+
+def is_in_layer(module: str) -> bool:
+    return any(map(str.isdigit, module.split(".")))
 
 
 def _is_named(module: str, names: Collection[str]) -> bool:

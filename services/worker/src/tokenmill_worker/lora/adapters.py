@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokenmill_protocol.adapters import Adapter, Assembler, Change, fit_adapter
-from tokenmill_protocol.messages import AdapterPart, LoraFacts, Step
+from tokenmill_protocol.messages import AdapterPart, LoraFacts, Room, Step
 from tokenmill_worker.lora.changes import update_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
@@ -27,6 +27,9 @@ from tokenmill_worker.ops.interface import (
     Update,
 )
 from tokenmill_worker.sequences import Span
+
+# The frontend's, the engine's, the messages between them, and the one that a worker reads from.
+_HOST_COPIES = 4
 
 
 class Holder(Protocol[Tensor]):
@@ -85,10 +88,10 @@ class Adapters(Generic[Tensor]):
         """A recording cannot run the modules that an adapter brings for the layers."""
         return lambda batch: (recorded if self._recordable else unrecorded)(batch)
 
-    def allow(self, spare_bytes: int) -> None:
-        """Share out the memory that tables and saved modules may take."""
-        weights = spare_bytes // np.dtype(self._ops.dtype).itemsize
-        self.facts = replace(self.facts, room=weights // self.facts.slots)
+    def allow(self, spare_bytes: int, on_host: bool) -> None:
+        """Say how much memory there is for tables and saved modules."""
+        size, copies = np.dtype(self._ops.dtype).itemsize, _HOST_COPIES if on_host else 0
+        self.facts = replace(self.facts, room=Room(spare_bytes, size, copies))
 
     def receive(self, part: AdapterPart) -> None:
         if adapter := self._assembler.add(part):

@@ -19,6 +19,7 @@ from tokenmill_worker.lora.changes import (
     values_of,
 )
 from tokenmill_worker.lora.selection import Selection
+from tokenmill_worker.ops.factors import unrounded
 from tokenmill_worker.ops.interface import (
     Batch,
     Embedding,
@@ -27,7 +28,6 @@ from tokenmill_worker.ops.interface import (
     Ops,
     Projection,
     Tensor,
-    Update,
     Weight,
 )
 
@@ -124,7 +124,7 @@ class _Lookup(Generic[Tensor]):
         factors = None
         if change.factors:
             own = update_of(change.factors, inputs=slice(self.rows.start, self.rows.stop))
-            down, up = _unrounded(own, ops.dtype)
+            down, up = unrounded(own, ops.dtype)
             factors = _padded(down.T, len(self.rows)), ops.linear(Projection(up))
         trained = trained_rows(change.rows, self.rows) if change.rows else None
         if whole or trained or factors:
@@ -206,7 +206,7 @@ class Output(Generic[Tensor]):
                 trained = tokens, ops.linear(Projection(in_model_type(values, ops.dtype)))
         if change.factors:
             own = update_of(change.factors, outputs=slice(rows.start, rows.stop))
-            down, up = _unrounded(own, ops.dtype)
+            down, up = unrounded(own, ops.dtype)
             factors = ops.linear(Projection(down)), ops.linear(Projection(_padded(up, len(rows))))
         lacking = np.arange(max(vocab_size - rows.start, 0), len(rows), dtype=np.int32)
         self.own[slot] = _OwnOutput(whole.tied_output if whole else None, trained, factors, lacking)
@@ -246,18 +246,3 @@ def _is_copy(ops: Ops[Tensor], table: Weight, base: Callable[[Tensor], Tensor]) 
 def _padded(table: Weight, rows: int) -> Weight:
     """With zeros for the tokens that a shortened vocabulary lacks."""
     return table if len(table) == rows else np.pad(table, ((0, rows - len(table)), (0, 0)))
-
-
-def _unrounded(update: Update, dtype: str) -> tuple[Weight, Weight]:
-    """Factors of that type whose product has twice its precision, as peft keeps them in float32.
-
-    Each factor is its rounding plus a remainder. The product of the remainders is left out.
-    """
-    if dtype == "float32":
-        return update
-    down, up = (factor.astype(dtype) for factor in update)
-    down_rest, up_rest = (
-        (factor - own.astype(np.float32)).astype(dtype)
-        for factor, own in zip(update, (down, up), strict=True)
-    )
-    return np.concatenate([down, down_rest, down]), np.concatenate([up, up, up_rest], axis=1)

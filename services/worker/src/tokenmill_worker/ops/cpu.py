@@ -76,7 +76,7 @@ class CpuOps:
         return self._fuse(activation, parts)
 
     def slots(self, count: int, max_rank: int, max_rows: int) -> CpuSlots:
-        return CpuSlots(self._cpu, self._fuse, count, max_rank, max_rows)
+        return CpuSlots(self._cpu, self._fuse, count, max_rank, max_rows, self.dtype == "float16")
 
     def overlay(self, max_rows: int, width: int) -> CpuOverlay:
         return CpuOverlay(lambda call, x: self._submit(HostCall(call), x))

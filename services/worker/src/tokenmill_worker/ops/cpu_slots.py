@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
 from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker.ops.arena import Arena
+from tokenmill_worker.ops.factors import MOST_TERMS, unrounded
 from tokenmill_worker.ops.interface import (
     Activation,
     Adapted,
@@ -57,8 +58,11 @@ class CpuSlots:
         count: int,
         max_rank: int,
         max_rows: int,
+        precise: bool,
     ) -> None:
+        """The kernels take factors in bf16. If `precise`, they take the remainders too."""
         self._cpu, self._fuse, self._count = cpu, fuse, count
+        self._precise, max_rank = precise, max_rank * (MOST_TERMS if precise else 1)
         self._max_rank = max_rank + -max_rank % STRIP
         self._arena = Arena()  # Apart from the weights, so that those stay one stream.
         self._row_slots = np.full(max_rows, NO_SLOT, np.int32)
@@ -90,10 +94,12 @@ class CpuSlots:
         updates: Sequence[Update | None],
     ) -> None:
         for part, place, update in zip(parts, places, updates, strict=True):
-            rank = part.ranks[slot] = len(update.down) if update else 0
+            part.ranks[slot] = 0
             if update:
-                self._pack(part.down[slot], update.down, 0, rank + -rank % STRIP)
-                self._pack(part.up[slot], update.up, *place)
+                down, up = unrounded(update, "bfloat16") if self._precise else update
+                rank = part.ranks[slot] = len(down)
+                self._pack(part.down[slot], down, 0, rank + -rank % STRIP)
+                self._pack(part.up[slot], up, *place)
 
     def _pack(self, room: NDArray[np.uint32], matrix: Floats, skipped: int, columns: int) -> None:
         pairs = -(-matrix.shape[1] // 2)

@@ -51,6 +51,8 @@ class AdaptedModules:
         shape = [embedding.num_embeddings, embedding.embedding_dim] if embedding in axes else []
         if type(output) is nn.Linear and shape == [output.out_features, output.in_features]:
             axes[output] = 1
+        elif self._tied:  # A change to the embedding would have to reach it too.
+            axes.pop(embedding, None)
 
         outer: dict[str, str] = {}
         replaceable, (prefix,) = dict(facts.replaceable), facts.prefixes

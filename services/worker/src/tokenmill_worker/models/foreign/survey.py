@@ -114,7 +114,7 @@ def row_axes(halves: Halves, modules: Sequence[torch.nn.Module]) -> dict[Any, in
     seen: dict[Any, list[set[int]]] = {module: [] for module in modules}
 
     def note(rows: int, module: object, inputs: tuple[Any, ...], options: Any, out: Any) -> None:
-        plain = len(inputs) == 1 and not options and isinstance(out, Tensor)
+        plain = len(inputs) == 1 and not options and all(map(torch.is_tensor, (*inputs, out)))
         sizes = zip(inputs[0].shape, out.shape, strict=False) if plain else ()
         seen[module].append({axis for axis, both in enumerate(sizes) if both == (rows, rows)})
 

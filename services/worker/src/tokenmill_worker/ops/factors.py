@@ -1,0 +1,25 @@
+"""Keeping the precision of an adapter's factors in a 16-bit type. peft holds them in float32."""
+
+import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
+import numpy as np
+
+from tokenmill_worker.ops.interface import Update, Weight
+
+MOST_TERMS = 3
+
+
+def unrounded(update: Update, dtype: str) -> tuple[Weight, Weight]:
+    """Factors of that type, of up to `MOST_TERMS` times the rank, with twice its precision.
+
+    Each factor is its rounding plus a remainder. The product of the remainders is left out.
+    """
+    down, up = (factor.astype(dtype) for factor in update)
+    down_rest, up_rest = (
+        (factor - own.astype(np.float32)).astype(dtype)
+        for factor, own in zip(update, (down, up), strict=True)
+    )
+    terms = [(down, up)]
+    terms += [(down_rest, up)] if down_rest.any() else []
+    terms += [(down, up_rest)] if up_rest.any() else []
+    downs, ups = zip(*terms, strict=True)
+    return np.concatenate(downs), np.concatenate(ups, axis=1)
