@@ -268,7 +268,7 @@ def test_older_tokenizer_files_are_downloaded():
 
 def test_an_adapter_is_downloaded_once_and_without_pickles(hub):
     model = ModelConfig(trust_remote_code=True)
-    adapter = ["adapter_config.json", "adapter_model.safetensors"]
+    adapter = ["adapter_config.json", "adapter_model.safetensors", "tokenizer.json"]
     assert files_in(locate_adapter("org/adapter", model)) == adapter
     hub.requests.clear()
     assert locate_adapter("org/adapter", model) and not hub.requests

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from tokenmill_config import ConfigError
-from tokenmill_protocol.adapters import InvalidAdapter, fit_adapter
+from tokenmill_protocol.adapter_fit import fit_adapter
+from tokenmill_protocol.adapters import InvalidAdapter
 from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker import startup
 from tokenmill_worker.host import Memory

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from tokenmill_config import ConfigError
 from tokenmill_frontend.lora.files import read_adapter
-from tokenmill_protocol.adapters import InvalidAdapter, fit_adapter
+from tokenmill_protocol.adapter_fit import fit_adapter
+from tokenmill_protocol.adapters import InvalidAdapter
 from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.startup import start_rank, start_runner

@@ -20,6 +20,7 @@ from tokenmill_config.model_layout import (
 from tokenmill_config.settings import Config, ModelConfig
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -72,7 +73,8 @@ def locate_adapter(name: str, model: ModelConfig) -> Path:
     def lacks(folder: Path) -> str | None:
         return next((file for file in ADAPTER_FILES if not (folder / file).is_file()), None)
 
-    return Repository(name, None, model.download_dir).fetch(Wanted(ADAPTER_FILES, False, lacks))
+    wanted = Wanted((*ADAPTER_FILES, *ADAPTER_TOKENIZER_FILES), False, lacks)
+    return Repository(name, None, model.download_dir).fetch(wanted)
 
 
 def draft_model(config: Config) -> ModelConfig:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from weakref import WeakValueDictionary
 
-from tokenmill_protocol.adapters import Adapter, Assembler, InvalidAdapter, fit_adapter
+from tokenmill_protocol.adapter_fit import fit_adapter
+from tokenmill_protocol.adapters import Adapter, Assembler, InvalidAdapter
 from tokenmill_protocol.messages import AdapterPart, LoraFacts
 from tokenmill_protocol.validation import InvalidRequest
 

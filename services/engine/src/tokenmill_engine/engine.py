@@ -213,12 +213,18 @@ class Engine:
     def _submit_steps(self) -> None:
         while step := self._scheduler.plan():
             for _, digest in step.placed:
-                self._workers.send_adapter(self._adapters.by_digest[digest])
+                self._workers.send_adapter(self._adapters.by_digest[digest], self._show_life)
             self._dispatcher.submit(step, self._apart_until)
             for admission in step.admitted:
                 origin = self._origins[admission.id]
                 if origin.queued_seconds is None:
                     origin.queued_seconds = time.monotonic() - origin.arrived
+
+    def _show_life(self) -> None:
+        """In the middle of a turn, where a beat's counts would be wrong."""
+        self._on_tick(self._served)
+        for route in self._frontends:
+            self._port.send(route, Tokens([]))
 
     def _announce_alone(self, id: int | None) -> None:
         """Said beforehand, because an engine that is killed can say nothing afterwards."""

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import zmq
@@ -42,11 +42,14 @@ class Workers:
         for route in self.routes:
             send_to(self.socket, route, frame)
 
-    def send_adapter(self, adapter: Adapter) -> None:
-        """For a step to place. Nothing answers it."""
-        for frame in map(encode, adapter.parts()):
+    def send_adapter(self, adapter: Adapter, meanwhile: Callable[[], None]) -> None:
+        """For a step to place. Nothing answers it. Whole tables can take seconds to encode."""
+        for part in adapter.parts():
+            frame = encode(part)
             for route in self.routes:
                 send_to(self.socket, route, frame, copy=False)  # Up to a gigabyte for each rank.
+            if part.saved:
+                meanwhile()
 
     def results(self) -> Iterator[StepResult]:
         for _, *frames in receive_waiting(self.socket):

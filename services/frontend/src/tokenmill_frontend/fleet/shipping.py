@@ -3,7 +3,8 @@
 import weakref
 
 from tokenmill_frontend.fleet.connection import Connection
-from tokenmill_protocol.adapters import Adapter, InvalidAdapter, fit_adapter
+from tokenmill_protocol.adapter_fit import fit_adapter
+from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 from tokenmill_protocol.messages import DropAdapter, LoraFacts
 
 

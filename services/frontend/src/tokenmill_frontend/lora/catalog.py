@@ -16,7 +16,8 @@ from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.lora.added_tokens import check_added_tokens
 from tokenmill_frontend.lora.files import read_adapter
 from tokenmill_frontend.text.tokenizer import Tokenizer
-from tokenmill_protocol.adapters import Adapter, InvalidAdapter, fit_adapter
+from tokenmill_protocol.adapter_fit import fit_adapter
+from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
 _log = logging.getLogger(__name__)
 

@@ -10,13 +10,12 @@ from pathlib import Path
 import safetensors
 
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_files import ADAPTER_FILES
+from tokenmill_config.model_files import ADAPTER_FILES, ADAPTER_TOKENIZER_FILES
 from tokenmill_frontend.lora.added_tokens import read_added_tokens
 from tokenmill_frontend.lora.peft_config import is_in_layer, read_peft_config
 from tokenmill_frontend.lora.tensors import make_adapter
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MOST_CONFIG_BYTES = 4 << 20
 # Where the system has O_PATH, a folder on the way need not be readable.
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
@@ -52,7 +51,7 @@ def read_adapter(folder: Path, within: Sequence[str] | None = None) -> Adapter:
 def stamps(folder: Path) -> list[tuple[int, ...]]:
     """They change whenever the adapter's files do."""
     found: list[tuple[int, ...]] = []
-    for name in (*ADAPTER_FILES, *_TOKENIZER_FILES):
+    for name in (*ADAPTER_FILES, *ADAPTER_TOKENIZER_FILES):
         with contextlib.suppress(OSError):  # Reading it will say why.
             facts = (folder / name).stat()
             found.append((facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns))
@@ -60,7 +59,7 @@ def stamps(folder: Path) -> list[tuple[int, ...]]:
 
 
 def _added_tokens(folder: Path, within: Sequence[str] | None) -> dict[str, int]:
-    paths = _resolve(folder, _TOKENIZER_FILES, within)
+    paths = _resolve(folder, ADAPTER_TOKENIZER_FILES, within)
     try:
         return read_added_tokens(*(_read(path) if path.is_file() else b"{}" for path in paths))
     except OSError as error:

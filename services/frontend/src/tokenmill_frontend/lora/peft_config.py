@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tokenmill_frontend.lora.patterns import BadPattern, ending_with, match_all
-from tokenmill_protocol.adapters import MERGE, InvalidAdapter, names_within
+from tokenmill_protocol.adapter_fit import names_within
+from tokenmill_protocol.adapters import MERGE, InvalidAdapter
 
 # These describe the adapter or its training, or matter only beside an option that is refused.
 _WITHOUT_EFFECT = """

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tokenmill_frontend.lora.peft_config import PeftConfig, Targets
-from tokenmill_protocol.adapters import MERGE, VALUE_BYTES, Adapter, InvalidAdapter, names_within
+from tokenmill_protocol.adapter_fit import names_within
+from tokenmill_protocol.adapters import MERGE, VALUE_BYTES, Adapter, InvalidAdapter
 from tokenmill_protocol.messages import Factors, SavedTensor
 
 Stored = dict[str, Any]

@@ -8,7 +8,8 @@ from typing import Generic, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from tokenmill_protocol.adapters import Adapter, Assembler, Change, fit_adapter
+from tokenmill_protocol.adapter_fit import Change, fit_adapter
+from tokenmill_protocol.adapters import Adapter, Assembler
 from tokenmill_protocol.messages import AdapterPart, LoraFacts, Room, Step
 from tokenmill_worker.lora.changes import update_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from tokenmill_protocol.adapters import Change
+from tokenmill_protocol.adapter_fit import Change
 from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.lora.changes import in_model_type, values_of
 from tokenmill_worker.lora.selection import Selection

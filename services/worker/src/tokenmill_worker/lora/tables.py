@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from tokenmill_protocol.adapters import EMBEDDING, OUTPUT, POSITIONS, Change, vocabulary_of
+from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, POSITIONS, Change, vocabulary_of
 from tokenmill_protocol.messages import SavedTensor
 from tokenmill_worker.lora.changes import (
     TableChange,

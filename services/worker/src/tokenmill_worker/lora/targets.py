@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tokenmill_config import ConfigError, LoraConfig, ParallelConfig
-from tokenmill_protocol.adapters import EMBEDDING, OUTPUT, POSITIONS
+from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, POSITIONS
 from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.models.parts import Parts
 from tokenmill_worker.models.shard import Shard, cut_shards

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Generic
 import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
 import numpy as np
 
-from tokenmill_protocol.adapters import EMBEDDING, POSITIONS
+from tokenmill_protocol.adapter_fit import EMBEDDING, POSITIONS
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, Layer

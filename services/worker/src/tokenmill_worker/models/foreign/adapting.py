@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tokenmill_protocol.adapters import EMBEDDING, OUTPUT, Change, vocabulary_of
+from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, Change, vocabulary_of
 from tokenmill_protocol.messages import LoraFacts, SavedTensor
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.changes import (
