@@ -26,7 +26,7 @@ TM_INLINE GroupHead measure_group(const float* from, int count, const Matrix& ma
   // Sizes are compared as integers, with their quad's number in the low bits. NaN is the largest.
   Ints firsts{}, seconds{};
   for (int i = 0; i < count; i += kLanes) {
-    Ints sizes = Ints(load_as_packed(from + i, count - i, matrix.bits())) & (INT32_MAX - kQuadBits);
+    Ints sizes = Ints(load_as_packed(from + i, count - i, matrix.bits)) & (INT32_MAX - kQuadBits);
     sizes = greater(sizes, Ints(_mm512_shuffle_epi32(__m512i(sizes), _MM_PERM_CDAB)));
     sizes = greater(sizes, Ints(_mm512_shuffle_epi32(__m512i(sizes), _MM_PERM_BADC)));
     sizes |= (lane_numbers() + i) >> 2;
@@ -48,7 +48,7 @@ TM_INLINE void round_group(std::byte* to, GroupHead& head, const float* from, in
   const float inverse = 1 / head.scale;
   Ints sums{}, highs{};
   for (int i = 0; i < matrix.group; i += kLanes) {
-    const Vec value = load_as_packed(from + i, count - i, matrix.bits());
+    const Vec value = load_as_packed(from + i, count - i, matrix.bits);
     const Pairs rounded = Pairs(_mm512_cvtps_epi32(value * inverse));
     const __m128i lows = _mm512_cvtepi32_epi8(__m512i(rounded));
     std::memcpy(to + i, &lows, sizeof lows);

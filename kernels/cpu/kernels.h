@@ -67,15 +67,14 @@ struct Matrix {
   const Pair* words;
   int depth;  // The length of the reduced axis.
   Format format;
-  int group;             // A multiple of kStrip, up to kLargestGroup.
-  const int32_t* order;  // Which input stands at each place of a quantised axis, or null.
+  int group;                   // A multiple of kStrip, up to kLargestGroup.
+  const int32_t* order;        // Which input stands at each place of a quantised axis, or null.
+  int bits = bits_of(format);  // Kept, because every tile asks.
 
-  constexpr int bits() const { return bits_of(format); }
   constexpr int groups() const { return ceil_div(depth, group); }
-  constexpr int group_words() const { return 1 + group * bits() / 32; }
+  constexpr int group_words() const { return 1 + group * bits / 32; }
   constexpr int column_words() const {
-    if (is_quantized(format)) return groups() * group_words();
-    return format == Format::kF32 ? depth : ceil_div(depth, 2);
+    return bits == 16 ? ceil_div(depth, 2) : bits == 32 ? depth : groups() * group_words();
   }
   constexpr const Pair* panel(size_t index) const {
     return words + index * column_words() * kPanel;

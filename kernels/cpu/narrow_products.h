@@ -45,7 +45,7 @@ TM_INLINE GroupHead measure_group(const float* from, int count, const Matrix& ma
   // Sizes are compared as integers, with their place in the low bits. NaN is the largest.
   Ints sizes{};
   for (int i = 0; i < count; i += kLanes) {
-    const Ints bits = Ints(load_as_packed(from + i, count - i, matrix.bits()));
+    const Ints bits = Ints(load_as_packed(from + i, count - i, matrix.bits));
     sizes = greater(sizes, (bits & (INT32_MAX - kPlaceBits)) | (lane_numbers() + i));
   }
   sizes = greater(sizes, across<4>(sizes));
@@ -55,8 +55,8 @@ TM_INLINE GroupHead measure_group(const float* from, int count, const Matrix& ma
   Vec loads = splat(1e-30f);  // Quartered, so that adding four cannot overflow.
   for (int i = 0; i < count; i += kLanes) {
     const Ints kept = lane_numbers() + i != (sizes & kPlaceBits);
-    const Vec value = Vec(Ints(load_as_packed(from + i, count - i, matrix.bits())) & kept) * 0.25f;
-    if (matrix.bits() == 4) {  // Four products of such levels always fit.
+    const Vec value = Vec(Ints(load_as_packed(from + i, count - i, matrix.bits)) & kept) * 0.25f;
+    if (matrix.bits == 4) {  // Four products of such levels always fit.
       loads = greater(loads, greater(value, -value));
       continue;
     }
@@ -79,7 +79,7 @@ TM_INLINE void round_group(std::byte* to, GroupHead& head, const float* from, in
   Pairs sums{};
   Ints wide{};
   for (int i = 0; i < matrix.group; i += kLanes) {
-    const Vec value = load_as_packed(from + i, count - i, matrix.bits());
+    const Vec value = load_as_packed(from + i, count - i, matrix.bits);
     const Ints rounded = Ints(_mm256_cvtps_epi32(value * inverse));
     const Ints taken = rounded & (lane_numbers() + i == place);
     const __m256i rest = __m256i(rounded ^ taken);
@@ -90,8 +90,8 @@ TM_INLINE void round_group(std::byte* to, GroupHead& head, const float* from, in
     sums += Pairs(rounded);
   }
   head.minus_sum = -sum_of(__builtin_convertvector(Ints(sums), Vec));
-  head.wide_shift = place % 4 * 8 + (matrix.bits() == 4 ? place & 4 : 0);
-  head.wide_word = place * matrix.bits() / 32 * kStrip;
+  head.wide_shift = place % 4 * 8 + (matrix.bits == 4 ? place & 4 : 0);
+  head.wide_word = place * matrix.bits / 32 * kStrip;
   head.wide_input = wide[place % kLanes];
 }
 

@@ -96,7 +96,7 @@ void unpack_fp8(const Matrix& matrix, float* out, int column) {
 }
 
 void unpack_integers(const Matrix& matrix, float* out, int column) {
-  const int bits = matrix.bits(), per_word = 32 / bits;
+  const int bits = matrix.bits, per_word = 32 / bits;
   const Pair* from = matrix.words + column_start(column, matrix.column_words());
   for (int i = 0; i < matrix.depth; ++i) {
     const Pair* group = from + i / matrix.group * matrix.group_words() * kStrip;
@@ -173,7 +173,7 @@ void pack(Pool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
                      ceil_div(count, 2));
         } else {
           *to = ((scale + kZeroBits / 2) & ~kZeroBits) | source.zeros[row * groups + g];
-          (matrix.bits() == 8 ? pack_levels<8> : pack_levels<4>)(to + kStrip, levels, count);
+          (matrix.bits == 8 ? pack_levels<8> : pack_levels<4>)(to + kStrip, levels, count);
         }
       }
     }
