@@ -13,7 +13,16 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
-TESTS = ["ops", "family_ops", "lora_ops", "quantized_ops", "squeezing", "sampling", "cpu_caches"]
+TESTS = [
+    "ops",
+    "family_ops",
+    "lora_ops",
+    "quantized_ops",
+    "float_ops",
+    "squeezing",
+    "sampling",
+    "cpu_caches",
+]
 
 
 def load(path: str) -> ModuleType:
