@@ -24,7 +24,7 @@ MODELS = {
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_draws_what_the_reference_draws(machine, tmp_path, kind, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("tokenmill_worker.ops.backends._OVERFLOW_FLOAT16", ())  # Not when tiny.
+    monkeypatch.setattr("tokenmill_worker.ops.precision._OVERFLOW_FLOAT16", ())  # Not when tiny.
     folder, sampling = save(tmp_path, kind, **MODELS[kind]), {"temperature": 0, "logprobs": 3}
     runner, facts = start_runner(configure(folder, dtype="float16", **SMALL))
     assert facts.backend.startswith("cuda")
