@@ -9,6 +9,7 @@ instance is allowed.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import re
@@ -19,9 +20,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from schema_oracle import ByteModel, NoVerdict, Oracle, Stuck
+from schema_oracle import ByteModel, Grammar, NoVerdict, Oracle, Stuck
 
 from tokenmill_protocol.validation import InvalidRequest
+
+_ORDER = "rejected for the order of their keys"
+_UNLISTED = "rejected for a key that is not listed"
+_OTHERWISE = "rejected otherwise"
 
 
 @dataclass
@@ -57,8 +62,7 @@ def check(path: Path, model: ByteModel, walks: int, seed: int, tally: Tally) -> 
         if end is None and not test["valid"]:
             tally.note("invalid instances allowed", path, test.get("rust_error") or text)
         elif end is not None and test["valid"]:
-            by_design = _allows_when_open(model, schema, text)
-            what = "rejected for a key that is not listed" if by_design else "rejected otherwise"
+            what = _why_rejected(model, grammar, schema, test["data"])
             tally.note(what, path, f"at the end of {text[:end][-120:]}")
     for outcome, detail in _walks(grammar, schema, walks, random.Random(f"{seed} {path.name}")):
         tally.counts["walks"] += 1
@@ -66,20 +70,34 @@ def check(path: Path, model: ByteModel, walks: int, seed: int, tally: Tally) -> 
             tally.note(outcome, path, detail)
 
 
-def _allows_when_open(model: ByteModel, schema: Any, text: str) -> bool:
+def _why_rejected(model: ByteModel, grammar: Grammar, schema: Any, value: Any) -> str:
+    """Try the instance with its keys in the schema's order, and then under open objects too."""
+    orders: list[list[str]] = []
+
     def opened(node: dict[str, Any]) -> dict[str, Any]:
-        lists_keys = (
-            isinstance(node.get("properties"), dict) and "unevaluatedProperties" not in node
-        )
-        return {"additionalProperties": True} | node if lists_keys else node
+        if not isinstance(node.get("properties"), dict) or "unevaluatedProperties" in node:
+            return node
+        orders.append(list(node["properties"]))
+        return {"additionalProperties": True} | node
 
-    try:
-        return model.compile(json.loads(json.dumps(schema), object_hook=opened)).allows(text)
-    except InvalidRequest:
-        return False
+    def ordered(node: dict[str, Any]) -> dict[str, Any]:
+        order = max(orders, key=lambda keys: len(node.keys() & keys), default=[])
+        return {key: node[key] for key in order if key in node} | node
+
+    open_schema = json.loads(json.dumps(schema), object_hook=opened)
+    values = value, json.loads(json.dumps(value), object_hook=ordered)
+    texts = [json.dumps(each, ensure_ascii=False) for each in values]
+    if grammar.allows(texts[1]):
+        return _ORDER
+    with contextlib.suppress(InvalidRequest):
+        if any(map(model.compile(open_schema).allows, texts)):
+            return _UNLISTED
+    return _OTHERWISE
 
 
-def _walks(grammar: Any, schema: Any, count: int, rng: random.Random) -> Iterator[tuple[str, str]]:
+def _walks(
+    grammar: Grammar, schema: Any, count: int, rng: random.Random
+) -> Iterator[tuple[str, str]]:
     oracle = Oracle(schema)
     for _ in range(count):
         try:
@@ -114,7 +132,7 @@ def main() -> None:
     rows = {
         "schemas": ["refused"],
         "invalid instances": ["invalid instances allowed"],
-        "valid instances": ["rejected for a key that is not listed", "rejected otherwise"],
+        "valid instances": [_ORDER, _UNLISTED, _OTHERWISE],
         "walks": [
             "invalid walks allowed",
             "walks that got stuck",

@@ -265,7 +265,7 @@ def test_lark_and_gbnf_grammars_mean_what_they_say(model, grammar, allowed, refu
         ("json", '{"items":' * 100 + "{}" + "}" * 100, "more than 100 levels"),
         ("json", "[" * 100_000, "more than 100 levels"),
         ("json", chain(5000, 1), "more than 1500 levels"),
-        ("json", {"properties": dict.fromkeys(map(str, range(451)), True)}, "451 optional"),
+        ("json", {"properties": dict.fromkeys(map(str, range(1501)), True)}, "1501 optional"),
         ("regex", "(a", "unclosed group"),
         ("regex", "(" * 5000, "unclosed group"),
         ("regex", "(?=a)", "look-around"),

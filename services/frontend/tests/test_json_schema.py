@@ -135,6 +135,8 @@ def set_of(items, **keywords):
             [{"a": 1, "b": ""}],
             [{"b": 1}],
         ),
+        (DRAFT_7 | {"prefixItems": [{}], "items": INTEGER}, [[1, 2]], [["a"]]),
+        (STRING | {"pattern": r"^.+(?<!\.git)$"}, ["a.gi", "a.git/"], ["a.git"]),
         ({"type": "string", "not": {"enum": ["a", "\n"]}}, ["", "ab"], ["a", "\n", r'"\u000a"']),
     ],
     ids=lambda value: spell(value)[:50],
@@ -207,6 +209,16 @@ def test_pydantic_reads_what_is_written_under_its_own_schema(model, annotation, 
             adapter.validate_json(text)
 
 
+def test_a_pattern_that_rules_out_a_zone_makes_a_time_local(model):
+    def grammar(name, pattern):
+        return model.compile(STRING | {"format": name, "pattern": pattern})
+
+    assert grammar("time", r"^\d\d:\d\d$").allows('"10:30"')
+    assert not grammar("time", r"^\d\d:\d\d").allows('"10:30"')
+    local = grammar("date-time", r"^[\d-]+T\d\d:\d\d$")
+    assert local.allows('"2024-02-29T10:30"') and not local.allows('"2023-02-29T10:30"')
+
+
 @pytest.mark.parametrize("name", ["date", "date-time"])
 def test_only_real_dates_are_allowed(model, name):
     grammar = model.compile({"type": "string", "format": name})
@@ -228,6 +240,7 @@ def test_only_real_dates_are_allowed(model, name):
         r"^(?!-)[ab-]{1,3}(?<!-)(\.(?!-)[ab-]+(?<!-))*$",
         r"\bab\b|a\B",
         r"(^|\.)a($|@)",
+        r"(?m)^a{,2}b$",
         r"(?!^a$)^(?i:A|[^\W])+$",
         r'^[^a]"?\\*$',
         r"^[\s\S]\n?[\w\W]$",
@@ -367,3 +380,17 @@ def test_random_schemas_allow_no_invalid_instance(model, seed):
                 assert oracle.fault(text) is None, (schema, text)
                 allowed += 1
     assert allowed > 20
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_no_item_of_a_random_schema_can_come_twice(model, seed):
+    rng, pairs = random.Random(seed), 0
+    for _ in range(8):
+        item = json.loads(spell(random_schema(rng, 1)).replace('{"$ref": "#"}', "{}"))
+        item = rng.choice([item, of_objects(properties={"a": item, "b": INTEGER})])
+        if one := compile_or_none(model, item):
+            grammar = model.compile(set_of(item))
+            for first, second in itertools.product(walks(one, 4), repeat=2):
+                assert not grammar.allows(f"[{first}, {second}, {first}]"), item
+                pairs += grammar.allows(f"[{first}, {second}]")
+    assert pairs

@@ -1,6 +1,7 @@
 """The values of `format` that are enforced. Any other is only a note, as the specification says."""
 
 from tokenmill_frontend.json_schema.formula import ANYTHING, Between, Formula
+from tokenmill_frontend.json_schema.scalars import Scalars
 from tokenmill_frontend.json_schema.shapes import Pattern, String, if_of_its_type
 
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
@@ -91,12 +92,24 @@ _FORMATS = {
     "relative-json-pointer": (f"(0|[1-9][0-9]*)(#|{_POINTER})", rf"\d{_ANY}"),
     "uuid": (_uuid(), "(urn:uuid:)?[0-9a-fA-F{}-]{32,}"),
     # pydantic's own.
+    "base64": ("([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?", _ANY),
+    "ipvanyaddress": (f"{_IPV4}|{_IPV6}", _ANY),
     **{f"uuid{version}": (_uuid(version), _ANY) for version in range(1, 9)},
 }
+_LOCAL_TIME = rf"{_MINUTE}(:[0-5][0-9](\.[0-9]+)?)?([Zz]|[+-]{_MINUTE})?"
+# zod writes these formats beside patterns that rule out the zone or the seconds of RFC 3339.
+_ISO_8601 = {"time": _LOCAL_TIME, "date-time": f"{_DATE}[Tt ]{_LOCAL_TIME}"}
 
 
-def formula(name: object) -> Formula:
+def formula(name: object, beside: String, scalars: Scalars) -> Formula:
+    """Return the set for a format, given what else its schema demands of a string."""
     if not isinstance(name, str) or name not in _FORMATS:
         return ANYTHING
-    narrow, wide = (String(patterns=(Pattern(f"^({regex})$"),)) for regex in _FORMATS[name])
+    narrow, wide = map(_matching, _FORMATS[name])
+    if name in _ISO_8601 and beside.patterns and not scalars.simplify(narrow.meet(beside)):
+        narrow = _matching(_ISO_8601[name])
     return Between(if_of_its_type(narrow), if_of_its_type(wide))
+
+
+def _matching(regex: str) -> String:
+    return String(patterns=(Pattern(f"^({regex})$"),))

@@ -5,8 +5,16 @@ from fractions import Fraction
 from typing import Any, TypeVar
 
 from tokenmill_frontend.json_schema.errors import SchemaError
-from tokenmill_frontend.json_schema.formula import ANYTHING, Formula, Leaf
-from tokenmill_frontend.json_schema.shapes import TYPES, Bound, Number, Pattern, String, exact
+from tokenmill_frontend.json_schema.formula import ANYTHING, Formula, Leaf, any_of, negate
+from tokenmill_frontend.json_schema.shapes import (
+    TYPES,
+    Bound,
+    Members,
+    Number,
+    Pattern,
+    String,
+    exact,
+)
 
 Schema = dict[str, Any]
 T = TypeVar("T")
@@ -63,12 +71,26 @@ def number_shape(schema: Schema) -> Number:
     shape = Number(low=_low(schema, "Minimum", 1))
     if mirrored := _low(schema, "Maximum", -1):
         shape = shape.meet(Number(high=mirrored.mirrored()))
-    for keyword in ("multipleOf", "divisibleBy"):
-        if (step := _number(schema, keyword)) is not None:
-            if not 0 < step < math.inf:
-                raise SchemaError(f"{keyword} must be above 0, not {step!r}")
-            shape = shape.meet(Number(step=exact(step)))
+    if (step := _number(schema, "multipleOf")) is not None:
+        if not 0 < step < math.inf:
+            raise SchemaError(f"multipleOf must be above 0, not {step!r}")
+        shape = shape.meet(Number(step=exact(step)))
     return shape
+
+
+def tuple_keywords(schema: Schema) -> tuple[str, str]:
+    """Name the keywords for an array's first items and for the rest, which 2020-12 renamed."""
+    if isinstance(schema.get("items"), list):
+        return "items", "additionalItems"
+    return "prefixItems", "items"
+
+
+def matching(source: str) -> Formula:
+    return Leaf([String(patterns=(Pattern(source),))])
+
+
+def other_members(keys: tuple[str, ...], patterns: tuple[str, ...], value: Formula) -> Members:
+    return Members(negate(any_of(*map(matching, patterns))), value, frozenset(keys))
 
 
 def _low(schema: Schema, name: str, sign: int) -> Bound | None:

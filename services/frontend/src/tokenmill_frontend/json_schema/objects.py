@@ -14,7 +14,7 @@ from tokenmill_frontend.json_schema.terminals import spell
 if TYPE_CHECKING:
     from tokenmill_frontend.json_schema.writer import Writer
 
-MAX_OPTIONAL_KEYS = 450
+MAX_OPTIONAL_KEYS = 1500
 """In one object. With more, llguidance compiles the grammar but gives up during a reply."""
 
 _STRINGS = Leaf([String()])

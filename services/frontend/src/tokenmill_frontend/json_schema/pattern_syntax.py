@@ -64,10 +64,11 @@ _CLASSES = {
 }
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "a": 7, "b": 8, "0": 0}
 _DOT = Dialects(r"[^\n\r\x{2028}\x{2029}]", r"[^\n]")
+_LINE_BREAK = Characters(Dialects(r"[\n\r\x{2028}\x{2029}]", r"[\n]"))
 _EVERY = r"[\x00-\x{10ffff}]"
 _WORD = Characters(Dialects(*(f"[{members}]" for members in _CLASSES["w"])))
 
-_COUNT = re.compile(r"[*+?]|\{(\d+)\}|\{(\d+),(\d*)\}")
+_COUNT = re.compile(r"[*+?]|\{(\d+)\}|\{(?!,\})(\d*),(\d*)\}")
 _GROUP = re.compile(
     r"\?(?:(?P<look><?[=!])|P?<\w+>|(?P<on>[a-z]*)(?:-(?P<off>[a-z]+))?(?P<end>[:)]))"
 )
@@ -125,7 +126,7 @@ class _Parser:
         self._take("?")  # A lazy quantifier matches the same strings.
         if count[0] in "*+?":
             return Repeat(part, int(count[0] == "+"), 1 if count[0] == "?" else None)
-        least, most = count[1] or count[2], count[1] or count[3]
+        least, most = count[1] or count[2] or "0", count[1] or count[3]
         if max(len(least), len(most)) > 9 or (most and int(most) < int(least)):
             self._fail(f"has the count {count[0]}")
         return Repeat(part, int(least), int(most) if most else None)
@@ -139,7 +140,9 @@ class _Parser:
         if character == ".":
             return Characters(Dialects(_EVERY, _EVERY) if "s" in self._flags else _DOT)
         if character in "^$":
-            return Anchor(at_end=character == "$")
+            anchor = Anchor(at_end=character == "$")
+            line = Look(_LINE_BREAK, behind=not anchor.at_end, holds=True)
+            return Choice((anchor, line)) if "m" in self._flags else anchor
         if character != "\\":
             return self._characters([_range(ord(character), ord(character))])
         for letter in "AzZ":
@@ -156,8 +159,8 @@ class _Parser:
     def _group(self) -> Node:
         outer, head = self._flags, self._match(_GROUP)
         if head and head["end"]:
-            if not set(head["on"]) <= set("isux"):
-                self._fail(f"has the flags {head['on']!r}; only i, s, u and x are known")
+            if not set(head["on"]) <= set("imsux"):
+                self._fail(f"has the flags {head['on']!r}; only i, m, s, u and x are known")
             self._flags = (outer | set(head["on"])) - set(head["off"] or "")
             if head["end"] == ")":
                 return Series(())
@@ -219,13 +222,8 @@ class _Parser:
     def _characters(self, members: list[Dialects], negated: bool = False) -> Characters:
         def whole(dialect: int) -> str:
             inner = "".join(member[dialect] for member in members) or f"[^{_EVERY}]"
-            if "i" in self._flags:
-                return f"(?i:[{'^' * negated}{inner}])"
-            return (
-                inner
-                if inner.isalnum() and len(inner) == 1 > negated
-                else f"[{'^' * negated}{inner}]"
-            )
+            text = f"[^{inner}]" if negated else inner if len(inner) == 1 else f"[{inner}]"
+            return f"(?i:{text})" if "i" in self._flags else text
 
         return Characters(Dialects(whole(0), whole(1)))
 

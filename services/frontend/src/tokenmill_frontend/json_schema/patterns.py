@@ -55,11 +55,12 @@ class Patterns:
 
     def _searching(self, source: str, wide: bool) -> str | None:
         """Name the texts in which the pattern is found, or return None if there are none."""
+        node, endings = _without_last_looks(parse(source))
         try:
-            rest = self._prepend(parse(source), [(self._free, self.any_text)], wide)
+            rest = self._prepend(node, [(self._free, self.any_text)], wide)
         except _LongLookBehind:
             raise SchemaError(
-                f"the pattern {source!r} looks behind by more than one character"
+                f"the pattern {source!r} looks behind by more than one character before its end"
             ) from None
         texts = []
         for before, text in rest:
@@ -70,7 +71,13 @@ class Patterns:
                 texts.append(text)
             if before.character:
                 texts.append(self._join(self.any_text, before.character, text))
-        return self._terminals.either(texts) if texts else None
+        if not texts:
+            return None
+        demands = [self._terminals.either(texts)]
+        for look in () if wide else endings:
+            ending = self._terminals.regex(_regex(look.part, not look.holds))
+            demands.append(f"{'' if look.holds else '~'}{self._join(self.any_text, ending)}")
+        return self._terminals.combine(" & ".join(demands))
 
     def _prepend(self, node: Node, rest: _Rest, wide: bool) -> _Rest:
         if not rest:
@@ -194,6 +201,19 @@ class Patterns:
 
 class _LongLookBehind(Exception):
     pass
+
+
+def _without_last_looks(node: Node) -> tuple[Node, list[Look]]:
+    """Take out the long look-behinds before a last `$`. They say how the whole string ends."""
+    if not isinstance(node, Series) or node.parts[-1:] != (Anchor(at_end=True),):
+        return node, []
+    parts, looks = list(node.parts[:-1]), []
+    while parts and isinstance(last := parts[-1], Look) and last.behind:
+        if isinstance(last.part, Characters) or not _is_plain(last.part):
+            break
+        looks.append(last)
+        parts.pop()
+    return Series((*parts, node.parts[-1])), looks
 
 
 def _is_plain(node: Node) -> bool:

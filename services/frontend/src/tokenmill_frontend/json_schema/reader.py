@@ -1,12 +1,10 @@
 """Reads a schema of any draft into a formula."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-from tokenmill_frontend.json_schema import formats, keywords
+from tokenmill_frontend.json_schema import formats, keywords, unevaluated
 from tokenmill_frontend.json_schema.errors import SchemaError
 from tokenmill_frontend.json_schema.formula import (
     ANYTHING,
@@ -24,21 +22,19 @@ from tokenmill_frontend.json_schema.keywords import Schema, count, get
 from tokenmill_frontend.json_schema.one_of import one_of
 from tokenmill_frontend.json_schema.outline import Outlines
 from tokenmill_frontend.json_schema.references import Document
+from tokenmill_frontend.json_schema.scalars import Scalars
 from tokenmill_frontend.json_schema.shapes import (
     Array,
     Contains,
     Members,
     Object,
-    Pattern,
-    String,
     constants,
     if_of_its_type,
 )
 
 _LATEST = 2020
 _DRAFT = re.compile(r"json-schema\.org/draft(?:-0|/)(\d+)")
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_MAX_CASES = 64
+
 
 # The drafts that know a keyword. It is enforced under the others too, though not relied on there.
 _KNOWN = {
@@ -46,41 +42,22 @@ _KNOWN = {
     **dict.fromkeys(("dependentRequired", "dependentSchemas"), range(2019, _LATEST + 1)),
     "if": range(7, _LATEST + 1),
     "dependencies": range(8),
-    "extends": range(4),
+    **dict.fromkeys(("extends", "divisibleBy"), range(4)),
 }
 _OF_A_TYPE = re.compile(
-    "m(in|ax)(imum|Length|Items|Properties)|exclusiveM(in|ax)imum|multipleOf|divisibleBy|pattern"
+    "m(in|ax)(imum|Length|Items|Properties)|exclusiveM(in|ax)imum|multipleOf|pattern"
     "|(i|prefixI|uniqueI)tems|(p|patternP|additionalP)roperties|required"
 )
 
 
-class _Evaluated(NamedTuple):
-    """The keys and items that a schema has looked at, in the case that `given` holds."""
-
-    given: Formula = ANYTHING
-    keys: tuple[str, ...] = ()
-    patterns: tuple[str, ...] = ()
-    items: int = 0
-    all_keys: bool = False
-    all_items: bool = False
-
-    def join(self, other: "_Evaluated") -> "_Evaluated":
-        return _Evaluated(
-            all_of(self.given, other.given),
-            self.keys + other.keys,
-            self.patterns + other.patterns,
-            max(self.items, other.items),
-            self.all_keys or other.all_keys,
-            self.all_items or other.all_items,
-        )
-
-
 class Reader:
-    def __init__(self, root: object, closed: bool) -> None:
+    def __init__(self, root: object, scalars: Scalars, closed: bool) -> None:
         """With `closed`, only `additionalProperties` invites keys that are not described."""
         found = _DRAFT.search(str(root.get("$schema"))) if isinstance(root, dict) else None
         self._draft = int(found[1]) if found else _LATEST
-        self._document = Document(root, ("id", "$id") if self._draft < 6 else ("$id",))
+        self.document = Document(root, ("id", "$id") if self._draft < 6 else ("$id",))
+        self._scalars = scalars
+        self.knows_prefix_items = self._draft == _LATEST
         self._closed = closed
         self._outlines = Outlines()
         self._read: dict[int, Formula] = {}
@@ -124,9 +101,11 @@ class Reader:
             case "enum":
                 return constants(get(schema, keyword, list))
             case "format":
-                return formats.formula(value)
+                return formats.formula(value, keywords.string_shape(schema), self._scalars)
+            case "divisibleBy":
+                return if_of_its_type(keywords.number_shape({"multipleOf": value}))
             case "$ref" | "$dynamicRef" | "$recursiveRef":
-                return self._reference(self._document.resolve(schema, keyword))
+                return self._reference(self.document.resolve(schema, keyword))
             case "allOf":
                 return all_of(*self._each(schema, keyword))
             case "anyOf":
@@ -151,7 +130,7 @@ class Reader:
             case "contains":
                 return self._contains(schema)
             case "unevaluatedProperties" | "unevaluatedItems":
-                return Between(self._unevaluated(schema, keyword), ANYTHING)
+                return Between(unevaluated.formula(self, schema, keyword), ANYTHING)
         return ANYTHING
 
     def _reference(self, target: object) -> Formula:
@@ -166,15 +145,20 @@ class Reader:
         return ANYTHING if schema.get(keyword) is None else self.read(schema[keyword])
 
     def _typed_keywords(self, schema: Schema) -> Formula:
-        return if_of_its_type(
-            keywords.string_shape(schema),
-            keywords.number_shape(schema),
-            self._array(schema),
-            self._object(schema),
-        )
+        others = keywords.string_shape(schema), keywords.number_shape(schema), self._object(schema)
+        array = self._array(schema)
+        if (
+            self.knows_prefix_items
+            or keywords.tuple_keywords(schema)[0] == "items"
+            or not array.prefix
+        ):
+            return if_of_its_type(array, *others)
+        # Older drafts do not know `prefixItems`, and apply `items` to every item.
+        known = replace(array, prefix=())
+        return Between(if_of_its_type(array.meet(known), *others), if_of_its_type(known, *others))
 
     def _array(self, schema: Schema) -> Array:
-        prefix, rest = _tuple_keywords(schema)
+        prefix, rest = keywords.tuple_keywords(schema)
         return Array(
             tuple(self._each(schema, prefix)),
             self._optional(schema, rest),
@@ -187,13 +171,16 @@ class Reader:
         described = get(schema, "properties", dict)
         patterns = get(schema, "patternProperties", dict)
         required = _required(schema, described)
-        every = [Members(_matching(source), self.read(value)) for source, value in patterns.items()]
+        every = [
+            Members(keywords.matching(source), self.read(value))
+            for source, value in patterns.items()
+        ]
         others = self._optional(schema, "additionalProperties")
         if others is not ANYTHING:
-            every.append(_other_members(tuple(described), tuple(patterns), others))
+            every.append(keywords.other_members(tuple(described), tuple(patterns), others))
         invites = others is not NOTHING and schema.get("additionalProperties") is not None
         if self._closed and patterns and not invites:
-            every.append(_other_members(tuple(described), tuple(patterns), NOTHING))
+            every.append(keywords.other_members(tuple(described), tuple(patterns), NOTHING))
         elif described and not self._closed and others is not NOTHING:
             invites |= not described.keys() >= set(required)
         return Object(
@@ -225,56 +212,6 @@ class Reader:
         narrow = counted._replace(least=max(1, counted.least))
         return Between(*(if_of_its_type(Array(contains=(c,))) for c in (narrow, Contains(item))))
 
-    def _unevaluated(self, schema: Schema, keyword: str) -> Formula:
-        value = self.read(schema[keyword])
-        rest = {name: part for name, part in schema.items() if name != keyword}
-        cases = []
-        for case in self._evaluated(schema, rest, ()):
-            shape: Array | Object = Array()
-            if keyword == "unevaluatedItems" and not case.all_items:
-                shape = Array((ANYTHING,) * case.items, value)
-            elif keyword == "unevaluatedProperties" and not case.all_keys:
-                others = _other_members(case.keys, case.patterns, value)
-                shape = Object(dict.fromkeys(case.keys, ANYTHING), every=(others,))
-                shape = replace(shape, invites_keys=value is not NOTHING)
-            cases.append(all_of(case.given, if_of_its_type(shape)))
-        return any_of(*cases)
-
-    def _evaluated(self, source: object, schema: object, path: tuple[int, ...]) -> list[_Evaluated]:
-        """List the cases for `schema`, which is `source` but for the keyword in question."""
-        if not isinstance(schema, dict) or not isinstance(source, dict) or id(source) in path:
-            return [_Evaluated()]
-
-        def cases(part: object, given: Formula = ANYTHING) -> list[_Evaluated]:
-            found = self._evaluated(part, part, (*path, id(source)))
-            return [_Evaluated(given).join(case) for case in found]
-
-        prefix, rest = _tuple_keywords(schema)
-        own = _Evaluated(
-            keys=tuple(get(schema, "properties", dict)),
-            patterns=tuple(get(schema, "patternProperties", dict)),
-            items=len(get(schema, prefix, list)),
-            all_keys=bool(schema.keys() & {"additionalProperties", "unevaluatedProperties"}),
-            all_items=bool(schema.keys() & {rest, "unevaluatedItems"}),
-        )
-        choices = [cases(part) for part in get(schema, "allOf", list)]
-        choices += [cases(self._document.resolve(source, k)) for k in _REFERENCES if k in schema]
-        for keyword in ("anyOf", "oneOf"):
-            if parts := get(schema, keyword, list):
-                choices.append([case for part in parts for case in cases(part, self.read(part))])
-        if "if" in schema:
-            test = self.read(schema["if"])
-            pairs = itertools.product(
-                cases(schema["if"], Condition(test)), cases(schema.get("then"))
-            )
-            choices.append([a.join(b) for a, b in pairs] + cases(schema.get("else"), negate(test)))
-        for key, part in get(schema, "dependentSchemas", dict).items():
-            choices.append([_Evaluated(), *cases(part, Leaf([Object().having(key)]))])
-        found = [own]
-        for choice in choices:
-            found = [a.join(b) for a in found for b in choice][: max(_MAX_CASES, len(choice))]
-        return found
-
 
 def _either(test: Formula, then: Formula, otherwise: Formula) -> Formula:
     if then is ANYTHING and otherwise is ANYTHING:
@@ -289,24 +226,9 @@ def _tagged(schema: Schema, tag: object) -> Formula:
     return Between(if_of_its_type(Object(required=(tag,))), ANYTHING)
 
 
-def _tuple_keywords(schema: Schema) -> tuple[str, str]:
-    """Name the keywords for an array's first items and for the rest, which 2020-12 renamed."""
-    if isinstance(schema.get("items"), list):
-        return "items", "additionalItems"
-    return "prefixItems", "items"
-
-
 def _required(schema: Schema, described: Schema) -> tuple[str, ...]:
     """Draft 3 has `required: true` in a property's own schema."""
     listed = schema.get("required")
     keys = () if listed is None or isinstance(listed, bool) else keywords.names(listed, "required")
     flagged = (k for k, v in described.items() if isinstance(v, dict) and v.get("required") is True)
     return tuple(dict.fromkeys((*keys, *flagged)))
-
-
-def _matching(source: str) -> Formula:
-    return Leaf([String(patterns=(Pattern(source),))])
-
-
-def _other_members(keys: tuple[str, ...], patterns: tuple[str, ...], value: Formula) -> Members:
-    return Members(negate(any_of(*map(_matching, patterns))), value, frozenset(keys))

@@ -20,7 +20,7 @@ MAX_DEPTH = 1500
 def to_lark(schema: object, compact: bool = False, closed: bool = False) -> str:
     """Raises `SchemaError`. A hostile schema can take any time, so the caller sets a limit."""
     writer = Writer(compact)
-    start = writer.rule(Reader(schema, closed).read(schema))
+    start = writer.rule(Reader(schema, writer.scalars, closed).read(schema))
     writer.finish()
     if (grammar := writer.rules.to_lark(start)) is None:
         raise SchemaError("no value was found that satisfies it; check for demands that conflict")
