@@ -1,5 +1,6 @@
 """A server answers from the model that it started with, or says why it cannot."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,10 +10,11 @@ import psutil
 import pytest
 from fault_rig import descendants, post
 from local_fleet import Fleet, wait_until
+from tiny_llama import save_tiny_llama
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.local_core import open_local_core
-from tokenmill_config import Config, ConfigError, with_settings
+from tokenmill_config import Config, ConfigError, file_digests, with_settings
 from tokenmill_config.model_identity import resolve_model
 from tokenmill_frontend.failures import NoEngine
 from tokenmill_worker.checkpoint import Safetensors
@@ -114,6 +116,32 @@ def test_llm_raises_that_the_files_changed(model):
         worker.kill()
         with pytest.raises(NoEngine, match=f"{CHANGED}: .*generation_config.json is gone"):
             llm.generate("Hello", SamplingParams(max_tokens=1))
+
+
+def test_large_weights_are_read_while_the_engine_starts(tmp_path, monkeypatch):
+    model = save_tiny_llama(tmp_path, hidden_size=192)
+    weights, beside_engine = model / "model.safetensors", []
+    others, hash_piece = psutil.Process().children(recursive=True), file_digests._hash_piece
+
+    def workers():
+        ours = set(psutil.Process().children(recursive=True)).difference(others)
+        with contextlib.suppress(psutil.Error):
+            return [each for each in ours if "tokenmill_worker" in each.cmdline()]
+
+    def hash_once_there_is_a_worker(piece):
+        if piece[0] == weights:
+            wait_until(workers)
+            beside_engine.append(piece)
+        return hash_piece(piece)
+
+    monkeypatch.setattr(file_digests, "_hash_piece", hash_once_there_is_a_worker)
+    greedy = SamplingParams(temperature=0, max_tokens=4)
+    with LLM(model) as llm:
+        assert beside_engine
+        expected = llm.generate("Hello", greedy)[0].outputs[0].text
+        weights.touch()
+        workers()[0].kill()
+        assert llm.generate("Hello", greedy)[0].outputs[0].text == expected
 
 
 def test_files_that_change_before_the_first_load_are_refused(model):

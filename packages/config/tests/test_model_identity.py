@@ -143,6 +143,31 @@ def test_a_change_is_named_in_place_of_the_error_that_it_causes(folder):
         raise ValueError
 
 
+@pytest.fixture
+def quick(folder, monkeypatch):
+    """Resolved with weights that count as large."""
+    monkeypatch.setattr(file_digests, "_PIECE_BYTES", 8)
+    monkeypatch.setattr(file_digests, "_READ_BYTES", 4)
+    return resolve_model(configured(folder), quick=True)
+
+
+def test_large_weights_can_be_read_after_the_model_is_resolved(folder, quick):
+    whole = resolved(folder)
+    assert whole.marks.items() - quick.marks.items() == {
+        (mark := "the digest of the weights", whole.marks[mark])
+    }
+    assert not differences(quick.checked().marks, whole.marks)
+    assert quick.identified() == whole
+
+
+@pytest.mark.parametrize("change", [flip_a_bit, os.unlink])
+def test_weights_that_change_before_they_are_read_do_not_become_the_model(folder, quick, change):
+    change(folder / SHARDS[0])
+    for model in (quick, quick.identified()):
+        with pytest.raises(ModelChanged, match=SHARDS[0]):
+            model.checked()
+
+
 def test_a_missing_shard_is_named(folder):
     (folder / SHARDS[1]).unlink()
     with pytest.raises(ConfigError, match=f"{SHARDS[1]} is missing"):
@@ -181,3 +206,12 @@ def test_a_large_file_is_read_once_unless_it_is_young_or_there_is_no_cache(
     time.sleep(0.02)  # The clock above hid the tick that the write fell in.
     flip_a_bit(file, at=500_001)
     assert resolved(folder).digest != first
+
+
+def test_a_download_that_has_just_finished_is_read_once(folder, monkeypatch):
+    (download := folder / "incomplete").write_bytes(bytes(2**20))
+    time.sleep(0.02)
+    download.rename(file := folder / SHARDS[0])
+    first = file_digests.file_digests([file])
+    monkeypatch.setattr(file_digests, "_hash_piece", None)
+    assert file_digests.file_digests([file]) == first

@@ -45,19 +45,27 @@ class FileDigest(NamedTuple):
     stamp: Stamp
     """As it was before the file was read. The digest holds while the file still has it."""
     digest: str
+    """Empty if the file has not been read yet."""
 
 
-def file_digests(paths: Iterable[Path]) -> dict[Path, FileDigest]:
-    """Raises `OSError` for a file that cannot be read."""
+def file_digests(paths: Iterable[Path], *, quick: bool = False) -> dict[Path, FileDigest]:
+    """Raises `OSError` for a file that cannot be read.
+
+    If `quick`, and there is much to read, the files with no remembered digest are only stamped.
+    """
     stamps = {path: Stamp.of(path) for path in paths}
     digests = {path: _recall(path, stamp) for path, stamp in stamps.items()}
     unknown = {path: stamps[path] for path, digest in digests.items() if not digest}
     _outwait_tick(unknown.values())
+    if quick and sum(stamp.size for stamp in unknown.values()) > _PIECE_BYTES:
+        unknown = {}
     began = time.time_ns()
     for path, digest in _hash(unknown).items():
         digests[path], stamp = digest, stamps[path]
-        # A long write sets the times as it begins, so a young file may still be filling.
-        settled = _EARLIEST_TRUE_TIME < stamp.changed_ns < began - _COARSE_TICK
+        # A long write sets both times as it begins, so a young file may still be filling. One that
+        # was renamed or dated since, as a download is, has two different times.
+        finished = stamp.changed_ns < began - _COARSE_TICK or stamp.changed_ns != stamp.modified_ns
+        settled = finished and stamp.changed_ns > _EARLIEST_TRUE_TIME
         if settled and stamp.size >= _SMALLEST_REMEMBERED and Stamp.of(path) == stamp:
             _memo(path).write([stamp, digest])
     return {path: FileDigest(stamp, digests[path]) for path, stamp in stamps.items()}

@@ -25,6 +25,10 @@ from tokenmill_config.settings import Config
 # Files are keyed by their part and their name, as in "weights:model.safetensors".
 _MODEL, _TOKENIZER, _WEIGHTS, _DRAFT = "model", "tokenizer", "weights", "draft"
 _HUB_NAME_MARK, _WEIGHTS_MARK = "the name on the hub", "the digest of the weights"
+_WRITTEN_WHILE_LOADING = (
+    "{} was written to while the model was loading. "
+    "Start again when nothing is changing the model's files."
+)
 
 
 class ModelChanged(ConfigError):
@@ -51,6 +55,7 @@ class ResolvedModel:
     @property
     def digest(self) -> str:
         """Of all that decides the answers, wherever it is kept. A draft model decides none."""
+        assert not self._unread
         return digest([self._digests(_MODEL), self._digests(_TOKENIZER), self._weights_digest])
 
     @property
@@ -68,7 +73,24 @@ class ResolvedModel:
     @property
     def _weights_digest(self) -> str:
         shards = list(self._digests(_WEIGHTS).values())
+        if not all(shards):
+            return ""
         return digest(shards) if shards else self.random_weights
+
+    @property
+    def _unread(self) -> list[str]:
+        return [key for key, file in self.files.items() if not file.digest]
+
+    def identified(self) -> "ResolvedModel":
+        """Read the weights that a quick `resolve_model` only stamped.
+
+        One that has changed since stays unread, and so `checked` refuses it for good.
+        """
+        with contextlib.suppress(OSError):
+            read = self._read(self._unread)
+            same = {k: file for k, file in read.items() if self.files[k].stamp == self._stamp(k)}
+            return dataclasses.replace(self, files=self.files | same)
+        return self
 
     def applied_to(self, config: Config) -> Config:
         """With these folders in place of names, so that nothing is looked up again."""
@@ -107,10 +129,7 @@ class ResolvedModel:
         for key, file in before.checked().files.items():
             # It is as it was, but may have been otherwise in between.
             if file.stamp != before.files[key].stamp:
-                raise ModelChanged(
-                    f"{self._path(key)} was written to while the model was loading. "
-                    "Start again when nothing is changing the model's files."
-                )
+                raise ModelChanged(_WRITTEN_WHILE_LOADING.format(self._path(key)))
 
     def to_json(self) -> str:
         return json.dumps(vars(self))
@@ -144,8 +163,11 @@ class ResolvedModel:
         part, _, name = key.partition(":")
         return Path({_TOKENIZER: self.tokenizer, _DRAFT: self.draft}.get(part) or self.folder, name)
 
-    def _read(self, keys: list[str]) -> dict[str, FileDigest]:
-        digests = file_digests(map(self._path, keys))
+    def _stamp(self, key: str) -> Stamp:
+        return Stamp.of(self._path(key))
+
+    def _read(self, keys: list[str], *, quick: bool = False) -> dict[str, FileDigest]:
+        digests = file_digests(map(self._path, keys), quick=quick)
         return {key: digests[self._path(key)] for key in keys}
 
     def _same_files(self) -> dict[str, FileDigest]:
@@ -153,8 +175,10 @@ class ResolvedModel:
             path = self._path(odd)
             how = "new" if odd not in self.files else "superseded" if path.exists() else "gone"
             raise _changed(f"{path} is {how}")
-        stamps = {key: Stamp.of(self._path(key)) for key in self.files}
+        stamps = {key: self._stamp(key) for key in self.files}
         touched = [key for key, file in self.files.items() if file.stamp != stamps[key]]
+        if unread := set(touched).intersection(self._unread):
+            raise ModelChanged(_WRITTEN_WHILE_LOADING.format(self._path(min(unread))))
         # Sizes first: a file that is still being copied is not worth reading.
         other = [key for key in touched if stamps[key].size != self.files[key].stamp.size]
         now = {} if other else self._read(touched)
@@ -164,13 +188,17 @@ class ResolvedModel:
         return self.files | now
 
 
-def resolve_model(config: Config) -> ResolvedModel:
-    """Find or download the model, its tokenizer and any draft model, and read what they hold."""
+def resolve_model(config: Config, *, quick: bool = False) -> ResolvedModel:
+    """Find or download the model, its tokenizer and any draft model, and read what they hold.
+
+    If `quick`, large new weights are held to their stamps alone until `identified` reads them,
+    which it can do while they load.
+    """
     speculation = config.scheduler.speculative_config
     folder = locate(config.model, weights=True)
     has_draft = speculation and speculation.draft_model
     draft = locate(draft_model(config), weights=True) if has_draft else None
-    return _identify(config, folder, draft, weights=True)
+    return _identify(config, folder, draft, weights=True, quick=quick)
 
 
 def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
@@ -197,7 +225,9 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     )
 
 
-def _identify(config: Config, folder: Path, draft: Path | None, *, weights: bool) -> ResolvedModel:
+def _identify(
+    config: Config, folder: Path, draft: Path | None, *, weights: bool, quick: bool = False
+) -> ResolvedModel:
     model, dummy = config.model, config.model.load_format == "dummy"
     real = folder.resolve()
     # Not by its name again, which by now could lead to another folder or commit.
@@ -213,7 +243,11 @@ def _identify(config: Config, folder: Path, draft: Path | None, *, weights: bool
         random_weights=f"random from seed {model.seed or 0}" if weights and dummy else "",
     )
     try:
-        return dataclasses.replace(found, files=found._read(found._keys()))
+        keys = found._keys()
+        small = [key for key in keys if key.startswith((_MODEL, _TOKENIZER))]
+        large = [key for key in keys if key not in small]
+        files = found._read(small) | found._read(large, quick=quick)
+        return dataclasses.replace(found, files=files)
     except FileNotFoundError as error:
         raise ConfigError(
             f"The weight file {error.filename} is missing. Download or copy the model again."

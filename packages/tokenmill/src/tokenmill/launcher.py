@@ -20,7 +20,6 @@ _EXIT_SECONDS = 5.0
 class LocalEngine:
     config: Config
     """With the model and the tokenizer as local folders."""
-    model: ResolvedModel
     addresses: list[str]
     """One for each of `--data-parallel-size` engines, which may still be loading."""
     supervisor: Supervisor
@@ -30,14 +29,14 @@ class LocalEngine:
 @contextlib.contextmanager
 def start_engine(config: Config, model: ResolvedModel | None = None) -> Iterator[LocalEngine]:
     """Keep engines running with their workers, all on one model: by default, `config`'s now."""
-    model = model or resolve_model(config)
+    model = model or resolve_model(config, quick=True)
     config = _sharing_cores(model.applied_to(config))
     with socket_folder() as folder:
         ranks = range(config.fleet.data_parallel_size)
         addresses = [f"ipc://{folder}/{rank}" for rank in ranks]
         supervisor = Supervisor(config, model, addresses)
         try:
-            yield LocalEngine(config, model, addresses, supervisor)
+            yield LocalEngine(config, addresses, supervisor)
         finally:
             supervisor.stop()
 
@@ -50,6 +49,7 @@ def serve(config: Config) -> None:
         frontend = Child("frontend", "tokenmill_frontend", launch)
         grace = 0.0
         try:
+            engine.supervisor.identify_model()
             services: list[Supervisor | Child] = [engine.supervisor, frontend]
             ended, _, _ = select.select(services, [], [])
             raise ended[0].failure()

@@ -28,7 +28,8 @@ def open_local_core(config: Config, model: ResolvedModel | None = None) -> Itera
         opened: Future[Generator] = Future()
         hosting = thread.submit(_host(engine, thread, opened))
         hosting.add_done_callback(lambda _: opened.cancel())
-        yield LocalCore(thread.result(opened), engine.model, thread)
+        model = engine.supervisor.identify_model()
+        yield LocalCore(thread.result(opened), model, thread)
 
 
 async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[Generator]) -> None:

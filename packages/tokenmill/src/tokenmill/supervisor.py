@@ -53,6 +53,11 @@ class Supervisor:
     def failure(self) -> Exception:
         return self._failures[0]
 
+    def identify_model(self) -> ResolvedModel:
+        """Call it while the engines load. From then on, restarts know the weights by content."""
+        self._model = self._model.identified()
+        return self._model
+
     def stop(self) -> None:
         os.write(self._end, b".")
         for thread in self._threads:
