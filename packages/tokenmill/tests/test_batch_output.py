@@ -1,7 +1,9 @@
 """A batch's output through stops, damage and corrections. No model runs: a line is its answer."""
 
+import errno
 import itertools
 import json
+import os
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -131,6 +133,38 @@ def test_a_merged_output_keeps_its_link_its_mode_and_its_lock(path):
 
     assert run(link, texts()) == "xb"
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.fixture(params=["mounted", "read-only folder", "nameless"])
+def irreplaceable(request, path, monkeypatch):
+    """An output that can be written, but that no other file can take the place of."""
+
+    def busy(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    def open_only_outside(file, *args, opener=Path.open, **options):
+        if file.parent == path.parent and file != path:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return opener(file, *args, **options)
+
+    with path.open("wb") as file:
+        if request.param == "mounted":
+            monkeypatch.setattr(os, "replace", busy)
+        elif request.param == "read-only folder":  # Modes would not stop root.
+            monkeypatch.setattr(os, "access", lambda folder, _: folder != path.parent)
+            monkeypatch.setattr(Path, "open", open_only_outside)
+        else:
+            path.unlink()
+        yield path if path.exists() else Path(f"/dev/fd/{file.fileno()}")
+
+
+def test_an_output_that_cannot_be_replaced_is_rewritten(irreplaceable, path):
+    run(irreplaceable, "axbyc", failing="xy")
+    assert run(irreplaceable, "axbycd", failing="y") == "xyd"
+    assert stored(irreplaceable) == "axbYcd"
+    assert run(irreplaceable, "axbcd") == ""
+    assert stored(irreplaceable) == "axbcd"
+    assert set(path.parent.iterdir()) <= {path}
 
 
 class Killed(BaseException):

@@ -23,7 +23,8 @@ class Output:
     """Holds the file's lock, and loses no answer whenever the process is killed.
 
     Records of new lines are appended. Those of lines that run again go to a journal beside the
-    file, and once all are there, a merged copy takes the file's place in one rename.
+    file, and once all are there, a merged copy takes the file's place in one rename. A file that
+    cannot be replaced is rewritten, and a kill then costs the time to answer some lines again.
     """
 
     def __init__(self, path: Path, closing: contextlib.ExitStack) -> None:
@@ -43,6 +44,10 @@ class Output:
             self._file = self._open(path, "ab")
             if path.is_file():
                 self._lock(self._file, path)
+        self._replaceable = self._real.exists() and os.access(self._real.parent, os.W_OK)
+        if path.is_file() and not self._replaceable:
+            elsewhere = closing.enter_context(tempfile.TemporaryDirectory())
+            self._journal_path = Path(elsewhere, "output.retried")
 
     def resume(self, lines: Iterator[Line], run: Run) -> Iterator[Line]:
         """Check the stored records, and yield the lines to run. `write` takes them in order."""
@@ -63,7 +68,9 @@ class Output:
             if line.place >= self._stored.covered:
                 _append(self._file, record.json)
                 return
-            self._journal = self._journal or self._open(self._journal_path, "ab", like=self._real)
+            self._journal = self._journal or self._open(
+                self._journal_path, "ab", like=self._stored_at
+            )
             self._retried[line.place] = self._journal.tell()
             _append(self._journal, (self._same_error(line, record) or record).json)
             self._merge_if_complete()
@@ -73,9 +80,14 @@ class Output:
             with _writing(self._path):
                 os.fsync(self._file)
 
+    @property
+    def _stored_at(self) -> Path:
+        """/dev/stdout may lead to a file that was replaced since, or to one that has no name."""
+        return self._real if self._replaceable else self._path
+
     def _prepare(self, run: Run) -> None:
         """Drop what was cut short, and take up the answers of a retry that was stopped."""
-        if self._real.stat().st_size > self._stored.whole_bytes:
+        if os.fstat(self._file.fileno()).st_size > self._stored.whole_bytes:
             self._file.truncate(self._stored.whole_bytes)
         offsets = _recover_journal(self._journal_path)
         for line in self._stored.lines_to_retry():
@@ -88,7 +100,7 @@ class Output:
         """The line's stored record, if it says the same. If all do, the file is left as it is."""
         if not record.error or (offset := self._stored.errors.get(line.place)) is None:
             return None
-        with self._real.open("rb") as file:
+        with self._stored_at.open("rb") as file:
             earlier = read_record(_line_at(file, offset))
         if earlier is None or earlier.error != record.error:
             return None
@@ -101,20 +113,40 @@ class Output:
             return
         draft = self._journal_path.with_suffix(".merged")
         if not stored.discards == len(self._retried) == self._same_errors:
-            merged = self._open(draft, "wb", like=self._real)
+            merged = self._open(draft, "wb", like=self._stored_at)
             self._lock(merged, draft)
             for json in self._merged_records():
                 _append(merged, json)
             os.fsync(merged)
-            draft.replace(self._real)
-            self._file.close()
-            self._file = merged
+            if self._replace_with(draft):
+                self._file.close()
+                self._file = merged
+            else:
+                self._rewrite_as(draft)
         for leftover in filter(Path.exists, (draft, self._journal_path)):
             leftover.unlink()
 
+    def _replace_with(self, draft: Path) -> bool:
+        with contextlib.suppress(OSError):  # As for a file that is mounted into a container.
+            if self._replaceable:
+                draft.replace(self._real)
+                return True
+        return False
+
+    def _rewrite_as(self, draft: Path) -> None:
+        """From the first record that differs, so that the file can be resumed at any moment."""
+        with self._stored_at.open("rb") as old, draft.open("rb") as new:
+            same = 0
+            while (json := new.readline()) and json == old.readline():
+                same += len(json)
+            self._file.truncate(same)
+            new.seek(same)
+            for json in new:
+                _append(self._file, json)
+
     def _merged_records(self) -> Iterator[bytes]:
         with contextlib.ExitStack() as files:
-            stored = map(read_record, files.enter_context(self._real.open("rb")))
+            stored = map(read_record, files.enter_context(self._stored_at.open("rb")))
             answers = (record.json for record in stored if record and not record.error)
             if self._retried:
                 journal = files.enter_context(self._journal_path.open("rb"))
