@@ -28,6 +28,7 @@ PARTS = [
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "modeling.py",
+    "layers.py",
     *SHARDS,
 ]
 
@@ -38,6 +39,8 @@ def folder(tmp_path, monkeypatch):
     for name in PARTS:
         (file := tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"name": name}))
+    (tmp_path / "model/config.json").write_text('{"auto_map": {"AutoModel": "modeling.Model"}}')
+    (tmp_path / "model/modeling.py").write_text("# The model.\nfrom .layers import Layer")
     (tmp_path / "model" / INDEX).write_text(json.dumps({"weight_map": dict(enumerate(SHARDS))}))
     return tmp_path / "model"
 
@@ -61,7 +64,7 @@ def flip_a_bit(file, at=3):
 
 def test_the_digest_that_batch_outputs_store_never_changes(folder):
     digest = resolved(folder).digest
-    assert digest == "b8262cf5518302df0563143033150127f22f70c648819c631cab123fcf79d6c7"
+    assert digest == "2517ee105d6d1541621f92c7dd9123b92360aa8f0c0dac7441bddd9abd51ccd1"
 
 
 @pytest.mark.parametrize("name", PARTS)
@@ -97,7 +100,13 @@ def test_a_new_file_that_would_be_read_makes_another_model(folder, name):
 def test_a_copy_elsewhere_with_other_times_and_stray_files_is_the_same_model(folder, tmp_path):
     model = resolved(folder)
     copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
-    for name in ("README.md", "old.safetensors", "._modeling.py", "chat_template.jinja~"):
+    for name in (
+        "README.md",
+        "train.py",
+        "old.safetensors",
+        "._modeling.py",
+        "chat_template.jinja~",
+    ):
         (copy / name).write_text("stray")
     assert resolved(copy, seed=5).digest == model.digest
     shutil.rmtree(folder)
@@ -105,6 +114,14 @@ def test_a_copy_elsewhere_with_other_times_and_stray_files_is_the_same_model(fol
         model.checked()
     copy.rename(folder)
     assert model.checked().digest == model.digest
+
+
+def test_code_that_only_an_override_names_is_held_too(folder):
+    (code := folder / "patched.py").write_text("# The model.")
+    model = resolved(folder, hf_overrides={"auto_map": {"AutoModel": "patched.Model"}})
+    flip_a_bit(code)
+    with pytest.raises(ModelChanged, match=f"{code} has other content"):
+        model.checked()
 
 
 def test_a_file_that_links_elsewhere_now_is_noticed(folder):

@@ -19,7 +19,13 @@ from tokenmill_config.model_files import (
     missing_weights,
     with_tokenizer,
 )
-from tokenmill_config.model_layout import CODE, CONFIGS, TOKENIZER_FILES, files_in, weight_files
+from tokenmill_config.model_layout import (
+    CONFIGS,
+    TOKENIZER_FILES,
+    code_files,
+    files_in,
+    weight_files,
+)
 from tokenmill_config.settings import Config
 
 # Files are keyed by their part and their name, as in "weights:model.safetensors".
@@ -48,6 +54,8 @@ class ResolvedModel:
     hub_name: str
     with_weights: bool
     with_code: bool
+    overrides: str
+    """`--hf-overrides` as JSON, since it can name code."""
     random_weights: str
     """Describes the weights of `--load-format dummy`."""
     files: dict[str, FileDigest] = field(default_factory=dict)
@@ -147,13 +155,16 @@ class ResolvedModel:
 
     def _keys(self) -> list[str]:
         """Of the files that the folders have now."""
-        folder, code = Path(self.folder), CODE if self.with_code else ()
+        folder, tokenizer = Path(self.folder), Path(self.tokenizer)
         names = {
-            _MODEL: files_in(folder, [*CONFIGS, *code]),
+            _MODEL: files_in(folder, CONFIGS),
             # config.json can choose the tokenizer's class.
-            _TOKENIZER: files_in(Path(self.tokenizer), [*TOKENIZER_FILES, "config.json", *code]),
+            _TOKENIZER: files_in(tokenizer, [*TOKENIZER_FILES, "config.json"]),
             _WEIGHTS: weight_files(folder) if self.with_weights else [],
         }
+        if self.with_code:
+            names[_MODEL] += code_files(folder, self.overrides)
+            names[_TOKENIZER] += code_files(tokenizer, "")
         if self.draft:
             weights = weight_files(Path(self.draft)) if self.with_weights else []
             names[_DRAFT] = ["config.json", *weights]
@@ -171,8 +182,9 @@ class ResolvedModel:
         return {key: digests[self._path(key)] for key in keys}
 
     def _same_files(self) -> dict[str, FileDigest]:
-        if odd := min(self.files.keys() ^ self._keys(), default=None):
-            path = self._path(odd)
+        if odd_keys := sorted(self.files.keys() ^ self._keys()):
+            # A file that is gone can be the reason why others are no longer needed.
+            path = self._path(odd := min(odd_keys, key=lambda key: self._path(key).exists()))
             how = "new" if odd not in self.files else "superseded" if path.exists() else "gone"
             raise _changed(f"{path} is {how}")
         stamps = {key: self._stamp(key) for key in self.files}
@@ -240,6 +252,7 @@ def _identify(
         hub_name="" if folder == user_path(model.model) else model.model,
         with_weights=weights and not dummy,
         with_code=model.trust_remote_code,
+        overrides=json.dumps(model.hf_overrides),
         random_weights=f"random from seed {model.seed or 0}" if weights and dummy else "",
     )
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -27,6 +28,9 @@ CODE = ("*.py",)
 INDEX = "model.safetensors.index.json"
 
 _WHOLE = "model.safetensors"
+# How an `auto_map` names a class in a module, and how transformers finds what that module needs.
+_NAMED_MODULE = re.compile(rb'"(\w+)\.\w+"')
+_IMPORTED_MODULE = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 
 def files_in(folder: Path, patterns: Collection[str]) -> list[str]:
@@ -34,6 +38,22 @@ def files_in(folder: Path, patterns: Collection[str]) -> list[str]:
     found = {path for pattern in patterns for path in folder.glob(pattern)}
     shown = (path for path in found if path.is_file() and not path.name.startswith("."))
     return sorted(str(path.relative_to(folder)) for path in shown)
+
+
+def code_files(folder: Path, overrides: str) -> list[str]:
+    """The Python files that transformers may run, unlike a user's scripts in the same folder.
+
+    `overrides` is JSON, which may have an `auto_map` as the folder's configs may.
+    """
+    configs = files_in(folder, ["config.json", "tokenizer_config.json"])
+    texts = [overrides.encode(), *((folder / name).read_bytes() for name in configs)]
+    modules, names = _NAMED_MODULE.findall(b"".join(texts)), set()
+    while modules:
+        name = f"{modules.pop().decode()}.py"
+        if name not in names and os.path.isfile(folder / name):  # noqa: PTH113
+            names.add(name)
+            modules += _IMPORTED_MODULE.findall((folder / name).read_bytes())
+    return sorted(names)
 
 
 def weight_files(folder: Path, names: Collection[str] | None = None) -> list[str]:
