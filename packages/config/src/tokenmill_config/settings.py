@@ -59,7 +59,7 @@ class ModelConfig:
     hf_overrides: JsonObject = field(default_factory=dict)
     """Values that replace those in the model's config.json."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _DTYPES] = "auto"
-    """The type of the weights and the KV cache. `auto` is bfloat16."""
+    """The type of the weights and the KV cache. `auto` follows the checkpoint, up to 16 bits."""
     quantization: Annotated[_Quantization | None, _QUANTIZATIONS, NotInDigest] = None
     """`int8` and `int4` quantise a plain model as it loads. A quantised one needs no flag."""
     seed: Annotated[Annotated[int, Within(ge=0, lt=2**63), WHOLE] | None, NotInDigest] = None
