@@ -87,8 +87,10 @@ def test_a_rebound_page_cannot_spend_a_server_that_listens_everywhere():
 @pytest.mark.parametrize("bound", ["127.0.0.1", "127.0.0.2", "::1"])
 def test_on_loopback_only_names_that_cannot_be_rebound_pass(bound):
     own = f"""localhost LOCALHOST:8000 localhost. a.localhost 127.0.0.1:1 [::1]:8000 0.0.0.0:8000
-        192.168.1.2 host.docker.internal:8000 {socket.gethostname()}""".split()
+        192.168.1.2 host.docker.internal:8000 {socket.gethostname()} host.minikube.internal
+        host.lima.internal gateway.docker.internal localhost.localdomain ip6-localhost""".split()
     foreign = ["evil.example", "localhost.evil.example:8000", "127.0.0.1.evil.example", "x", "a b"]
+    foreign += ["host.docker.internal.evil.example", "host.evil.example", "proxy.internal"]
     assert [host for host in own + foreign if passes({"host": host}, bound)] == own
     assert passes({}, bound)
 

@@ -30,8 +30,11 @@ _ADDRESS = re.compile(
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
 # Those of Electron, Tauri and VS Code. No web page can have one.
 _DESKTOP_SCHEMES = {"app", "file", "tauri", "vscode-file", "vscode-webview"}
-# How a container calls its host. Nobody can register a name under .internal.
-_CONTAINER_HOSTS = {"host.docker.internal", "host.containers.internal"}
+# Names that nobody can register: loopback's in /etc/hosts, and a host's in its containers and VMs.
+_LOCAL_NAMES = re.compile(
+    r"localhost6?\.localdomain6?|localhost[46]|ip6-(localhost|loopback)"
+    r"|(host|gateway)\.[\w-]+\.internal"
+)
 _LOGGED_REFUSALS = 16
 
 
@@ -90,7 +93,7 @@ class OriginGuard:
             allow_headers=["*"],
             expose_headers=["retry-after", "x-should-retry"],
         )
-        self._own_names = {config.host.lower(), socket.gethostname().lower(), *_CONTAINER_HOSTS}
+        self._own_names = {config.host.lower(), socket.gethostname().lower()}
         self._in_container = config.published_at is not None
         if config.published_at is None:
             self._checks_host = _is_loopback(bound_address)
@@ -148,6 +151,7 @@ class OriginGuard:
             not host
             or _is_loopback(host)
             or host in self._own_names
+            or _LOCAL_NAMES.fullmatch(host) is not None
             or _ip_address(host) is not None  # Only a name can be rebound.
             or (self._in_container and "." not in host)  # Containers call each other so.
             or any(
