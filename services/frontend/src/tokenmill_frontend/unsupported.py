@@ -21,7 +21,7 @@ _NO_TAGS = "Use tools, or a Lark grammar."
 
 # Each has the values, beside None, at which it asks for nothing, and the way out.
 _FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
-    "audio": ((), _LEAVE_OUT),
+    "audio": (({},), _LEAVE_OUT),
     "ec_transfer_params": (({},), _LEAVE_OUT),
     "extra_args": (({},), _NO_PLUGINS),
     "flat_logprobs": ((False,), _LEAVE_OUT),
@@ -31,7 +31,7 @@ _FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
     "logits_processors": (([],), _NO_PLUGINS),
     "logprob_token_ids": (([],), "Ask for more alternatives, or score each token in a prompt."),
     "modalities": (([], ["text"]), "Only text can be generated."),
-    "moderation": ((), _LEAVE_OUT),
+    "moderation": (({}, False), _LEAVE_OUT),
     "prompt_embeds": (("", []), "Send text or token ids."),
     "prompt_logprob_start": ((0,), _USE_PROMPT_LOGPROBS),
     "prompt_logprob_token_ids": (([],), _USE_PROMPT_LOGPROBS),
@@ -41,7 +41,6 @@ _FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
     "thinking_token_budget": ((-1,), "Limit the whole reply with max_tokens."),
     "trace_decode_token_ids": (([],), "Put the tokens in the prompt, and use prompt_logprobs."),
     "use_beam_search": ((False,), "Use n, and pick a choice."),
-    "verbosity": (("medium",), "Ask for the length in a message."),
     "vllm_xargs": (({},), _NO_PLUGINS),
     "watermarking": ((False,), _LEAVE_OUT),
     "web_search_options": ((), _LEAVE_OUT),

@@ -47,14 +47,17 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     """OpenAI's object of `name` and `schema`, or the schema itself."""
     schema: _Schema | None = None
     """Where the Responses API and llama.cpp have it."""
+    response_schema: _Schema | None = None
+    """Where LiteLLM has it."""
+    enforce_validation: bool | None = None
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
 
     def outputs(self) -> StructuredOutputs | None:
-        schemas = [schema for schema in (self.json_schema, self.schema) if schema]
-        if isinstance(self.json_schema, dict) and self.json_schema.keys() <= _LABELS:
-            schemas = [self.schema] if self.schema else []
+        only_labels = isinstance(self.json_schema, dict) and self.json_schema.keys() <= _LABELS
+        places = (None if only_labels else self.json_schema, self.schema, self.response_schema)
+        schemas = [schema for schema in places if schema]
         if self.schema == {} and not schemas and self.type == "json_schema":
             return StructuredOutputs(json={})
         match self.type, schemas:
@@ -121,7 +124,10 @@ class GenerationRequest(SamplingOptions, kw_only=True):
         if self.response_format and (outputs := self.response_format.outputs()):
             given["response_format"] = outputs
         constraints = [outputs.constraint(field) for field, outputs in given.items()]
-        # A client that is written for several servers says the same thing in each one's way.
+        # A client that is written for several servers says the same thing in each one's way, or
+        # adds json_object to its schema for those that take none.
+        if any(each.kind == "json" for each in constraints):
+            constraints = [each for each in constraints if each.kind != "json_object"]
         if any(replace(each, field=constraints[0].field) != constraints[0] for each in constraints):
             raise InvalidRequest(
                 next(iter(given)), f"Give one constraint on the answer, not {' and '.join(given)}."
@@ -173,7 +179,6 @@ class ChatRequest(GenerationRequest, kw_only=True):
     functions: Unsupported = None
     modalities: Unsupported = None
     moderation: Unsupported = None
-    verbosity: Unsupported = None
     web_search_options: Unsupported = None
 
 
