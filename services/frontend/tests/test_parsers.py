@@ -19,6 +19,7 @@ from tokenmill_frontend.parsers import (
     ToolCallStart,
     plan_reply,
 )
+from tokenmill_frontend.parsers.scanner import Scanner
 from tokenmill_protocol.validation import InvalidRequest
 
 PROMPT = "<|im_start|>assistant\n"
@@ -353,6 +354,8 @@ EXAMPLE = as_xml("get_weather", {"city": "Bergen", "days": 2})
         "<parameter=undeclared>\nx\n<parameter=city>",
         'return "</parameter>"\n</tool_call> ends it',
         "it ends with </parameter>",
+        "<parameter=days>\n3\n</parameter>\nsets the days.",
+        "Two:\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\nThat is all.",
         EXAMPLE,
         f"One:\n{EXAMPLE}\n{EXAMPLE}\nTwo:\n{EXAMPLE.replace(chr(10), '')}\nThat is all.",
     ],
@@ -362,6 +365,17 @@ def test_qwen3_coder_keeps_a_value_that_quotes_its_tags(value, after):
     calls = [("get_weather", {"city": value, "days": 1}), ("get_weather", {"city": value})] * 2
     folded = read(WRITERS["qwen3_coder"](calls) + after, "qwen3_coder")
     assert folded == Folded(after, [(name, json.dumps(arguments)) for name, arguments in calls])
+
+
+@pytest.mark.parametrize("slip", [("\n</parameter>", ""), ("</tool_call>", "</tool_call>\nNext.")])
+def test_qwen3_coder_keeps_a_value_however_many_doubtful_ones_came_before(slip, monkeypatch):
+    value, reads = "a\n</function>\nb", []
+    until = Scanner.until
+    monkeypatch.setattr(Scanner, "until", lambda *given: reads.append(1) or until(*given))
+    text = as_xml(*TWO_CALLS[0]).replace(*slip) * 200 + as_xml("get_weather", {"city": value})
+    folded = fold(plan("qwen3_coder"), [text])
+    assert folded.calls == [OSLO] * 200 + [("get_weather", json.dumps({"city": value}))]
+    assert len(reads) < 200 * 10
 
 
 def of(schema):
@@ -419,7 +433,11 @@ UNMARKED = {
 @pytest.mark.parametrize("writer", UNMARKED)
 @pytest.mark.parametrize(
     "prose",
-    ["Write %s to call.", "Like so:\n%s\nIs that clear?", 'It is {"example":\n%s}', "`%s`"],
+    [
+        *("Write %s to call.", "Like so:\n%s\nIs that clear?", 'It is {"example":\n%s}', "`%s`"),
+        *("Send: %s and wait.", "Here is an example of a call:\n\n%s", "Call it, e.g. %s"),
+        *("I have tools.\n**Example:**\n%s", "A call looks like this: %s"),
+    ],
 )
 def test_an_unmarked_call_inside_prose_is_an_example(writer, prose):
     text = prose % UNMARKED[writer]
@@ -438,11 +456,34 @@ def test_a_call_that_prose_quotes_as_code_is_an_example(writer, prose):
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize(
     ("before", "after"),
-    [("I will look. ", ""), ("Hm</think>", ""), ("One ` moment:\n", "\n"), ("```json\n", "\n```")],
+    [
+        *(("I will look. ", ""), ("Hm</think>", ""), ("One ` moment:\n", "\n")),
+        *(("```json\n", "\n```"), ("Sure: ", ""), ("I will fetch example.com: ", "")),
+        ("Some are cold, for example Oslo. Let me check:\n", ""),
+    ],
 )
 def test_calls_that_end_the_reply_are_made(writer, before, after):
     folded = read(before + WRITERS[writer](TWO_CALLS) + after, writer.split()[0])
     assert folded == Folded(before.rstrip() + after.rstrip(), [OSLO, TIME])
+
+
+@pytest.mark.parametrize("writer", ["hermes", "mistral", "qwen3_coder"])
+@pytest.mark.parametrize("before", ["A ` is missing.", "```\na`\n```"])
+def test_a_stray_backtick_hides_no_call_in_a_later_line(writer, before):
+    folded = read(f"{before}\n{WRITERS[writer](TWO_CALLS)}\nDone.", writer)
+    assert folded == Folded(f"{before}\nDone.", [OSLO, TIME])
+
+
+@pytest.mark.parametrize("label", ['"id": 12', '"id": null', '"index": 0', '"call_id": "a"'])
+def test_a_label_on_a_call_loses_no_call(label):
+    first, second = as_json(*TWO_CALLS[0]), as_json(*TWO_CALLS[1])
+    text = f"[TOOL_CALLS][{first[:-1]}, {label}}}, {{{label}, {second[1:]}]"
+    assert read(text, "mistral") == Folded("", [OSLO, TIME])
+
+
+def test_pythonic_reads_named_characters():
+    folded = read(r'[get_weather(city="\N{BULLET} \N{no such} C:\New \N{")]', "pythonic")
+    assert json.loads(only_call(folded)) == {"city": r"• \N{no such} C:\New \N{"}
 
 
 def test_a_continued_sentence_does_not_end_in_an_unmarked_call():

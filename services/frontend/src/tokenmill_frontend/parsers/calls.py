@@ -2,7 +2,7 @@
 
 A marker such as `<tool_call>` opens a call, unless prose quotes it as code. Without a marker, only
 its place tells a call from an example: it opens the reply, or it ends the reply and starts a line
-or a sentence.
+or a sentence or follows a colon, unless the words before it announce an example.
 """
 
 import functools
@@ -23,7 +23,13 @@ _FENCE = re.compile(r"```\w*\s*")
 _SPARE_BRACKETS = re.compile(r"[\s}\]]*")
 _OPENING_CHARS = 32
 # The last ends a tag, such as that of a thought which no parser has taken out.
-_SENTENCE_ENDS = tuple(".!?\N{IDEOGRAPHIC FULL STOP}\uff01\uff1f>")
+_SENTENCE_ENDS = tuple(".!?:\N{IDEOGRAPHIC FULL STOP}\uff01\uff1f\uff1a>")
+_ENDING_CHARS = 200
+_ANNOUNCES_EXAMPLE = re.compile(
+    r"(\b(for (example|instance)|an example|such as|looks? like|like (this|so))\b[^.!?\n]*:"
+    r"|(^|[.!?] )\W*examples?( call| usage)?\W*:|\be\.g\.)[\s*:,]*\Z",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,7 @@ def calls_in_prose(
                 continue
             trial = _only_calls_remain(text, call_format, tools, prose.is_fence)
             only_calls_remain, source = yield from text.look(trial)
+            only_calls_remain = only_calls_remain and (marked or not prose.announces_example)
             if not only_calls_remain:
                 yield from text.accept(source)
                 continue
@@ -163,17 +170,29 @@ class _Prose:
 
     def __init__(self) -> None:
         self._opening = ""
-        self._backticks = 0
+        self._ending = ""
         self.is_at_break = True
-        """Whether a line or a sentence starts here."""
+        """Whether a line or a sentence starts here, or a colon ends the prose."""
+        self._in_block = False
+        self._backticks = 0
+        """In this line, so that a stray one does not make code of all that follows."""
 
     def add(self, piece: str) -> None:
         if len(self._opening) < _OPENING_CHARS:
             self._opening = (self._opening + piece).lstrip()[:_OPENING_CHARS]
-        self._backticks += piece.count("`")
+        self._ending = (self._ending + piece)[-_ENDING_CHARS:]
+        for later, line in enumerate(piece.split("\n")):
+            if later:
+                self._in_block ^= self._backticks >= 3 and self._backticks % 2 == 1
+                self._backticks = 0
+            self._backticks += line.count("`")
         if words := piece.rstrip():
             self.is_at_break = words.endswith(_SENTENCE_ENDS)
         self.is_at_break |= "\n" in piece[len(words) :]
+
+    @property
+    def announces_example(self) -> bool:
+        return bool(_ANNOUNCES_EXAMPLE.search(self._ending))
 
     @property
     def is_empty(self) -> bool:
@@ -186,4 +205,4 @@ class _Prose:
 
     @property
     def quotes_code(self) -> bool:
-        return self._backticks % 2 == 1
+        return self._in_block != (self._backticks % 2 == 1)

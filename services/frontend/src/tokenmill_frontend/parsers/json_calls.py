@@ -13,13 +13,14 @@ from tokenmill_frontend.parsers.tools import Tools, is_name
 
 _NAME_KEYS = ("name", "function")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_LABEL_KEYS = ("type", "id")
+_LABEL_KEYS = ("type", "id", "index", "call_id")
 _KEYS = {
     f"{quote}{key}{quote}": key
     for quote in ('"', "'", "")
     for key in _NAME_KEYS + _ARGUMENT_KEYS + _LABEL_KEYS
 }
 _NO_ARGUMENTS = ('""', "[]", "null")
+_DIGITS = re.compile(r"[0-9]*")
 _LISTED_OBJECT = re.compile(r"\[\s*{")
 
 
@@ -98,7 +99,7 @@ def _call_object(text: Scanner, reply: Reply, offered: Tools | None) -> Parse[bo
             arguments, whole = yield from _whole_arguments(text)
             if arguments is None:
                 return False
-        elif key not in _LABEL_KEYS or (yield from _string(text)) is None:
+        elif key not in _LABEL_KEYS or not (yield from _label_value(text)):
             return False
         yield from text.expect(",")
     if name is None or key is None:
@@ -137,11 +138,17 @@ def _label(text: Scanner) -> Parse[bool]:
     if not (yield from text.expect(",")):
         return False
     key = yield from _key(text)
-    if key == "" or (key in _LABEL_KEYS and (yield from _string(text)) is not None):
+    if key == "" or (key in _LABEL_KEYS and (yield from _label_value(text))):
         return True
     if cut_off := text.ran_out and text.cut is not None:
         yield from text.rest(ignore)
     return cut_off
+
+
+def _label_value(text: Scanner) -> Parse[bool]:
+    if (yield from text.accept("null")) or (yield from text.run(_DIGITS)):
+        return True
+    return (yield from _string(text)) is not None
 
 
 def _whole_arguments(text: Scanner) -> Parse[tuple[str | None, bool]]:

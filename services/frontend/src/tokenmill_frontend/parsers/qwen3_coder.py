@@ -5,7 +5,7 @@ agrees, and the tool's schema decides whether `5` is a number or a string.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from tokenmill_frontend.lark import quote
 from tokenmill_frontend.parsers.calls import CallFormat, CallRules, close_tag
@@ -24,8 +24,6 @@ _AFTER_VALUE = (_PARAMETER, _END_FUNCTION, _CLOSE)
 # One line break on each side of a value belongs to the tags.
 _VALUE_ENDS = tuple(line + tag for tag in (_END_PARAMETER, *_AFTER_VALUE) for line in ("\n", ""))
 _NAME = re.compile(r"[^<>\n]*")
-_MAX_LOOKS_TO_END = 16
-"""Keeps the time linear for a model that leaves every value unclosed."""
 
 
 def _read(text: Scanner, reply: Reply, tools: Tools) -> Parse[None]:
@@ -129,10 +127,9 @@ def _value_goes_on(
         may_end = starts_line or regular
     if not may_end:
         return (yield from text.accept(end))
-    if text.looks_to_end < _MAX_LOOKS_TO_END:
-        found, source = yield from text.look(_spare_end(text, end))
-        if found:
-            return (yield from text.accept(source))
+    found, source = yield from text.look(_spare_end(text, end))
+    if found:
+        return (yield from text.accept(source))
     # The value's own end may be what was cut off.
     doubtful = not regular and (quotes_tags or tag != _END_PARAMETER)
     return doubtful and text.cut is not None and (yield from text.accept(end))
@@ -149,25 +146,42 @@ def _is_regular_end(text: Scanner) -> Parse[bool]:
 
 
 def _spare_end(text: Scanner, first: str) -> Parse[bool]:
-    """Read up to a later end of a parameter that has no start, and so ends the value at hand."""
+    """Read up to a later end of a parameter that has no start, and so ends the value at hand.
+
+    A search that fails notes, for each tag that it passed, how many open parameters the rest of the
+    reply closes. That keeps the time linear for a model that leaves every value unclosed.
+    """
     yield from text.accept(first)
-    depth = int(first.endswith(_PARAMETER))
-    after_tag = first.endswith(_END_PARAMETER)
+    opened = first.endswith(_PARAMETER)
+    depth, after_tag, in_first_call = int(opened), first.endswith(_END_PARAMETER), True
+    passed: list[tuple[Hashable, int]] = []
     while True:
+        state = text.position, opened, after_tag, in_first_call
+        if (closes := text.dead_ends.get(state)) is not None and closes <= depth:
+            break
+        passed.append((state, depth))
         # Anywhere but straight after a tag, a start is only mentioned.
         if after_tag and (yield from text.look(text.expect(_PARAMETER)))[0]:
-            depth += 1
+            depth, opened = depth + 1, True
         tag = yield from text.until((_FUNCTION, f"\n{_END_PARAMETER}", _END_PARAMETER), ignore)
         if not tag:
-            return False
+            closes = 0
+            break
         if tag == _FUNCTION:
-            after_tag = bool((yield from _tag(text, _FUNCTION)))
+            after_tag, in_first_call = bool((yield from _tag(text, _FUNCTION))), False
             continue
         after_tag, _ = yield from text.look(_closes_value(text))
         if after_tag and not depth:
             return True
-        depth -= after_tag
+        # Prose may follow a parameter that is quoted without a call around it.
+        if after_tag or (opened and in_first_call and tag.startswith("\n")):
+            depth, opened = depth - 1, False
         yield from text.accept(tag)
+    lowest = depth - closes
+    for place, depth in reversed(passed):
+        lowest = min(lowest, depth)
+        text.dead_ends[place] = depth - lowest
+    return False
 
 
 def _closes_value(text: Scanner) -> Parse[bool]:

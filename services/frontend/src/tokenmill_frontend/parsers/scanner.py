@@ -10,7 +10,7 @@ and its callers keep the time linear.
 
 import functools
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from typing import Literal, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
@@ -33,16 +33,23 @@ class Scanner:
         self.cut: Cut = None
         self.ran_out = False
         """Whether a read has met the end, where more text could have changed its result."""
-        self.looks_to_end = 0
-        """How often `look` has run out."""
+        self.dead_ends: dict[Hashable, int] = {}
+        """A parser's notes on searches that failed, so that it need not repeat them."""
         self._text = ""
+        self._start = 0
+        """Of `_text`, in the whole text."""
         self._at = 0
         self._ended = False
         self._held: list[str] = []
         self._looked_at: list[str] | None = None
 
+    @property
+    def position(self) -> int:
+        return self._start + self._at
+
     def append(self, text: str) -> None:
         self._text = self._text[self._at :] + text
+        self._start += self._at
         self._at = 0
 
     def end(self, cut: Cut) -> None:
@@ -68,10 +75,10 @@ class Scanner:
         self._held, self._looked_at, self.ran_out = [], [], False
         result = yield from parse
         source = "".join(self._looked_at)
-        self.looks_to_end += self.ran_out
         self._held, self._looked_at, self.ran_out = before
         self._at -= len(source)
         if self._at < 0:  # `append` has let go of a part.
+            self._start += self._at
             self._text, self._at = source[: -self._at] + self._text, 0
         return result, source
 
@@ -101,15 +108,19 @@ class Scanner:
 
     def sees_any(self, literals: Iterable[str]) -> Parse[str]:
         """Return the first of the literals that comes next, without reading it, or ""."""
+        first = self._text[self._at : self._at + 1]
         for literal in literals:
+            if first and first != literal[0]:
+                continue
             if (yield from self.sees(literal)):
                 return literal
+            first = self._text[self._at : self._at + 1]
         return ""
 
     def choose(self, literals: Iterable[str]) -> Parse[str]:
         """Read and return the first of the literals that comes next, or ""."""
         literal = yield from self.sees_any(literals)
-        return self._advance(self._at + len(literal))
+        return literal and self._advance(self._at + len(literal))
 
     def accept(self, literal: str) -> Parse[bool]:
         """Read the literal if it comes next."""

@@ -1,8 +1,10 @@
 """Rewrites a quoted string, as models write them, as a JSON string."""
 
+import contextlib
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Callable
 
 from tokenmill_frontend.parsers.scanner import Parse, Scanner, Sink
@@ -11,7 +13,9 @@ _QUOTES = ('"""', "'''", '"', "'")
 STRING_OPENERS = tuple(prefix + quote for prefix in ("", "r") for quote in _QUOTES)
 
 _PLAIN = re.compile(r"""[^"'\\}<]*""")
+_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
 _CLOSING_BRACKETS = re.compile(r"[\s}\]]*")
+_CHARACTER_NAME = re.compile(r"[A-Za-z0-9 -]*")
 _DIGITS = {"u": 4, "U": 8, "x": 2}
 _PYTHON_ESCAPES = {"a": "\a", "v": "\v", "\n": "", "/": "\\/"}
 
@@ -26,7 +30,7 @@ def quoted(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    return quoted(text)[1:-1]
+    return quoted(text)[1:-1] if _NEEDS_ESCAPE.search(text) else text
 
 
 def read_string(
@@ -87,6 +91,12 @@ def _escape(text: Scanner, python: bool) -> Parse[str]:
         return f"\\{letter}"
     if python and letter and letter in "01234567":
         return escaped(chr(int(letter + (yield from _digits(text, 2, "01234567")), 8)))
+    if python and letter == "N" and (yield from text.accept("{")):
+        letter += "{" + (name := (yield from text.run(_CHARACTER_NAME)))
+        if (yield from text.accept("}")):
+            letter += "}"
+            with contextlib.suppress(KeyError):
+                return escaped(unicodedata.lookup(name))
     digits = ""
     if letter == "u" or (python and letter in _DIGITS):
         digits = yield from _digits(text, _DIGITS[letter], "0123456789abcdefABCDEF")
