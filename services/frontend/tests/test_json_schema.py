@@ -60,6 +60,7 @@ def set_of(items, **keywords):
         ({"type": "string", "format": "path"}, ["a b"], [1]),
         ({"type": "string", "format": "regex"}, [r"^(a|[b-])+\d{2}$"], ["*", "(", "\\", "[z-a]"]),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.5, 0.001], [0, 0.0, -0.0]),
+        ({"type": "number", "exclusiveMinimum": 0}, [1e-30, 1 / 3], [-1]),
         ({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}, [-0.5], [0, -0.0, -0.51]),
         ({"type": "number", "maximum": 3.4028235e38}, [3.4028235e38, -1e300, 7], [3.4028236e38]),
         ({"type": "number", "maximum": 1.797e308}, [1.797e308, 0.5], [1.7976e308]),
@@ -135,6 +136,7 @@ def set_of(items, **keywords):
             [{"a": 1, "b": ""}],
             [{"b": 1}],
         ),
+        ({"pattern": "a", "minLength": 1, "maxLength": 0}, [1], ["", "a"]),
         (DRAFT_7 | {"prefixItems": [{}], "items": INTEGER}, [[1, 2]], [["a"]]),
         (STRING | {"pattern": r"^.+(?<!\.git)$"}, ["a.gi", "a.git/"], ["a.git"]),
         ({"type": "string", "not": {"enum": ["a", "\n"]}}, ["", "ab"], ["a", "\n", r'"\u000a"']),
@@ -313,6 +315,12 @@ def test_numbers_are_within_random_bounds(model, seed):
         edges = ["-0", "-0.0", "0.0", "0." + "9" * 20, "0." + "0" * 400 + "1", "1e-400", "1e400"]
         for text in filter(grammar.allows, edges + walks(grammar, 4)) if grammar else ():
             assert oracle.fault(text) is None, (schema, text)
+
+
+def test_a_number_near_an_excluded_zero_comes_to_an_end(model):
+    grammar = model.compile({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5})
+    assert grammar.rejects_at("0." + "0" * 99) < 20
+    assert grammar.rejects_at("0.001" + "0" * 99) < 40
 
 
 VALUES = [None, True, 0, 1, 2, 1.5, "", "a", "ab", "b", [], [1], [1, "a"], {}, {"a": 1}]

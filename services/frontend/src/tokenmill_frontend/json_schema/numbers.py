@@ -158,7 +158,9 @@ def _at_least(bound: Decimal, fraction: bool) -> str:
     tails = [f"0{{0,{zeros - 1}}}[1-9]"] if zeros else []
     tails += [f"{head}[{digit + 1}-9]" for head, digit in _heads(digits, zeros) if digit < 9]
     tails.append(digits)
-    return rf"({_whole_at_least(whole + 1)}){_FRACTION}|{whole}\.({'|'.join(tails)})[0-9]*"
+    # A model that was kept from the bound itself tends to go on with zeros for ever.
+    tail = f"({'|'.join(tails)})[0-9]{{0,{_DIGITS}}}"
+    return rf"({_whole_at_least(whole + 1)}){_FRACTION}|{whole}\.{tail}"
 
 
 def _at_most(bound: Decimal, fraction: bool) -> str:

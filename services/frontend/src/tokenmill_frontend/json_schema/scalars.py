@@ -34,8 +34,10 @@ class Scalars:
             return (Number(tuple(kept)),) if kept else ()
         if shape in (String(), Number(), Number(step=Fraction(1))):
             return (shape,)
+        if isinstance(shape, String) and shape.most is not None and shape.least > shape.most:
+            return ()
         if isinstance(shape, String) and not (shape.patterns or shape.excluded):
-            return (shape,) if shape.most is None or shape.least <= shape.most else ()
+            return (shape,)
         if not self._has_text(shape):
             return ()
         return (self._without_idle_negations(shape) if isinstance(shape, String) else shape,)
