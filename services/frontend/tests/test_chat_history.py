@@ -273,6 +273,12 @@ def test_a_field_of_a_message_that_would_be_lost_is_refused(prompt, field):
         prompt(ECHO, S | field, U)
 
 
+def test_a_description_may_look_like_a_mark_of_the_outline(prompt):
+    description = f"zqx{'1' * 5000}xqz"
+    tools = [{"function": F | {"description": description}}]
+    assert description in prompt("{{ tools }}" + ECHO, U, tools=tools).text
+
+
 def test_a_template_may_read_the_texts(prompt):
     assert prompt(refuse_if("m.content != 'U'") + ECHO, U).text == "(user:U)"
 

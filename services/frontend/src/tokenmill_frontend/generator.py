@@ -70,8 +70,8 @@ class Generator:
         self.can_chat = template.exists
         self.tokenizer = tokenizer
         self.grammars = grammars
-        self.prompts = Prompts(tokenizer, template, model.max_model_len)
         self.requests = RequestBuilder(config, tokenizer, defaults, model)
+        self.prompts = Prompts(tokenizer, template, model.max_model_len, self.requests.eos_ids)
         self.metrics = Metrics(self.model_names[0], config.cache, model, pool, self.adapters)
         self._pool = pool
 

@@ -19,6 +19,13 @@ BREAK = str(10**15 + secrets.randbelow(9 * 10**15))
 """Digits, since no filter escapes them or changes their case. It never reaches the model."""
 
 _NOTHING = "(?!)"
+# Templates look these up, so a break would hide their values.
+_KNOWN_KEYS = frozenset(
+    (
+        *("type", "text", "thinking", "id", "function", "name", "arguments", "description"),
+        *("parameters", "properties", "required", "items", "enum", "title"),
+    )
+)
 
 
 def without_breaks(text: str) -> str:
@@ -63,14 +70,21 @@ def _either(patterns: Iterable[str]) -> str:
 class Breaker:
     """For one chat. In the assistant's own words, only the tokens `between_turns` are broken.
 
-    If `everywhere`, other texts get a break wherever a token could start.
+    If `everywhere`, there is a break wherever one could start, and in each risky key.
     """
 
     def __init__(self, controls: Spellings, between_turns: Spellings, everywhere: bool) -> None:
         self._controls = controls
         self._own = between_turns.starts
-        self._others = controls.possible_starts if everywhere else controls.starts
+        self._others = controls.starts
+        if everywhere:
+            partial = f"(?!{controls.whole.pattern}){between_turns.possible_starts.pattern}"
+            self._own = re.compile(f"{self._own.pattern}|{partial}")
+            self._others = controls.possible_starts
+        self._everywhere = everywhere
         self._left = MAX_SPELLED_TOKENS
+        self.saw_risky_key = False
+        """One that would be part of a token in a template that writes keys as tags."""
 
     def chat(self, chat: Chat) -> Chat:
         variables = {
@@ -97,13 +111,14 @@ class Breaker:
         return value
 
     def _key(self, key: Any) -> Any:
-        """Some templates write a schema's keys as tags, and so supply a token's brackets."""
-        if not isinstance(key, str):
+        if not isinstance(key, str) or key in _KNOWN_KEYS:
             return key
-        broken = self._text(key, self._controls.possible_starts)
         inside = key.partition(">")[0]
-        completed = self._controls.tokens.intersection((f"<{inside}>", f"</{inside}>"))
-        return BREAK + broken if completed else broken
+        completed = not self._controls.tokens.isdisjoint((f"<{inside}>", f"</{inside}>"))
+        if completed or self._controls.possible_starts.search(key):
+            self.saw_risky_key = True
+        broken = self._text(key, self._others)
+        return BREAK + broken if completed and self._everywhere else broken
 
     def _text(self, text: str, starts: re.Pattern[str]) -> str:
         if not starts.search(text):

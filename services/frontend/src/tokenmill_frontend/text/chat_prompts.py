@@ -1,6 +1,7 @@
 """From a chat to the text of its prompt, with everything shown and only the template's tokens."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,8 +27,11 @@ class RenderedChat:
 class ChatRenderer:
     """What it learns of the template, it learns at the first chat. It may be shared by threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: ChatTemplate, eos_ids: Collection[int]
+    ) -> None:
         self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
         self._template = template
         self._fitter = Fitter(template)
 
@@ -47,16 +51,19 @@ class ChatRenderer:
 
     def _render(self, chat: Chat) -> RenderedChat:
         every, between_turns = self._controls
-        broken = Breaker(every, between_turns, everywhere=False).chat(chat)
+        breaker = Breaker(every, between_turns, everywhere=False)
+        broken = breaker.chat(chat)
         fit = self._fitter.fit(broken)
         text = self._fitter.render(broken, fit)
-        if Counter(every.find(text)) - Counter(every.find(fit.rendered_outline)):
-            # The extra tokens are most likely the assistant's markup. But a template can also make
-            # one by joining two texts, or by cutting a word out of one, so break wherever one could
-            # start.
+        tokens = Counter(every.find(text))
+        if breaker.saw_risky_key or tokens - Counter(every.find(fit.rendered_outline)):
+            # Extra tokens are most likely the assistant's markup. But a template can also make one
+            # by joining two texts, by cutting a word out of one, or by writing a key as a tag.
             careful = Breaker(every, between_turns, everywhere=True).chat(chat)
-            if careful != broken:
-                text = self._fitter.render(careful, fit)
+            guarded = text if careful == broken else self._fitter.render(careful, fit)
+            # Needless breaks could change the prompt, as where the template sorts the keys.
+            if tokens - Counter(every.find(guarded)):
+                text = guarded
         continued = None
         if chat.continued:
             continued = without_breaks(fit.outline.last_turn(fit.rendered_outline))
@@ -66,4 +73,6 @@ class ChatRenderer:
     def _controls(self) -> ControlTokens:
         probes = self._fitter.probes
         source = self._template.source
-        return find_control_tokens(self._tokenizer, source, probes(False), probes(True))
+        return find_control_tokens(
+            self._tokenizer, self._eos_ids, source, probes(False), probes(True)
+        )

@@ -1,11 +1,13 @@
 """Which of a tokenizer's tokens give a chat its structure, and so are the template's to write."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
 from tokenizers import AddedToken
 
 from tokenmill_frontend.text.breaks import Spellings
+from tokenmill_frontend.text.messages import Json
 from tokenmill_frontend.text.probes import (
     ANSWER,
     ANSWERS,
@@ -14,7 +16,6 @@ from tokenmill_frontend.text.probes import (
     FOLLOW_UP,
     FOLLOWS,
     QUESTION,
-    RESULT,
     RETURNS,
     SYSTEM,
     THINKS,
@@ -22,7 +23,7 @@ from tokenmill_frontend.text.probes import (
     Probes,
     says,
 )
-from tokenmill_frontend.text.rewrites import GENERIC_MARKERS
+from tokenmill_frontend.text.rewrites import CALL_MARKERS, RESULT_MARKERS
 from tokenmill_frontend.text.tokenizer import Tokenizer
 
 # Models write these whether or not their templates do.
@@ -36,7 +37,7 @@ class ControlTokens(NamedTuple):
 
 
 def find_control_tokens(
-    tokenizer: Tokenizer, source: str, plain: Probes, with_tools: Probes
+    tokenizer: Tokenizer, eos_ids: Collection[int], source: str, plain: Probes, with_tools: Probes
 ) -> ControlTokens:
     """The special tokens, and the added ones that the template writes.
 
@@ -47,7 +48,7 @@ def find_control_tokens(
         plain.rendered(ASKS, ANSWERS, FOLLOWS, add_generation_prompt=True),
         with_tools.rendered(ASKS, CALLS, RETURNS, add_generation_prompt=True),
     )
-    written = "\n".join([source, *chats, *GENERIC_MARKERS, *_THINK_MARKERS])
+    written = "\n".join([source, *chats, *CALL_MARKERS, *RESULT_MARKERS, *_THINK_MARKERS])
 
     def is_control(token: AddedToken) -> bool:
         if len(token.content) < 2 or token.content.isspace():
@@ -58,30 +59,42 @@ def find_control_tokens(
 
     added = tokenizer.backend.get_added_tokens_decoder().values()
     every = Spellings(token.content for token in added if is_control(token))
-    named = every.tokens.intersection(tokenizer.named_tokens.values())
-    return ControlTokens(every, Spellings(named | _between_turns(every, plain, with_tools)))
+    between_turns = {
+        *tokenizer.named_tokens.values(),
+        *map(tokenizer.backend.id_to_token, eos_ids),
+        *RESULT_MARKERS,
+        *_between_turns(every, plain, with_tools),
+    }.difference(_THINK_MARKERS, CALL_MARKERS)
+    return ControlTokens(every, Spellings(every.tokens & between_turns))
 
 
-def _between_turns(every: Spellings, plain: Probes, with_tools: Probes) -> set[str]:
+def _between_turns(every: Spellings, plain: Probes, with_tools: Probes) -> Collection[str]:
+    """Not by what a system turn holds, since its prose may teach the assistant's markup."""
+
     def between(text: str, start: str, end: str) -> list[str]:
-        return every.find(text.partition(start)[2].rpartition(end)[0])
+        return every.find(text.partition(start)[2].partition(end)[0])
 
     def beside(text: str, mark: str) -> list[str]:
         before, found, after = text.partition(mark)
         return every.find(before)[-1:] + every.find(after)[:1] if found else []
 
-    def new_with(probes: Probes) -> Collection[str]:
-        call, result = probes.rendered(ASKS, CALLS), probes.rendered(ASKS, CALLS, RETURNS)
-        return set(every.find(result)).difference(every.find(call)) if RESULT in result else ()
+    def added_by(probes: Probes, before: list[Json], message: Json, *after: Json) -> Counter[str]:
+        without, text = probes.rendered(*before, *after), probes.rendered(*before, message, *after)
+        shown = without and message["content"] in text
+        return Counter(every.find(text)) - Counter(every.find(without)) if shown else Counter()
 
-    found = set[str]()
-    for probes in plain, with_tools:
-        chat = probes.rendered(ASKS, ANSWERS, FOLLOWS)
-        found.update(between(chat, QUESTION, ANSWER))
-        found.difference_update(beside(probes.rendered(ASKS, ANSWERS | THINKS), THOUGHT))
-    found.difference_update(_THINK_MARKERS)
-    for probes in plain, with_tools:
-        found.update(between(probes.rendered(ASKS, ANSWERS, FOLLOWS), ANSWER, FOLLOW_UP))
-        found.update(beside(probes.rendered(says("system", SYSTEM), ASKS), SYSTEM))
-        found.update(new_with(probes))
-    return found.union(every.tokens.intersection(GENERIC_MARKERS[2:]))
+    usable = [p for p in (plain, with_tools) if FOLLOW_UP in p.rendered(ASKS, ANSWERS, FOLLOWS)]
+    if not usable:
+        return every.tokens
+    probes, system = usable[0], says("system", SYSTEM)
+    chat = probes.rendered(ASKS, ANSWERS, FOLLOWS)
+    # Many templates open every answer with a thought, if only an empty one.
+    of_thought = beside(probes.rendered(ASKS, ANSWERS | THINKS), THOUGHT)
+    return {
+        *set(between(chat, QUESTION, ANSWER)).difference(of_thought),
+        *between(chat, ANSWER, FOLLOW_UP),
+        *between(usable[-1].rendered(ASKS, ANSWERS, FOLLOWS), ANSWER, FOLLOW_UP),
+        *beside(plain.rendered(system, ASKS), SYSTEM),
+        *added_by(plain, [ASKS, ANSWERS], system, FOLLOWS),
+        *added_by(usable[-1], [ASKS, CALLS], RETURNS),
+    }

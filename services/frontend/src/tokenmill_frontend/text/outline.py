@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill_frontend.text.messages import REASONING_FIELDS, Chat, Json
 
 # Letters and digits come through `tojson`, `trim` and escaping unchanged.
-_MARK = re.compile(r"zqx(\d+)xqz", re.IGNORECASE)
+_MARK = re.compile(r"zqx(\d{1,9})xqz", re.IGNORECASE)
 
 
 class Outline:

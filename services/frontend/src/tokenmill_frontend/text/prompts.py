@@ -1,6 +1,7 @@
 """Texts, token lists and chats as prompts. These calls can be slow, so they belong in a thread."""
 
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,9 +58,15 @@ class Prompts:
     Text that is far too long for the context is refused, unless `must_fit` is false.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, max_model_len: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        max_model_len: int,
+        eos_ids: Collection[int] = (),
+    ) -> None:
         self._tokenizer = tokenizer
-        self._chats = ChatRenderer(tokenizer, template)
+        self._chats = ChatRenderer(tokenizer, template, eos_ids)
         self._max_model_len = max_model_len
 
     def from_tokens(

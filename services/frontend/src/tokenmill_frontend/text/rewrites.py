@@ -22,8 +22,9 @@ from tokenmill_frontend.text.messages import (
 
 Rewrite: TypeAlias = Callable[[Chat], Chat]
 
-GENERIC_MARKERS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
-"""Those of Hermes's format, which more models have seen than any other."""
+# Those of Hermes's format, which more models have seen than any other.
+CALL_MARKERS = ("<tool_call>", "</tool_call>")
+RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 
 _TOOLS = """\
 You can call these tools:
