@@ -651,9 +651,12 @@ def test_the_end_of_the_prompt_says_where_thinking_starts(parser, ending, text, 
         ("<think>\n", "", True),
     ],
 )
-def test_a_continued_message_goes_on_in_the_channel_left_open(parser, header, continued, thinks):
-    prompt = f"What is <think>?{PROMPT}{header}{continued}"
-    folded = read(" so.</think>Yes.", None, parser, prompt=prompt, continued=continued)
+@pytest.mark.parametrize("role", [f"<|im_end|>\n{PROMPT}", "[/INST]", "\nAssistant: "])
+def test_a_continued_message_goes_on_in_the_channel_left_open(
+    parser, role, header, continued, thinks
+):
+    turn = role + header + continued
+    folded = read(" so.</think>Yes.", None, parser, prompt=f"What is <think>{turn}", continued=turn)
     assert folded == (Folded("Yes.", reasoning=" so.") if thinks else Folded(" so.</think>Yes."))
 
 

@@ -262,3 +262,19 @@ def test_an_engines_failure_is_a_status_until_the_stream_has_begun(frontend, end
     *chunks, last = frontend.chunks(prompt="x", **USAGE)
     assert texts(chunks) == ["one", " two"]
     assert (last["error"]["code"], last["error"]["message"]) == (status, "As scripted.")
+
+
+@pytest.mark.parametrize(
+    ("written", "said", "reasoning", "content"),
+    [
+        ("<think>\nLet me", " see.</think>Yes.", " see.", "Yes."),
+        ("<think>\nHm.</think>It is", " so.", None, " so."),
+        ("It is", " so.", None, " so."),
+        ("", "<think>Hm.</think>Yes.", "Hm.", "Yes."),
+    ],
+)
+def test_a_continued_message_goes_on_in_its_channel(frontend, written, said, reasoning, content):
+    frontend.will_say(said)
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": written}]
+    (choice,) = frontend.whole(messages=messages, continue_final_message=True)["choices"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == (reasoning, content)

@@ -91,7 +91,7 @@ def plan_reply(
 
     `prompt` is the rendered chat template, and `tools` have OpenAI's shape. `described_tools` says
     that the prompt asks for calls in Hermes's format, because the template has none of its own.
-    `continued` is the end of the prompt from the start of an assistant's turn that is left open.
+    `continued` is an assistant's turn that is left open, from the end of the message before it.
 
     With a constraint or a forced call, this blocks while the grammar compiles.
     """

@@ -1,5 +1,7 @@
 """`<think>...</think>` before the answer: DeepSeek-R1, QwQ and Qwen3."""
 
+import re
+
 from tokenmill_frontend.grammar import Thinking
 from tokenmill_frontend.parsers.calls import CallFormat, calls_in_thought
 from tokenmill_frontend.parsers.events import Content, Event
@@ -12,21 +14,24 @@ MARKERS = _OPEN, _CLOSE = "<think>", "</think>"
 _GAP = "\n\n"
 # R1 thinks whether or not it writes the opener. Qwen3 may answer at once.
 _ALWAYS_THINKS = {"deepseek_r1": True, "qwen3": False}
+_HEADER_ENDS = (">", "]", "assistant", "assistant:")
+# After words of the answer, the opener is only a mention.
+_OPENS_THOUGHT = re.compile(
+    rf"(^|{'|'.join(map(re.escape, _HEADER_ENDS))}) *{_OPEN}", re.IGNORECASE | re.MULTILINE
+)
 
 
 def thinking_after(prompt: str, continued: str, parser: str) -> Thinking | None:
     """How the reply to this prompt thinks, or None if it starts in the answer.
 
-    `continued` is the part of the reply's own turn that the prompt ends with.
+    `continued` is the turn that is left open, with the template's markup before it.
     """
-    if continued.strip():
-        # Some templates open the thought in the turn's header.
-        header = prompt[: -len(continued)].rstrip()
-        turn = _OPEN + continued if header.endswith(_OPEN) else continued
-        # A template may put an empty thought before the message's own. After words of the answer,
-        # the opener is only a mention.
-        thinks = turn.rpartition(_CLOSE)[2].lstrip().startswith(_OPEN)
-        return Thinking(_OPEN, _CLOSE, _GAP, begun=True) if thinks else None
+    if continued:
+        # A template may put an empty thought before the message's own.
+        if _OPENS_THOUGHT.search(answer_so_far(continued)):
+            return Thinking(_OPEN, _CLOSE, _GAP, begun=True)
+        may_be_empty = _CLOSE not in continued and continued.rstrip().lower().endswith(_HEADER_ENDS)
+        return Thinking(_OPEN, _CLOSE, _GAP, begun=False) if may_be_empty else None
     ending = prompt.rstrip()
     if ending.endswith(_CLOSE):
         return None
