@@ -242,11 +242,20 @@ def test_a_listing_that_fails_is_tried_again_at_the_next_start(hub, cached_in_pa
     assert files_in(locate_tokenizer(cached_in_part)) == SMALL
 
 
-def test_offline_the_files_that_are_known_to_be_missing_are_named(monkeypatch, caplog):
-    snapshot_download("org/whole", allow_patterns=["*.json", "model.safetensors"])
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
+def test_offline_a_cache_that_is_known_to_give_wrong_answers_is_refused(monkeypatch, name):
+    folder = snapshot_download("org/whole", ignore_patterns=[name])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert locate(ModelConfig(model="org/whole"), weights=True).name == COMMIT
-    assert "lack chat_template.jinja" in caplog.text
+    with pytest.raises(ConfigError, match=f"The cache lacks {name}.*or give a folder"):
+        locate(ModelConfig(model="org/whole"), weights=True)
+    assert str(locate(ModelConfig(model=folder), weights=True)) == folder
+
+
+def test_offline_a_missing_file_that_is_not_read_is_only_named(monkeypatch, caplog):
+    snapshot_download("org/whole", ignore_patterns=["generation_config.json"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_tokenizer(ModelConfig(tokenizer="org/whole")).name == COMMIT
+    assert "lack generation_config.json" in caplog.text
 
 
 @pytest.mark.parametrize(

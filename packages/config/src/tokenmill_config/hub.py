@@ -40,6 +40,8 @@ class Wanted:
     weights: bool
     lacks: Callable[[Path], str | None]
     """What a folder cannot be used without, in words."""
+    decisive: Collection[str] = ()
+    """Files that a repository need not have, but that change its answers if it does."""
 
     def matching(self, listing: list[str]) -> list[str]:
         return [name for name in listing if any(_matches(name, p) for p in self.patterns)]
@@ -83,6 +85,11 @@ class Repository:
                 self._probe()
                 self._remember(self._download(known.folder.name, wanted))
         except ConfigError as error:
+            lacking = wanted.missing(known.listing or [], known.folder)
+            if names := ", ".join(name for name in lacking if name in wanted.decisive):
+                raise ConfigError(
+                    f"The cache lacks {names}, without which the answers would be wrong. {error}"
+                ) from None
             gap = f"lack {', '.join(missing)}" if missing else "may not be all of them"
             _log.warning("Using the files that are in the cache, which %s. %s", gap, error)
         return known.folder

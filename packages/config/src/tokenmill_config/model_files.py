@@ -22,6 +22,7 @@ from tokenmill_config.settings import Config, ModelConfig
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 ADAPTER_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -41,7 +42,8 @@ def locate(model: ModelConfig, *, weights: bool) -> Path:
         return missing_weights(folder) if weights else None
 
     repository = Repository(model.model, model.revision, model.download_dir)
-    return repository.fetch(Wanted(_small_files(model), weights, lacks))
+    decisive = (*CONFIGS, *(_TOKENIZER_SETTINGS if model.tokenizer in (None, model.model) else ()))
+    return repository.fetch(Wanted(_small_files(model), weights, lacks, decisive))
 
 
 def locate_tokenizer(model: ModelConfig) -> Path:
@@ -53,7 +55,9 @@ def locate_tokenizer(model: ModelConfig) -> Path:
     repository = Repository(
         name, model.revision if name == model.model else None, model.download_dir
     )
-    return repository.fetch(Wanted(_small_files(model), False, _missing_tokenizer))
+    return repository.fetch(
+        Wanted(_small_files(model), False, _missing_tokenizer, _TOKENIZER_SETTINGS)
+    )
 
 
 def with_tokenizer(folder: Path) -> Path:
