@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -142,6 +144,32 @@ def test_large_weights_are_read_while_the_engine_starts(tmp_path, monkeypatch):
         weights.touch()
         workers()[0].kill()
         assert llm.generate("Hello", greedy)[0].outputs[0].text == expected
+
+
+def test_the_launcher_starts_the_services_before_any_slow_import():
+    script = "import sys, tokenmill.launcher; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"zmq", "numpy", "huggingface_hub.hf_api"}.intersection(imported)
+
+
+ELSEWHERE = """
+import msgspec
+from tokenmill_engine import Executor, start_local_worker
+
+class Elsewhere(Executor):
+    def start_worker(self, launch):
+        model = launch.model.replace("/model\\"", "/copy\\"")
+        return start_local_worker(msgspec.structs.replace(launch, model=model))
+"""
+
+
+def test_a_worker_on_another_machine_takes_its_copy_of_large_weights(tmp_path, monkeypatch):
+    model = save_tiny_llama(tmp_path / "model", hidden_size=192)
+    shutil.copytree(model, tmp_path / "copy")
+    (tmp_path / "elsewhere.py").write_text(ELSEWHERE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with LLM(model, distributed_executor_backend="elsewhere.Elsewhere") as llm:
+        assert llm.generate("Hello", SamplingParams(max_tokens=1))[0].outputs[0].token_ids
 
 
 def test_files_that_change_before_the_first_load_are_refused(model):

@@ -6,8 +6,10 @@ import shutil
 import stat
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import zmq
+if TYPE_CHECKING:
+    import zmq
 
 # An ipc:// path must fit in about 100 bytes.
 _LONGEST_TEMP_FOLDER = 60
@@ -58,12 +60,14 @@ def restore_folder(address: str) -> None:
         check_private(address)
 
 
-def keep_bound(socket: zmq.Socket[bytes], address: str) -> None:
+def keep_bound(socket: "zmq.Socket[bytes]", address: str) -> None:
     """Call this now and then. Connections outlive a socket's file, but new ones need it."""
     if path := _path(address):
         restore_folder(address)
         if not path.exists():
-            with contextlib.suppress(zmq.ZMQError):  # A cleaner is at work: the next call retries.
+            from zmq import ZMQError  # The launcher has no sockets, and all wait for its start.
+
+            with contextlib.suppress(ZMQError):  # A cleaner is at work: the next call retries.
                 socket.bind(address)
 
 
