@@ -135,7 +135,8 @@ def test_content_can_be_parts_or_null_beside_tool_calls(frontend, smol_tokenizer
     (request,) = asked(frontend, messages=messages, add_generation_prompt=False)
     assert smol_tokenizer.decode(request.prompt) == (
         "<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\na\nb<|im_end|>\n"
-        "<|im_start|>assistant\n<|im_end|>\n<|im_start|>tool\n3<|im_end|>\n"
+        '<|im_start|>assistant\n<tool_call>\n{"name": "add", "arguments": {}}\n</tool_call>'
+        "<|im_end|>\n<|im_start|>user\n<tool_response>\n3\n</tool_response><|im_end|>\n"
     )
 
 
@@ -150,10 +151,10 @@ def test_a_final_message_can_be_continued_and_echoed(frontend, smol_tokenizer):
 
 def test_request_fields_become_template_variables(start_frontend, smol_tokenizer):
     template = "{{ enable_thinking }} {{ reasoning_effort }} {{ documents[0].text }} {{ mood }}"
-    frontend = start_frontend(frontend={"chat_template": template})
+    frontend = start_frontend(frontend={"chat_template": template + " {{ messages[0].content }}"})
     fields = {"documents": [{"text": "a"}], "chat_template_kwargs": {"mood": "b"}}
     (request,) = asked(frontend, messages=HELLO, reasoning_effort="none", **fields)
-    assert smol_tokenizer.decode(request.prompt) == "False none a b"
+    assert smol_tokenizer.decode(request.prompt) == "False none a b Hello"
 
 
 def test_a_huge_prompt_is_truncated_to_what_fits(frontend):
