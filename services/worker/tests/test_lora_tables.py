@@ -21,7 +21,9 @@ from tokenmill_worker.startup import start_rank
 
 from . import tiny_checkpoints as tiny
 from .emulation.ranks import Board
+from .quantized_files import edit
 from .test_lora import LORA, saved, score, start  # noqa: F401
+from .test_quantization import PRECISE, SIZES, WRITERS, save
 from .tiny_checkpoints import TOKENS, configure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -30,6 +32,7 @@ NORMS = ["norm", "input_layernorm", "post_attention_layernorm"]
 TRAINED = [TOKENS[7], TOKENS[2], 205, TOKENS[70]]
 TYING = {"ensure_weight_tying": True}
 # `retrained` changes the model's own tables, which save_embedding_layers then writes.
+RETRAINED = {"retrained": TABLES, "save_tables": True}
 KINDS = {
     "embedding targeted": {"target_modules": ["embed_tokens"]},
     "head targeted": {"target_modules": ["lm_head"]},
@@ -37,10 +40,12 @@ KINDS = {
     "targeted and tied": {"target_modules": ["lm_head"], **TYING},
     "embedding retrained": {"target_modules": ["embed_tokens"], "retrained": ["embed_tokens"]},
     "head retrained": {"target_modules": ["lm_head"], "retrained": ["lm_head"]},
-    "retrained alone": {"retrained": TABLES, "save_tables": True},
+    "retrained alone": RETRAINED,
     "embedding saved": {"modules_to_save": ["embed_tokens"]},
     "head saved": {"modules_to_save": ["lm_head", "score"], "save_tables": True},
     "both saved": {"modules_to_save": TABLES},
+    "both saved with the tables": {"modules_to_save": TABLES, "save_tables": True},
+    "head saved and retrained": {"modules_to_save": ["lm_head"], **RETRAINED},
     "saved and tied": {"modules_to_save": ["lm_head"], **TYING},
     "saved and targeted": {"modules_to_save": ["lm_head"], "target_modules": ["embed_tokens"]},
     "tokens": {"trainable_token_indices": TRAINED},
@@ -169,6 +174,19 @@ def test_tables_go_on_top_of_quantised_weights(saved, impl, tmp_path):  # noqa: 
     assert np.median(abs(score(runner, adapter, NO_SLOT) - expected)) > 0.1
 
 
+@pytest.mark.parametrize("name", ["gptq v2 with its output", "fp8 by block", "packed with zeros"])
+def test_tables_go_on_top_of_a_quantised_checkpoint(name, tmp_path):
+    folder = save(tmp_path / "quantised", transformers.LlamaConfig(**SIZES))
+    widened = shutil.copytree(folder, tmp_path / "widened")
+    meant = {key: torch.tensor(own).float() for key, own in WRITERS[name](folder).items()}
+    edit(widened, lambda tensors: tensors.update(meant))
+    runner = start(folder, **PRECISE)
+    for kind in ("both targeted", "both saved", "tokens of each", "norms"):
+        adapter, expected = tune(widened, tmp_path / kind, **KINDS[kind])
+        assert np.median(abs(score(runner, adapter) - expected)) < 0.01, kind
+        assert np.median(abs(score(runner, adapter, NO_SLOT) - expected)) > 0.02, kind
+
+
 def test_a_float16_models_adapter_is_as_exact_as_in_peft(saved, tmp_path):  # noqa: F811
     load = transformers.AutoModelForCausalLM.from_pretrained
     load(saved("llama"), dtype=torch.float16).save_pretrained(tmp_path)
@@ -231,6 +249,18 @@ def test_a_table_is_held_only_if_it_is_new(saved, family, kind, held, tmp_path, 
     monkeypatch.setattr(CpuOps, "embedding", lambda ops, w: tables.append(w) or embedding(ops, w))
     score(runner, adapter)
     assert len(tables) == held
+
+
+def test_an_adapter_with_new_tokens_is_served_on_the_resized_model(saved, tmp_path):  # noqa: F811
+    options = {"modules_to_save": TABLES, "vocab_size": 215}
+    adapter, expected = tune(saved("qwen3"), tmp_path / "adapter", **options)
+    assert [tensor.role for tensor in adapter.saved] == ["weight", "weight"]
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved("qwen3"))
+    model.resize_token_embeddings(215)
+    model.save_pretrained(tmp_path)
+    shutil.copy(saved("qwen3") / "tokenizer.json", tmp_path)
+    assert score(start(tmp_path, dtype="float32"), adapter) == pytest.approx(expected, abs=2e-4)
 
 
 def test_what_cannot_be_served_is_refused_by_name(saved, tmp_path):  # noqa: F811

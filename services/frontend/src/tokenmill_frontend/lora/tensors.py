@@ -57,7 +57,8 @@ def make_adapter(config: PeftConfig, tensors: Iterable[tuple[str, Stored]]) -> A
     if config.trainable_token_indices and not any(tensor.role == "rows" for tensor in saved):
         raise InvalidAdapter("it lacks the rows of its trainable_token_indices")
     present = {name for tensor in saved for name in names_within(tensor.module)}
-    return replace(Adapter.of(factors, saved), absent=frozenset(config.modules_to_save - present))
+    absent = frozenset(config.modules_to_save - present)
+    return replace(Adapter.of(factors, _without_hidden_bases(saved)), absent=absent)
 
 
 def _place_of(name: str) -> tuple[str, str]:
@@ -122,3 +123,13 @@ def _saved(config: PeftConfig, module: str, own: dict[str, Stored]) -> Iterator[
             yield SavedTensor(
                 module, role, tensor["dtype"], tensor["shape"], tensor["data"], tokens
             )
+
+
+def _without_hidden_bases(saved: list[SavedTensor]) -> list[SavedTensor]:
+    """peft writes both of a resized model's tables, even if the adapter has its own of each."""
+    based = {tensor.module for tensor in saved if tensor.role == "base"}
+    copied = {tensor.module for tensor in saved if tensor.role == "weight"}
+    # A base alone could be that of a tied table too.
+    if len(based) > 1 and based <= copied:
+        return [tensor for tensor in saved if tensor.role != "base"]
+    return saved
