@@ -127,3 +127,15 @@ def test_in_a_small_container_the_context_is_cut_with_a_warning(caplog):
 def test_what_does_not_fit_is_refused_with_the_way_out(free, settings, message):
     with pytest.raises(ConfigError, match=message):
         plan(free, **settings)
+
+
+def test_the_default_cache_leaves_up_to_half_of_the_room_to_adapters_tables():
+    def planned(free, **settings):
+        return plan(free * GIB, **{"enable_lora": True, "max_model_len": 8192} | settings)
+
+    tight, without = planned(6), planned(6, enable_lora=False)
+    assert without.spare_bytes < GIB / 4
+    assert tight.spare_bytes > tight.kv_bytes > 0.49 * without.kv_bytes
+    assert planned(20).kv_bytes == 4 * GIB
+    assert planned(6, max_model_len=100_000).kv_bytes == 100_000 * 32 << 10
+    assert planned(6, kv_cache_memory_bytes=3 * GIB).kv_bytes == 3 * GIB

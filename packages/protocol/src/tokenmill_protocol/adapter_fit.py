@@ -136,7 +136,7 @@ def _check_vocabulary(changes: Mapping[str, Change], model: LoraFacts) -> int:
         raise InvalidAdapter(
             f"it has a vocabulary of {size} tokens and the model one of {known}, so it is for a "
             "resized model or another one. Serve the model that it was trained on: save that "
-            "after resize_token_embeddings, with its tokenizer"
+            f"after resize_token_embeddings({size}), with the adapter's tokenizer"
         )
     return size
 

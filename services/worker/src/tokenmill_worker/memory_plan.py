@@ -2,12 +2,13 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill_config import Config, ConfigError
 from tokenmill_worker.host import Memory
-from tokenmill_worker.lora.targets import slot_values
+from tokenmill_worker.lora.targets import slot_values, table_bytes
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.ops.factors import MOST_TERMS
 from tokenmill_worker.ops.interface import Ops
@@ -44,7 +45,12 @@ def plan_memory(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory
     """For the host's memory, before anything is loaded."""
     activations = step_tokens(config, spec, ops) * spec.activations_per_token * 4
     taken = _weight_bytes(spec, ops) + _slot_bytes(config, spec, ops) + activations
-    return _plan(config, spec, ops, memory, taken, _DEFAULT_KV_BYTES, "Choose a smaller model")
+    tables = table_bytes(config.lora, spec, 4 if ops.dtype == "float32" else 2)
+
+    def default_bytes(room: int) -> int:
+        return min(_DEFAULT_KV_BYTES, room - min(tables, room // 2))
+
+    return _plan(config, spec, ops, memory, taken, default_bytes, "Choose a smaller model")
 
 
 def plan_trial(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
@@ -59,7 +65,7 @@ def plan_gpu_memory(
 ) -> MemoryPlan:
     """The cache gets all of the share that the weights and the trial have not `taken`."""
     remedy = f"{SMALLER_STEPS}, raise --tensor-parallel-size"
-    return _plan(config, spec, ops, memory, taken, memory.total, remedy)
+    return _plan(config, spec, ops, memory, taken, lambda room: room, remedy)
 
 
 def _length(config: Config, spec: DecoderSpec) -> int:
@@ -118,14 +124,15 @@ def _plan(
     ops: Ops[Any],
     memory: Memory,
     taken: int,
-    default_bytes: int,
+    default_bytes: Callable[[int], int],
     remedy: str,
 ) -> MemoryPlan:
     block_size, block_bytes = config.cache.block_size, _block_bytes(config, spec, ops)
     asked_len, max_len = config.model.max_model_len, _length(config, spec)
     room, more = _room(config, spec, ops, memory, taken, remedy)
     one_sequence = math.ceil(max_len / block_size) * block_bytes
-    kv_bytes = config.cache.kv_cache_memory_bytes or min(room, max(default_bytes, one_sequence))
+    unasked = min(room, max(default_bytes(room), one_sequence))
+    kv_bytes = config.cache.kv_cache_memory_bytes or unasked
     if not block_bytes <= kv_bytes <= room:
         raise ConfigError(
             f"--kv-cache-memory-bytes is {_size(kv_bytes)}, but must be from {_size(block_bytes)} "

@@ -15,6 +15,7 @@ from tokenmill_worker.lora.changes import update_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
 from tokenmill_worker.lora.tables import Tables
+from tokenmill_worker.lora.targets import HOST_COPIES
 from tokenmill_worker.models.weights import Part
 from tokenmill_worker.ops.interface import (
     Activation,
@@ -28,9 +29,6 @@ from tokenmill_worker.ops.interface import (
     Update,
 )
 from tokenmill_worker.sequences import Span
-
-# The frontend's, the engine's, the messages between them, and the one that a worker reads from.
-_HOST_COPIES = 4
 
 
 class Holder(Protocol[Tensor]):
@@ -91,7 +89,7 @@ class Adapters(Generic[Tensor]):
 
     def allow(self, spare_bytes: int, on_host: bool) -> None:
         """Say how much memory there is for tables and saved modules."""
-        size, copies = np.dtype(self._ops.dtype).itemsize, _HOST_COPIES if on_host else 0
+        size, copies = np.dtype(self._ops.dtype).itemsize, HOST_COPIES if on_host else 0
         self.facts = replace(self.facts, room=Room(spare_bytes, size, copies))
 
     def receive(self, part: AdapterPart) -> None:

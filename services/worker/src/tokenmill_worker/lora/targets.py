@@ -11,6 +11,9 @@ from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.weights import Part
 
+# The frontend's, the engine's, the messages between them, and the one that a worker reads from.
+HOST_COPIES = 4
+
 _FINAL_NORM = "final norm"
 
 
@@ -55,6 +58,13 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
     mlp = 3 * (spec.width + spec.mlp_width)
     sides = sum(attention + (0 if layer.sparse else mlp) for layer in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
+
+
+def table_bytes(config: LoraConfig, spec: DecoderSpec, weight_bytes: int) -> int:
+    """The host's memory for an adapter that has both tables in float32, as peft often writes."""
+    if not config.enable_lora:
+        return 0
+    return 2 * spec.vocab_size * spec.width * (config.max_loras * weight_bytes + HOST_COPIES * 4)
 
 
 def _outer_modules(spec: DecoderSpec) -> dict[str, str]:
