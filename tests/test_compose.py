@@ -280,6 +280,7 @@ def test_no_request_fails_or_changes_while_the_fleet_does(stack):
     url = "http://" + stack.compose("port", "proxy", "8000")
     with httpx.Client(base_url=url, timeout=180, trust_env=False) as client:
         until(lambda: get(f"{url}/health").is_success)
+        assert client.get("/health", headers={"Host": "rebound.example"}).status_code == 403
         with load(client, stack.brake):
             stack.scale(frontends=2, engines=3)
             until(lambda: all(stack.metric("vllm:generation_tokens_total")))

@@ -147,7 +147,7 @@ def test_links_anchors_and_paths_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/(\w+\.md)\)", prose(PAGES[0]).split("## Manual")[1])
+    listed = re.findall(r"\(docs/([\w-]+\.md)\)", prose(PAGES[0]).split("## Manual")[1])
     assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
