@@ -4,7 +4,9 @@ import msgspec
 import pytest
 
 from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.text._budget import new_budget
 from tokenmill_frontend.text.chat_template import ChatTemplate
+from tokenmill_frontend.text.messages import Chat
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -277,6 +279,29 @@ def test_a_description_may_look_like_a_mark_of_the_outline(prompt):
     description = f"zqx{'1' * 5000}xqz"
     tools = [{"function": F | {"description": description}}]
     assert description in prompt("{{ tools }}" + ECHO, U, tools=tools).text
+
+
+def test_a_long_chat_that_needs_rewrites_fits_the_budget_of_a_quadratic_template(prompt):
+    quadratic = each("{% for other in messages %}{{ other.nothing }}{% endfor %}")
+    source = quadratic + only_if("m.role != 'system' or loop.first")
+    rounds = [U, calls({}), result(0), A] * 30
+    text = prompt(source, S, D, *rounds, S, *rounds, V).text
+    assert text.startswith("(system:S\n\nD)(user:U)")
+    assert (text.count("R0"), text.count("(user:S)")) == (60, 1)
+
+
+def test_a_message_that_is_like_its_neighbours_but_left_out_is_still_named(prompt):
+    with pytest.raises(InvalidRequest, match=r"leaves out messages\[50\]"):
+        prompt(only_if("loop.index0 != 50"), *[U, A] * 50)
+
+
+def test_time_between_renderings_is_not_the_templates(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr("time.thread_time", lambda: now)
+    template, budget = ChatTemplate({"default": ECHO}, {}), new_budget([])
+    for _ in range(2):
+        assert template.render(Chat([U] * 20), budget) == "(user:U)" * 20
+        now += 60
 
 
 def test_a_template_may_read_the_texts(prompt):

@@ -4,6 +4,7 @@ A step is a turn of a loop or a plain look-up, and what takes longer counts as s
 budget bounds the time, yet the same request always gets the same answer.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,8 @@ class OverBudget(jinja2.TemplateError):
 class _Current(threading.local):
     steps: Budget = repeat(True)
     """Endless while constants are folded, at start-up."""
+    clock_offset = 0.0
+    """With it, the thread's time is that spent in templates, for a budget that several share."""
 
 
 current = _Current()
@@ -44,6 +47,17 @@ current = _Current()
 def new_budget(inputs: object) -> Budget:
     """The steps that a template earns by being given these inputs."""
     return chain.from_iterable(_clocked(_grants(inputs)))
+
+
+@contextlib.contextmanager
+def spending(budget: Budget) -> Iterator[None]:
+    current.steps = budget
+    current.clock_offset -= time.thread_time()
+    try:
+        yield
+    finally:
+        current.clock_offset += time.thread_time()
+        del current.steps
 
 
 def spend(steps: int) -> None:
@@ -62,12 +76,12 @@ def spend_chars(chars: int) -> None:
 
 
 def _clocked(grants: Iterable[int]) -> Iterator[Iterable[bool]]:
-    deadline = time.thread_time() + _FREE_SECONDS
+    deadline = time.thread_time() + current.clock_offset + _FREE_SECONDS
     for steps in grants:
         for left in range(steps, 0, -_STEPS_PER_LOOK_AT_CLOCK):
             yield repeat(True, portion := min(left, _STEPS_PER_LOOK_AT_CLOCK))
             deadline += portion * _SECONDS_PER_STEP
-            if time.thread_time() > deadline:
+            if time.thread_time() + current.clock_offset > deadline:
                 raise OverBudget("it takes too long over them. Check the template's loops.")
 
 

@@ -14,7 +14,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tokenmill_frontend.text import _growth
-from tokenmill_frontend.text._budget import Budget, current, spend, spend_chars
+from tokenmill_frontend.text._budget import Budget, current, spend, spend_chars, spending
 
 _CALL_STEPS = 16
 _CHECKED_LOOK_UP_STEPS = 12
@@ -114,11 +114,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def render(template: jinja2.Template, variables: dict[str, Any], budget: Budget) -> str:
-    current.steps = budget
-    try:
+    with spending(budget):
         return template.render(variables)
-    finally:
-        del current.steps
 
 
 class _Metering(NodeTransformer):

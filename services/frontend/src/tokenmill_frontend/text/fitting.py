@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tokenmill_frontend.text import rewrites
 from tokenmill_frontend.text._budget import Budget, new_budget
+from tokenmill_frontend.text.abridging import LONG, abridged
 from tokenmill_frontend.text.chat_template import ChatTemplate, Refused
 from tokenmill_frontend.text.messages import (
     INSTRUCTION_ROLES,
@@ -47,15 +48,28 @@ class Fitter:
     def fit(self, chat: Chat) -> Fit:
         """Raises `InvalidRequest` if there is no way to show all of the chat."""
         outline = Outline(chat)
-        budget = new_budget([chat.messages, chat.tools, chat.variables])
+        inputs = [chat.messages, chat.tools, chat.variables]
         plain = self._in_known_forms(outline.chat)
-        first = self._attempt(plain, budget)
+        first = self._attempt(plain, new_budget(inputs))
         if first is not None and not outline.missing(first):
             return Fit((), outline, first)
 
-        # Add rewrites until nothing is missing, and then take back those that were not needed.
+        budget = new_budget(inputs)
+        # A search renders a dozen times, and some templates take quadratic time.
+        is_long = max(len(chat.messages), len(chat.tools or ())) > LONG
+        if is_long and (short := self._search(Outline(abridged(chat)), budget)):
+            rendered = self._attempt(_rewritten(plain, short.rewrites), budget)
+            if rendered is not None and not outline.missing(rendered):
+                return Fit(short.rewrites, outline, rendered)
+        return self._search(outline, budget) or self._unfitted(chat, outline, first)
+
+    def render(self, chat: Chat, fit: Fit) -> str:
+        return self._render(_rewritten(self._in_known_forms(chat), fit.rewrites))
+
+    def _search(self, outline: Outline, budget: Budget) -> Fit | None:
+        """Add rewrites until nothing is missing, and then take back those that were not needed."""
+        tried = plain = self._in_known_forms(outline.chat)
         chosen: list[Rewrite] = []
-        tried, rendered = plain, first
         for rewrite in rewrites.BY_PREFERENCE:
             chosen.append(rewrite)
             if (candidate := _rewritten(plain, chosen)) != tried:
@@ -63,7 +77,7 @@ class Fitter:
                 if rendered is not None and not outline.missing(rendered):
                     break
         else:
-            return self._unfitted(chat, outline, first)
+            return None
         for rewrite in reversed(chosen[:-1]):
             fewer = [other for other in chosen if other is not rewrite]
             candidate = _rewritten(plain, fewer)
@@ -71,9 +85,6 @@ class Fitter:
             if shown is not None and not outline.missing(shown):
                 chosen, tried, rendered = fewer, candidate, shown
         return Fit(chosen, outline, rendered)
-
-    def render(self, chat: Chat, fit: Fit) -> str:
-        return self._render(_rewritten(self._in_known_forms(chat), fit.rewrites))
 
     def _attempt(self, chat: Chat, budget: Budget) -> str | None:
         try:

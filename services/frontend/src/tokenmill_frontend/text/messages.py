@@ -1,5 +1,6 @@
 """Chat messages and tools as clients send them, and as chat templates expect them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -129,6 +130,18 @@ def text_of(message: Json) -> str:
         return content
     shown = ("text",) if message["role"] == "assistant" else ("text", "thinking")
     return "\n".join(part[part["type"]] for part in content if part["type"] in shown)
+
+
+def with_results(messages: list[Json]) -> Iterator[tuple[Json, list[Json]]]:
+    """Each message, with the tools' results that follow it."""
+    turn, results = messages[0], list[Json]()
+    for message in messages[1:]:
+        if message["role"] in RESULT_ROLES:
+            results.append(message)
+        else:
+            yield turn, results
+            turn, results = message, []
+    yield turn, results
 
 
 def text_part(text: str) -> Json:

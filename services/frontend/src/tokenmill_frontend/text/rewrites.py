@@ -6,7 +6,7 @@ No rewrite loses text, and one that does not apply returns an equal chat.
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -18,6 +18,7 @@ from tokenmill_frontend.text.messages import (
     Json,
     text_of,
     text_part,
+    with_results,
 )
 
 Rewrite: TypeAlias = Callable[[Chat], Chat]
@@ -132,7 +133,7 @@ def name_results(chat: Chat) -> Chat:
 def one_call_a_turn(chat: Chat) -> Chat:
     """Parallel calls become a turn each, followed by that call's result."""
     messages: list[Json] = []
-    for turn, results in _with_results(chat.messages):
+    for turn, results in with_results(chat.messages):
         calls = turn.get("tool_calls", ())
         if len(calls) < 2:
             messages += [turn, *results]
@@ -281,7 +282,7 @@ def describe_tools(chat: Chat) -> Chat:
 def calls_as_text(chat: Chat) -> Chat:
     """Calls become the assistant's words, and their results the user's."""
     messages = []
-    for turn, results in _with_results(chat.messages):
+    for turn, results in with_results(chat.messages):
         if calls := turn.get("tool_calls"):
             spelled = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
             turn = turn | {"content": "\n".join(filter(None, [text_of(turn), *spelled]))}
@@ -347,18 +348,6 @@ BY_PREFERENCE: tuple[Rewrite, ...] = (
 
 def _each_message(chat: Chat, rewritten: Callable[[Json], Json]) -> Chat:
     return replace(chat, messages=list(map(rewritten, chat.messages)))
-
-
-def _with_results(messages: list[Json]) -> Iterator[tuple[Json, list[Json]]]:
-    """Each message, with the tools' results that follow it."""
-    turn, results = messages[0], list[Json]()
-    for message in messages[1:]:
-        if message["role"] in RESULT_ROLES:
-            results.append(message)
-        else:
-            yield turn, results
-            turn, results = message, []
-    yield turn, results
 
 
 def _instructed(chat: Chat, text: str) -> Chat:
