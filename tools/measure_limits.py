@@ -92,7 +92,7 @@ REFUSED: dict[str, Callable[[], Body]] = {
     "500,000 choices of a constraint": lambda: {"guided_choice": words(500_000)},
     "a regex of 10 MB": lambda: {"guided_regex": "a" * 10_000_000},
     "8 million prompt logprobs": lambda: {"prompt": [1] * 100_000, "n": 4, "prompt_logprobs": 20},
-    "an enum too complex for llguidance": lambda: {"guided_json": {"enum": words(80_000)}},
+    "a regex that is slow to compile": lambda: {"guided_regex": "(a|)" * 20_000},
     "a template in an endless loop": lambda: {
         "messages": HELLO,
         "chat_template_kwargs": {"spin": 100_000},
@@ -162,7 +162,9 @@ class Bench:
         return wait_until(lambda: len(self._arrivals) > seen and len(self._arrivals)) - 1
 
     def _cpu(self) -> float:
-        return float(sum(self._process.cpu_times()[:2]))
+        """With that of the processes that check grammars, the ended ones too."""
+        family = [self._process, *self._process.children()]
+        return float(sum(sum(process.cpu_times()[:4]) for process in family))
 
     def _peak(self) -> int:
         status = Path(f"/proc/{self._process.pid}/status").read_text()
@@ -184,7 +186,7 @@ def ms(seconds: float) -> str:
 
 
 def report(bench: Bench, only: str) -> None:
-    bench.cost({"guided_regex": "a"}, served=True)  # The first constraint imports llguidance.
+    bench.cost({"guided_regex": "a"}, served=True)  # The first constraint starts a process.
     table("request", "size", "CPU ms", "at 10x", "added MiB", "at 10x", "gap at 10x, ms")
     for name, (size, make) in SIZED.items():
         if re.search(only, name):

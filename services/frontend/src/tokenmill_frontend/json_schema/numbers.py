@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
+from functools import lru_cache
 
 from tokenmill_frontend.json_schema.shapes import Bound, Number, exact
 from tokenmill_frontend.json_schema.terminals import Terminals
@@ -207,6 +208,7 @@ def _split(bound: Decimal) -> tuple[int, str]:
     return int(whole), digits.rstrip("0")
 
 
+@lru_cache(256)
 def _multiples(step: Fraction) -> str:
     """Return a regex for the multiples of a step, or nothing if it would be long."""
     for places in range(1, _MAX_EXPONENT):
