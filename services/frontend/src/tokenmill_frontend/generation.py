@@ -54,6 +54,8 @@ class Generation:
 
     def __exit__(self, *exception: object) -> None:
         self._end_all("abort")
+        # Its traceback leads back here, and that cycle would keep an unloaded adapter in memory.
+        self._failure = None
 
     def __aiter__(self) -> Self:
         return self
