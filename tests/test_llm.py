@@ -67,6 +67,12 @@ def tokens(results):
     return [[output.token_ids for output in result.outputs] for result in results]
 
 
+def test_the_tokenizer_that_it_hands_out_has_the_chat_template_in_use(llm):
+    (answer,) = llm.chat(HELLO, GREEDY)
+    made = llm.get_tokenizer().apply_chat_template(HELLO, add_generation_prompt=True)
+    assert made["input_ids"] == answer.prompt_token_ids
+
+
 def test_every_form_of_a_prompt_gives_the_same_answer(llm):
     (expected,) = llm.generate("Once upon a time", GREEDY)
     ids = expected.prompt_token_ids

@@ -135,7 +135,7 @@ def test_whatever_transformers_goes_by_is_in_the_key(folder, misses, tmp_path, m
     for key in ("model_type", "tokenizer_class"):
         write_json(folder / "config.json", CONFIG | {key: "other"})
         assert_missed(folder)
-    assert_missed(shutil.copytree(folder, tmp_path / "models--a--b/snapshots/0"))
+    assert_missed(folder, hub_name="a/b")
     assert_missed(folder, trust_remote_code=True)
     write_json(folder / "tokenizer_config.json", {"auto_map": {"AutoTokenizer": [None, "own.A"]}})
     for code in ("a = 1", "a = 2"):

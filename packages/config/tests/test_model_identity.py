@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tokenmill_config import Config, ConfigError, file_digests, with_settings
+from tokenmill_config.model_files import tokenizer_origin
 from tokenmill_config.model_identity import (
     ModelChanged,
     ResolvedModel,
@@ -232,3 +233,17 @@ def test_a_download_that_has_just_finished_is_read_once(folder, monkeypatch):
     first = file_digests.file_digests([file])
     monkeypatch.setattr(file_digests, "_hash_piece", None)
     assert file_digests.file_digests([file]) == first
+
+
+@pytest.mark.parametrize(
+    ("settings", "origin"),
+    [
+        ({}, None),
+        ({"model": "org/model"}, "org/model"),
+        ({"tokenizer": "org/tokenizer"}, "org/tokenizer"),
+        ({"tokenizer_origin": "org/copied"}, "org/copied"),
+    ],
+)
+def test_a_tokenizers_hub_name_outlives_the_change_to_folders(folder, settings, origin):
+    applied = resolved(folder).applied_to(configured(folder, **settings))
+    assert (applied.model.tokenizer, tokenizer_origin(applied.model)) == (str(folder), origin)

@@ -157,14 +157,12 @@ def test_these_types_split_as_their_file_says_and_not_as_its_class(tmp_path, mod
 
 
 def test_a_hub_model_gets_the_class_that_transformers_knows_by_its_name(tmp_path):
-    by_name = tmp_path / "models--allenai--dolma2-tokenizer/snapshots/0"
-    other = tmp_path / "models--someone--else/snapshots/0"
-    for folder in (by_name, other):
-        folder.mkdir(parents=True)
-        like_gpt2(folder)
-        write_json(folder / "config.json", model_type="gpt2")
-    assert_equal(load_tokenizer(by_name), transformers.TokenizersBackend.from_pretrained(by_name))
-    assert_equal(load_tokenizer(other), transformers.GPT2Tokenizer.from_pretrained(other))
+    like_gpt2(tmp_path)
+    write_json(tmp_path / "config.json", model_type="gpt2")
+    by_name = load_tokenizer(tmp_path, hub_name="allenai/dolma2-tokenizer")
+    other = load_tokenizer(tmp_path, hub_name="someone/else")
+    assert_equal(by_name, transformers.TokenizersBackend.from_pretrained(tmp_path))
+    assert_equal(other, transformers.GPT2Tokenizer.from_pretrained(tmp_path))
 
 
 def test_the_settings_change_the_flags_of_a_token_that_the_file_has(tmp_path):

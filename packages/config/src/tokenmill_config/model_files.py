@@ -60,6 +60,12 @@ def locate_tokenizer(model: ModelConfig) -> Path:
     )
 
 
+def tokenizer_origin(model: ModelConfig) -> str | None:
+    """The tokenizer's name on the hub, if it is known to have one."""
+    name = model.tokenizer or model.model
+    return model.tokenizer_origin or (None if user_path(name).is_dir() else name)
+
+
 def with_tokenizer(folder: Path) -> Path:
     """Return the folder if it has a tokenizer."""
     if missing := _missing_tokenizer(folder):

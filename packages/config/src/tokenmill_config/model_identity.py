@@ -17,6 +17,7 @@ from tokenmill_config.model_files import (
     locate,
     locate_tokenizer,
     missing_weights,
+    tokenizer_origin,
     with_tokenizer,
 )
 from tokenmill_config.model_layout import (
@@ -107,7 +108,12 @@ class ResolvedModel:
         names = config.frontend.served_model_name or (config.model.model,)
         return replace(
             config,
-            model=replace(config.model, model=self.folder, tokenizer=self.tokenizer),
+            model=replace(
+                config.model,
+                model=self.folder,
+                tokenizer=self.tokenizer,
+                tokenizer_origin=tokenizer_origin(config.model),
+            ),
             frontend=replace(config.frontend, served_model_name=names),
         )
 

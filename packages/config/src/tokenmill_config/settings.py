@@ -46,6 +46,8 @@ class ModelConfig:
     """A name on the Hugging Face hub, or a folder."""
     tokenizer: Annotated[Text | None, NotInDigest] = None
     """A hub name or folder to take the tokenizer from, instead of the model's."""
+    tokenizer_origin: Annotated[Text | None, NotInDigest] = None
+    """The hub name that a tokenizer's folder was copied from. transformers corrects a few by it."""
     revision: Annotated[Text | None, NotInDigest] = None
     """The branch, tag or commit to take from the hub."""
     download_dir: Annotated[LocalPath | None, NotInDigest] = None

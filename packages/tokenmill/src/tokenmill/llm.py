@@ -7,6 +7,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import msgspec
@@ -126,7 +127,7 @@ class LLM:
         return params
 
     def get_tokenizer(self) -> Any:
-        """The model's tokenizer, as transformers loads it. Changing it does not affect the LLM."""
+        """transformers' form of the tokenizer and chat template in use. It is a copy."""
         return self._transformers_tokenizer
 
     def close(self) -> None:
@@ -141,13 +142,16 @@ class LLM:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        from tokenmill_config.hf.calls import load_tokenizer
 
-        model = self._generator.config.model
+        model, templates = self._generator.config.model, self._generator.chat_templates
         with self._model.reading():
-            return AutoTokenizer.from_pretrained(
-                model.tokenizer or model.model, trust_remote_code=model.trust_remote_code
-            )
+            folder = Path(self._model.tokenizer)
+            loaded = load_tokenizer(folder, model.tokenizer_origin, model.trust_remote_code)
+        loaded.chat_template = (
+            dict(templates) if templates.keys() - {"default"} else templates.get("default")
+        )
+        return loaded
 
     def _prepare(
         self,

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenmill_config import Config
+from tokenmill_config.model_files import tokenizer_origin
 from tokenmill_config.model_identity import resolve_for_frontend
 from tokenmill_frontend.choice import Choice
 from tokenmill_frontend.fleet.discovery import is_local
@@ -68,6 +69,7 @@ class Generator:
         self.model_names = config.frontend.served_model_name or (config.model.model,)
         self.adapters = Catalog(pool, tokenizer, self.model_names, adapters)
         self.can_chat = template.exists
+        self.chat_templates = template.sources
         self.tokenizer = tokenizer
         self.grammars = grammars
         self.requests = RequestBuilder(config, tokenizer, defaults, model)
@@ -127,7 +129,11 @@ async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generat
     files = resolve_for_frontend(config, weights=not all(map(is_local, engines)))
     with files.reading():
         folder = Path(files.tokenizer)
-        tokenizer = load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
+        tokenizer = load_tokenizer(
+            folder,
+            hub_name=tokenizer_origin(config.model),
+            trust_remote_code=config.model.trust_remote_code,
+        )
         template = load_chat_template(tokenizer, config.frontend)
         defaults = load_generation_config(Path(files.folder), config)
         grammars = GrammarCompiler(tokenizer.backend)

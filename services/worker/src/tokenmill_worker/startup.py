@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill_config import Config, ConfigError, digest
 from tokenmill_config.hf.tokenizer import resolve_tokenizer
-from tokenmill_config.model_files import locate_tokenizer
+from tokenmill_config.model_files import locate_tokenizer, tokenizer_origin
 from tokenmill_protocol.messages import ModelFacts
 from tokenmill_worker.distributed.sharing import agree_on, claim_cores, share_of
 from tokenmill_worker.distributed.world import World
@@ -125,8 +125,9 @@ def _read_tokenizer(config: Config) -> str | ConfigError:
     Only grammars need the tokenizer, so only they fail without one.
     """
     folder, trusted = locate_tokenizer(config.model), config.model.trust_remote_code
+    hub_name = tokenizer_origin(config.model)
     try:
-        return resolve_tokenizer(folder, trust_remote_code=trusted).backend_json
+        return resolve_tokenizer(folder, hub_name=hub_name, trust_remote_code=trusted).backend_json
     except ConfigError as error:
         return error
 

@@ -51,7 +51,7 @@ def config(written: Mapping[str, Any]) -> str:
 def tokenizer(folder: Path, hub_name: str | None, trust_remote_code: bool) -> str:
     """A line of JSON with the small fields of `ResolvedTokenizer`, and then the backend's JSON."""
     try:
-        loaded = _load(folder, hub_name, trust_remote_code)
+        loaded = load_tokenizer(folder, hub_name, trust_remote_code)
         _check_class(loaded)
         backend = _serialize(loaded)
         fields = {
@@ -67,7 +67,7 @@ def tokenizer(folder: Path, hub_name: str | None, trust_remote_code: bool) -> st
         raise ConfigError(_explain(error, folder, trust_remote_code)) from None
 
 
-def _load(folder: Path, hub_name: str | None, trust_remote_code: bool) -> Any:
+def load_tokenizer(folder: Path, hub_name: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoConfig, AutoTokenizer
 
     # mistral-common, if it is installed, would take over with a tokenizer that has no backend.

@@ -13,7 +13,6 @@ from tokenmill_config.model_layout import CODE, TOKENIZER_FILES, files_in
 
 # transformers sees only these keys of config.json, so models that differ in size share an entry.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
-_HUB_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+")
 _CODE_OF_ANOTHER_REPOSITORY = re.compile(r'"[\w.-]+/[\w.-]+--\w+\.\w+"')
 
 
@@ -30,10 +29,12 @@ class ResolvedTokenizer(NamedTuple):
     """Code Llama's class rearranges a text around this token, which the backend does not."""
 
 
-def resolve_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> ResolvedTokenizer:
+def resolve_tokenizer(
+    folder: Path, *, hub_name: str | None = None, trust_remote_code: bool = False
+) -> ResolvedTokenizer:
     config = read_optional_object(folder / "config.json")
     try:
-        call = _call(folder, config, trust_remote_code)
+        call = _call(folder, config, hub_name, trust_remote_code)
         # On a first start the worker asks for the config next.
         result = cached_result(call, prefetch=[config_call(config)])
     except (ConfigError, OSError) as error:
@@ -42,7 +43,9 @@ def resolve_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Resol
     return ResolvedTokenizer(backend_json, **json.loads(fields))
 
 
-def _call(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Call:
+def _call(
+    folder: Path, config: dict[str, Any], hub_name: str | None, trust_remote_code: bool
+) -> Call:
     code = []  # The `auto_map`s that name the model's own classes, if those may run.
     if trust_remote_code:
         settings = read_optional_object(folder / "tokenizer_config.json")
@@ -52,12 +55,6 @@ def _call(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Call
     if config:
         seen = config if code else {key: config[key] for key in _CONFIG_KEYS if key in config}
         files["config.json"] = json.dumps(seen).encode()
-    arguments = {"hub_name": _hub_name(folder), "trust_remote_code": trust_remote_code}
+    arguments = {"hub_name": hub_name, "trust_remote_code": trust_remote_code}
     cacheable = not _CODE_OF_ANOTHER_REPOSITORY.search(json.dumps(code))
     return Call("tokenizer", arguments, files, cacheable)
-
-
-def _hub_name(folder: Path) -> str | None:
-    """The services get a hub model as its folder in the hub's cache, which is named after it."""
-    snapshot = _HUB_SNAPSHOT.fullmatch(folder.as_posix())
-    return snapshot[1].replace("--", "/") if snapshot else None

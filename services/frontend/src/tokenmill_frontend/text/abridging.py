@@ -32,6 +32,6 @@ def abridged(chat: Chat) -> Chat:
     return replace(chat, messages=kept, tools=chat.tools and chat.tools[:LONG])
 
 
-def _shape(message: Json) -> Hashable:
+def _shape(message: Json) -> tuple[object, ...]:
     content, several_calls = message["content"], len(message.get("tool_calls", ())) > 1
     return message["role"], frozenset(message), type(content), bool(content), several_calls

@@ -72,7 +72,7 @@ class ChatRenderer:
     @cached_property
     def _controls(self) -> ControlTokens:
         probes = self._fitter.probes
-        source = self._template.source
+        source = "\n".join(self._template.sources.values())
         return find_control_tokens(
             self._tokenizer, self._eos_ids, source, probes(False), probes(True)
         )

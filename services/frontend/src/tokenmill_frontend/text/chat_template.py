@@ -82,7 +82,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = _strftime_now
-        self.source = "\n".join(sources.values())
+        self.sources = sources
         self.content_format = content_format
         """`auto`, or the operator's word that content is a `string` or `openai`'s list of parts."""
         self._variables = variables

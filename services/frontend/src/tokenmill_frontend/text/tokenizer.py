@@ -112,5 +112,9 @@ class Tokenizer:
         return self.token_bytes[token].decode(errors="backslashreplace")
 
 
-def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Tokenizer:
-    return Tokenizer(resolve_tokenizer(folder, trust_remote_code=trust_remote_code))
+def load_tokenizer(
+    folder: Path, *, hub_name: str | None = None, trust_remote_code: bool = False
+) -> Tokenizer:
+    return Tokenizer(
+        resolve_tokenizer(folder, hub_name=hub_name, trust_remote_code=trust_remote_code)
+    )
