@@ -73,6 +73,16 @@ def test_arguments_that_are_no_object_are_shown_as_an_empty_one(prompt, argument
     assert text == "(user:U)(assistant:f{})(tool:R0)"
 
 
+def test_arguments_keep_a_raw_line_break_but_not_half_of_a_surrogate_pair(prompt):
+    assert prompt(WITH_CALLS, calls('{"a": "b\nc"}')).text == "(assistant:f{'a': 'b\\nc'})"
+    assert prompt(WITH_CALLS, calls('{"a": "\\ud83d"}')).text == "(assistant:f{})"
+
+
+def test_a_call_with_no_name_is_shown_too(prompt):
+    call = says("assistant", None, tool_calls=[{"function": {"name": "", "arguments": {"x": 1}}}])
+    assert '{"x": 1}' in prompt(ECHO, U, call).text
+
+
 def test_null_content_beside_a_call_is_left_out_as_in_transformers_if_it_can_be(prompt):
     source = each("({{ m.content | default('nothing') }}" + CALL + ")")
     assert prompt(source, U, calls({})).text == "(U)(nothingf{})"
@@ -204,11 +214,18 @@ def test_tools_that_the_template_ignores_are_described_in_the_system_turn(prompt
     assert not prompt("{{ tools }}" + ECHO, U, tools=TOOLS).described_tools
 
 
+def test_tools_are_described_where_a_word_in_the_system_message_turns_them_off(prompt):
+    source = "{{ tools if '/override' not in messages[0].content }}" + ECHO
+    assert prompt(source, says("system", "S /override"), U, tools=TOOLS).described_tools
+    assert not prompt(source, says("system", "S /other"), U, tools=TOOLS).described_tools
+
+
 def test_documents_that_the_template_ignores_go_in_the_system_turn(prompt):
     documents = {"documents": [{"text": "Mills"}]}
     assert prompt(ECHO, U, chat_template_kwargs=documents).text == (
         '(system:<documents>\n{"text": "Mills"}\n</documents>)(user:U)'
     )
+    assert "Mills" in prompt(ECHO, U, chat_template_kwargs={"documents": ["Mills"]}).text
     shows = "{{ documents[0].text }}" + ECHO
     assert prompt(shows, U, chat_template_kwargs=documents).text == "Mills(user:U)"
 

@@ -1,5 +1,6 @@
 """Chat messages and tools as clients send them, and as chat templates expect them."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -174,7 +175,8 @@ def _call(call: PastToolCall) -> Json:
     arguments = call.function.arguments
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments)
+            arguments = json.loads(arguments, strict=False)  # Models write raw line breaks.
+            msgspec.json.encode(arguments)  # Raises for half of a surrogate pair.
         except (ValueError, RecursionError):
             # A call that was cut off stays in the history, so a refusal would end the conversation.
             arguments = None

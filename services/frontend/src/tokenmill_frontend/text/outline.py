@@ -4,10 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from tokenmill_frontend.text.messages import REASONING_FIELDS, Chat, Json
+from tokenmill_frontend.text.messages import INSTRUCTION_ROLES, REASONING_FIELDS, Chat, Json
 
 # Letters and digits come through `tojson`, `trim` and escaping unchanged.
 _MARK = re.compile(r"zqx(\d{1,9})xqz", re.IGNORECASE)
+_SWITCH = re.compile(r"/\w+")
 
 
 class Outline:
@@ -64,7 +65,7 @@ class Outline:
             marked["tool_calls"] = [self._named(call, f"a call in {name}") for call in calls]
         required_as = None if calls and message["role"] == "assistant" else name
         if isinstance(content, str):
-            marked["content"] = self._mark(content, required_as)
+            marked["content"] = self._mark(content, required_as) + _switches(message, content)
         else:
             marked["content"] = [self._part(part, message, required_as) for part in content]
         return marked
@@ -72,7 +73,8 @@ class Outline:
     def _part(self, part: Json, message: Json, required_as: str | None) -> Json:
         kind = part["type"]
         is_reasoning = kind == "thinking" and message["role"] == "assistant"
-        return part | {kind: self._mark(part[kind], None if is_reasoning else required_as)}
+        mark = self._mark(part[kind], None if is_reasoning else required_as)
+        return part | {kind: mark + _switches(message, part[kind])}
 
     def _tool(self, index: int, tool: Json) -> Json:
         return self._named(tool, f"tools[{index}]")
@@ -80,11 +82,14 @@ class Outline:
     def _named(self, holder: Json, required_as: str) -> Json:
         if isinstance(function := holder.get("function"), dict):
             return holder | {"function": self._named(function, required_as)}
-        name = holder.get("name")
-        return holder | {"name": self._mark(name, required_as)} if isinstance(name, str) else holder
+        if not isinstance(name := holder.get("name"), str):
+            return holder
+        return holder | {"name": self._mark(name.strip() or "?", required_as)}
 
     def _document(self, index: int, document: Any) -> Any:
         """Templates pick among a document's fields, so only the longest has to be shown."""
+        if isinstance(document, str):
+            return self._mark(document, f"documents[{index}]")
         if not isinstance(document, dict):
             return document
         texts = {key: len(value) for key, value in document.items() if isinstance(value, str)}
@@ -92,3 +97,10 @@ class Outline:
             return document
         key = max(texts, key=texts.__getitem__)
         return document | {key: self._mark(document[key], f"documents[{index}]")}
+
+
+def _switches(message: Json, text: str) -> str:
+    """Words by which instructions steer a template. SmolLM3's `/system_override` drops tools."""
+    if message["role"] not in INSTRUCTION_ROLES:
+        return ""
+    return "".join(f" {word}" for word in dict.fromkeys(_SWITCH.findall(text)))
