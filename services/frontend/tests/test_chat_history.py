@@ -172,6 +172,11 @@ def test_a_thinking_part_is_that_turns_reasoning(prompt, thinking):
     assert prompt(THINKS, answer | {"role": "user"}).text == "(user:Hm\nA)"
 
 
+def test_reasoning_is_no_part_for_a_template_that_prints_those_it_does_not_know(prompt):
+    source = IN_PARTS.replace("'<' + p.thinking + '>'", "p | tojson")
+    assert prompt(source, U, A | {"reasoning": "Hm"}, V).text == "(U)(A)(V)"
+
+
 def test_parts_are_a_list_only_for_a_template_that_goes_through_them(prompt):
     message = says("user", parts("a", "b"))
     assert prompt(IN_PARTS, message).text == "(a|b|)"

@@ -46,6 +46,11 @@ CALLS = says("assistant", "", tool_calls=[_CALL], **THINKS)
 RETURNS = says("tool", RESULT, tool_call_id=_CALL_ID, name="look_up")
 
 
+def _prints_parts(with_parts: str, without: str) -> bool:
+    """Whether a part was written out whole, as JSON or as Python's dict, with its `type` key."""
+    return with_parts.count("type") > without.count("type")
+
+
 class Probes:
     """For chats with tools or for those without, which a template may treat quite differently.
 
@@ -71,10 +76,12 @@ class Probes:
     def needs_thinking_parts(self) -> bool:
         """Whether reasoning is shown only as a part of the content, as Mistral's templates do."""
         in_part = says("assistant", [thinking_part(THOUGHT), text_part(ANSWER)])
+        as_part, as_field = self.rendered(ASKS, in_part), self.rendered(ASKS, ANSWERS | THINKS)
         return (
             self.takes_parts("assistant")
-            and THOUGHT in self.rendered(ASKS, in_part)
-            and THOUGHT not in self.rendered(ASKS, ANSWERS | THINKS)
+            and THOUGHT in as_part
+            and THOUGHT not in as_field
+            and not _prints_parts(as_part, as_field)
         )
 
     @functools.cached_property
@@ -116,7 +123,7 @@ class Probes:
             )
 
         listed, whole = with_content([text_part(_ONE), text_part(_TWO)]), with_content(_ONE)
-        return _ONE in listed and _TWO in listed and listed.count("type") <= whole.count("type")
+        return _ONE in listed and _TWO in listed and not _prints_parts(listed, whole)
 
     def _extends(
         self, chat: list[Json], up_to: str, added: list[Json], shown: str, at: int | None = None
