@@ -124,9 +124,9 @@ def _read_tokenizer(config: Config) -> str | ConfigError:
 
     Only grammars need the tokenizer, so only they fail without one.
     """
-    folder, trusted = locate_tokenizer(config.model), config.model.trust_remote_code
-    hub_name = tokenizer_origin(config.model)
     try:
+        folder, trusted = locate_tokenizer(config.model), config.model.trust_remote_code
+        hub_name = tokenizer_origin(config.model)
         return resolve_tokenizer(folder, hub_name=hub_name, trust_remote_code=trusted).backend_json
     except ConfigError as error:
         return error
