@@ -12,6 +12,7 @@ import transformers
 from msgspec.structs import replace
 
 from tokenmill_frontend.lora.files import read_adapter
+from tokenmill_kernels.cpu import instruction_sets
 from tokenmill_protocol.adapter_fit import fit_adapter
 from tokenmill_protocol.adapters import InvalidAdapter
 from tokenmill_protocol.messages import NO_SLOT, Admission, Chunk, Sampling, Step
@@ -27,6 +28,8 @@ from .test_quantization import PRECISE, SIZES, WRITERS, save
 from .tiny_checkpoints import TOKENS, configure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+# The median error of a logprob. bf16 products round the activations too.
+CLOSE = 0.015 if "avx512-bf16" in instruction_sets() else 0.01
 TABLES = ["embed_tokens", "lm_head"]
 NORMS = ["norm", "input_layernorm", "post_attention_layernorm"]
 TRAINED = [TOKENS[7], TOKENS[2], 205, TOKENS[70]]
@@ -115,7 +118,7 @@ def test_each_kind_agrees_with_peft(saved, family, kind, tmp_path):  # noqa: F81
             continue
         got = score(start(saved(family), dtype="float32", model_impl=impl), adapter)
         assert got == pytest.approx(expected, abs=2e-4), impl
-    assert np.median(abs(score(start(saved(family)), adapter) - expected)) < 0.01
+    assert np.median(abs(score(start(saved(family)), adapter) - expected)) < CLOSE
 
 
 @pytest.mark.parametrize("family", EVERYTHING)
@@ -126,7 +129,7 @@ def test_a_family_agrees_with_peft_and_its_neighbours_keep_their_bits(saved, fam
 
     runner, plain = start(saved(family)), tiny.ours(saved(family), max_model_len=128)
     got = score(runner, adapter)
-    assert np.median(abs(got - expected)) < 0.01 < 0.1 < np.median(abs(plain - expected))
+    assert np.median(abs(got - expected)) < CLOSE < 0.1 < np.median(abs(plain - expected))
     assert score(runner, adapter, neighbours_slot=1).tobytes() == got.tobytes()
     assert score(runner, adapter, NO_SLOT, neighbours_slot=1).tobytes() == plain.tobytes()
 
@@ -183,7 +186,7 @@ def test_tables_go_on_top_of_a_quantised_checkpoint(name, tmp_path):
     runner = start(folder, **PRECISE)
     for kind in ("both targeted", "both saved", "tokens of each", "norms"):
         adapter, expected = tune(widened, tmp_path / kind, **KINDS[kind])
-        assert np.median(abs(score(runner, adapter) - expected)) < 0.01, kind
+        assert np.median(abs(score(runner, adapter) - expected)) < CLOSE, kind
         assert np.median(abs(score(runner, adapter, NO_SLOT) - expected)) > 0.02, kind
 
 
