@@ -124,6 +124,24 @@ def test_activations_may_pass_float16s_range(half, tmp_path):
     assert error(ours(folder), folder) < 0.001
 
 
+def test_a_request_that_overflows_the_cache_is_told_what_serves_it(half, tmp_path):
+    def amplify(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] *= 6e4
+
+    edit(folder := shutil.copytree(half, tmp_path / "copy"), amplify)
+    result = start_runner(configure(folder))[0].run(next(tiny.steps()))
+    assert "--dtype bfloat16" in result.chunks[1].error
+    assert error(ours(folder, dtype="bfloat16"), folder) < 0.02
+
+
+def test_glm4_is_computed_in_float16_only_when_asked(tmp_path, caplog):
+    tiny.save(tmp_path, "glm4", head_dim=12, pad_token_id=0)
+    edit(tmp_path, lambda own: own.update({name: own[name].half() for name in own}))
+    for dtype, warnings in (("float16", 0), ("auto", 1)):
+        facts(tmp_path, dtype=dtype)
+        assert caplog.text.count("float16 matrices are rounded to bfloat16") == warnings
+
+
 @pytest.mark.parametrize(
     "types",
     [

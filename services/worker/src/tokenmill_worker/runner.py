@@ -38,7 +38,10 @@ from tokenmill_worker.speculation.speculator import Speculator, Stream
 _GRAMMAR_WAIT_SECONDS = 0.002
 _IDLE_GRAMMAR_WAIT_SECONDS = 0.05
 
-_NOT_FINITE = "The model's logits for this request are not finite."
+_NOT_FINITE = (
+    "The model's logits for this request are not finite. If it runs in float16, which overflows at "
+    "65504, serve it with --dtype bfloat16."
+)
 _NOTHING_ALLOWED = (
     "No token is left to draw: allowed_token_ids, bad_words, min_tokens and the structured output "
     "together rule out every one."

@@ -13,7 +13,9 @@ from tokenmill_worker.ops.interface import Weight
 
 _log = logging.getLogger(__name__)
 
+# How the names of architectures and of their config classes start.
 _OVERFLOW_FLOAT16 = ("Gemma2", "Gemma3")
+_UNSTABLE_IN_FLOAT16 = (*_OVERFLOW_FLOAT16, "Glm4For", "Glm4Config")
 _ROWS_AT_ONCE = 64
 
 
@@ -41,13 +43,15 @@ class Precision(NamedTuple):
 
     def single_dtype(self, architecture: str) -> str:
         """For torch and the CUDA kernels, whose weights and activations all have one type."""
-        if self.dtype != "float16" or not architecture.startswith(_OVERFLOW_FLOAT16):
+        if self.dtype != "float16" or not architecture.startswith(_UNSTABLE_IN_FLOAT16):
             return self.dtype
-        if self.asked:
+        if not self.asked:
+            return "bfloat16"
+        if architecture.startswith(_OVERFLOW_FLOAT16):
             raise ConfigError(
                 "Gemma's activations overflow float16. Use --dtype bfloat16 or float32."
             )
-        return "bfloat16"
+        return self.dtype
 
     def warn_of_rounding_to(self, dtype: str) -> None:
         if not self.asked and (others := self.stored - self.rounded - {dtype}):
