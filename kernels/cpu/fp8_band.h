@@ -1,6 +1,6 @@
-// A band of rows times one FP8 panel. A stretch of levels is first widened to float16, which takes
-// whole vectors and is done once for all the band's tiles. Each group is summed from zero and then
-// scaled, in their order.
+// A band of rows times one FP8 panel. Each group is summed from zero and then scaled, in their
+// order. Levels are widened to float16 by whole vectors, and converted as they are loaded again,
+// which takes half the time of converting a register.
 #pragma once
 
 #include "band.h"
@@ -8,27 +8,89 @@
 
 namespace tokenmill::TM_PATH {
 
-// What is widened for a tile alone stays in the first-level cache.
-constexpr int kShortFp8Stretch = 64;
+// A line of levels becomes two float16 lines, `apart` words from each other.
+template <Format F>
+TM_INLINE void widen_line(Pair* to, size_t apart, const Pair* from) {
+  constexpr int kHalf = kStrip / 2, kWords = kLanes < kHalf ? kLanes : kHalf;
+  using Levels = int16_t __attribute__((vector_size(4 * kWords)));
+  TM_UNROLL for (int word = 0; word < kStrip; word += kWords) {
+    const Levels both = load<Levels>(from + word);
+    Pair* line = to + word / kHalf * apart + word % kHalf;
+    reinterpret_cast<Unaligned<Levels>*>(line)->value = fp8_to_f16<Levels>(F, both << 8);
+    reinterpret_cast<Unaligned<Levels>*>(line + kHalf)->value = fp8_to_f16(F, both);
+  }
+}
+
+// Where a tile's vectors start in float16 lines that lie side by side.
+template <int Vectors>
+TM_INLINE void find_columns(const Pair* (&columns)[Vectors], const Pair* lines, int column) {
+  TM_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const int own = (Vectors * kLanes < kStrip ? column % kStrip : 0) + v * kLanes;
+    columns[v] = lines + own / kStrip * kStrip + place_in_line(Format::kF16, own);
+  }
+}
+
+template <int Rows, int Vectors, class ScaleOf>
+TM_INLINE void add_scaled(float* results, const Vec (&sums)[Rows][Vectors], ScaleOf scale_of) {
+  TM_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Vec scale = scale_of(v * kLanes);
+    TM_UNROLL for (int r = 0; r < Rows; ++r) {
+      float* total = results + r * kPanel + v * kLanes;
+      store(total, multiply_add(sums[r][v], scale, load(total)));
+    }
+  }
+}
+
+// A tile alone widens into a ring, a little ahead of its products, so that memory never idles.
+template <int Rows, Format F>
+__attribute__((noinline)) void lone_fp8_tile(float* results, const float* inputs, size_t stride,
+                                             const Matrix& matrix, int panel) {
+  constexpr int kVectors = tile_vectors(Rows), kTileStrips = ceil_div(kVectors * kLanes, kStrip);
+  constexpr int kWidth = kTileStrips * kStrip, kAhead = kLinesAhead * kPanel / kWidth, kLead = 2;
+  const size_t lines = matrix.column_words(), strip = lines * kStrip;
+  const int group_lines = matrix.group_words();
+  alignas(64) Pair ring[2 * kLead][2 * kWidth];
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    const Pair* start = matrix.panel(panel) + column / kStrip * strip;
+    // Lines of scales are widened too, and never read.
+    const auto widen = [&](size_t line) TM_INLINED {
+      TM_UNROLL for (int s = 0; s < kTileStrips; ++s) {
+        const Pair* from = start + s * strip + lesser(line, lines - 1) * kStrip;
+        prefetch<1>(beyond(from, kAhead * kLine));
+        widen_line<F>(ring[line % (2 * kLead)] + s * kStrip, kWidth, from);
+      }
+    };
+    for (int line = 1; line < kLead; ++line) widen(line);
+    const float* left = inputs;
+    for (size_t first = 0; first < lines; first += group_lines) {
+      Vec sums[Rows][kVectors] = {};
+      widen(first + kLead);
+      for (size_t line = first + 1; line < first + group_lines; ++line, left += 4) {
+        widen(line + kLead);
+        const Pair* columns[kVectors];
+        find_columns(columns, ring[line % (2 * kLead)], column);
+        accumulate<Format::kF16>(sums, left, stride, columns, kWidth, 2, [](size_t) {});
+      }
+      const Pair* scales = start + first * kStrip + column % kStrip;
+      add_scaled(results + column, sums, [&](int own) TM_INLINED {
+        return load(scales + own / kStrip * strip + own % kStrip) * fp8_factor(F);
+      });
+    }
+  }
+}
 
 // Writes [line][kPanel]: for each group a line of scales, and then float16 lines.
 template <Format F>
 void widen_groups(Pair* to, const Pair* from, size_t strip, int groups, int group) {
-  constexpr int kWords = kLanes < 8 ? kLanes : 8;  // No more than half a line, which fills one.
-  using Levels = int16_t __attribute__((vector_size(4 * kWords)));
   for (int g = 0; g < groups; ++g) {
     TM_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
       const Vec scales = load(from + column / kStrip * strip + column % kStrip);
       store(reinterpret_cast<float*>(to + column), scales * fp8_factor(F));
     }
     from += kStrip, to += kPanel;
-    for (int input = 0; input < group; input += 2, from += kStrip / 2, to += kPanel) {
-      TM_UNROLL for (int word = 0; word < kPanel / 2; word += kWords) {
-        const int own = word / (kStrip / 2), at = word % (kStrip / 2);
-        const Levels both = load<Levels>(from + own * strip + at);
-        const Levels first = fp8_to_f16<Levels>(F, both << 8), second = fp8_to_f16(F, both);
-        std::memcpy(to + own * kStrip + at, &first, sizeof first);
-        std::memcpy(to + own * kStrip + at + kStrip / 2, &second, sizeof second);
+    for (int input = 0; input < group; input += 4, from += kStrip, to += 2 * kPanel) {
+      TM_UNROLL for (int s = 0; s < kPanel / kStrip; ++s) {
+        widen_line<F>(to + s * kStrip, kPanel, from + s * strip);
       }
     }
   }
@@ -40,6 +102,7 @@ struct NextLevels {
   size_t strip, pace;  // In bytes: from one strip to the next, and for each float16 line.
 };
 
+// Several tiles share a stretch that has been widened once.
 template <int Rows>
 __attribute__((noinline)) void fp8_tile(float* results, const float* inputs, size_t stride,
                                         const Pair* widened, int groups, int group,
@@ -52,51 +115,50 @@ __attribute__((noinline)) void fp8_tile(float* results, const float* inputs, siz
       ahead = beyond(ahead, next.pace);
     };
     for (int g = 0; g < groups; ++g) {
-      const Pair* scales = widened + g * (1 + group / 2) * kPanel + column;
+      const Pair* scales = widened + g * (1 + group / 2) * kPanel;
       const Pair* columns[kVectors];
-      TM_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int own = (kVectors * kLanes < kStrip ? column % kStrip : 0) + v * kLanes;
-        columns[v] = scales + kPanel + v * kLanes - own % kStrip + place_in_line(Format::kF16, own);
-      }
+      find_columns(columns, scales + kPanel + column / kStrip * kStrip, column);
       Vec sums[Rows][kVectors] = {};
       accumulate<Format::kF16>(sums, inputs + g * group, stride, columns, kPanel, group / 2, fetch);
-      TM_UNROLL for (int v = 0; v < kVectors; ++v) {
-        TM_UNROLL for (int r = 0; r < Rows; ++r) {
-          float* total = results + r * kPanel + column + v * kLanes;
-          store(total, multiply_add(sums[r][v], load(scales + v * kLanes), load(total)));
-        }
-      }
+      add_scaled(results + column, sums,
+                 [&](int own) TM_INLINED { return load(scales + column + own); });
     }
   }
 }
 
 // One panel's outputs for up to kRowsPerTask rows.
-inline void fp8_band(const Linear& op, const Operands& operands, int panel, int first, int rows,
-                     Pair* widened) {
+template <Format F>
+void fp8_band(const Linear& op, const Operands& operands, int panel, int first, int rows,
+              Pair* widened) {
   const Matrix matrix = op.weight;
-  const auto widen =
-      matrix.format == Format::kE4M3 ? widen_groups<Format::kE4M3> : widen_groups<Format::kE5M2>;
-  const size_t strip = size_t(matrix.column_words()) * kStrip;
-  const int most = greater((rows > kTileRows ? kStretch : kShortFp8Stretch) / matrix.group, 1);
-  const int groups = matrix.groups(), step = ceil_div(groups, ceil_div(groups, most));
-
+  const size_t stride = operands.stride / sizeof(float);
+  const float* inputs = reinterpret_cast<const float*>(operands.start) + first * stride;
   alignas(64) float results[kRowsPerTask][kPanel];
   std::memset(results, 0, rows * sizeof results[0]);
+  if (rows <= kTileRows) {
+    prepare_finish(op, panel, first, rows);
+    with_rows(rows, [&]<int Rows>() {
+      lone_fp8_tile<Rows, F>(results[0], inputs, stride, matrix, panel);
+    });
+    return finish_rows(op, results[0], panel, first, rows);
+  }
+
+  const size_t strip = size_t(matrix.column_words()) * kStrip;
+  const int groups = matrix.groups();
+  const int step = ceil_div(groups, ceil_div(groups, kStretch / matrix.group));
   for (int g = 0; g < groups; g += step) {
     const int count = lesser(step, groups - g);
     const bool last = g + step >= groups;
     const Pair* levels = matrix.panel(panel) + size_t(g) * matrix.group_words() * kStrip;
-    widen(widened, levels, strip, count, matrix.group);
+    widen_groups<F>(widened, levels, strip, count, matrix.group);
     const size_t bytes = step * matrix.group_words() * kLine;
     const void* next = last ? matrix.panel(panel + 1) : beyond(levels, bytes);
     for_each_tile(0, rows, [&]<int Rows>(int row) {
-      const auto* left =
-          reinterpret_cast<const float*>(operands.start + (first + row) * operands.stride);
       const NextLevels share{beyond(next, bytes * row / rows), strip * sizeof(Pair),
                              size_t(ceil_div(bytes * Rows, rows * count * matrix.group / 2))};
       if (last) prepare_finish(op, panel, first + row, Rows);
-      fp8_tile<Rows>(results[row], left + g * matrix.group, operands.stride / sizeof(float),
-                     widened, count, matrix.group, share);
+      fp8_tile<Rows>(results[row], inputs + row * stride + g * matrix.group, stride, widened, count,
+                     matrix.group, share);
       if (last) finish_rows(op, results[row], panel, first + row, Rows);
     });
   }

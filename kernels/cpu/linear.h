@@ -37,8 +37,9 @@ inline void multiply_band(const Linear& op, const Operands& operands, int panel,
 #if !defined(__AVX512BF16__)  // See `with_float_operands`.
   if (format == kF16) return linear_band<kF16>(op, operands, panel, first, rows);
   if (format == kF32) return linear_band<kF32>(op, operands, panel, first, rows);
-  if (is_fp8(format))
-    return fp8_band(op, operands, panel, first, rows, reinterpret_cast<Pair*>(scratch));
+  auto* widened = reinterpret_cast<Pair*>(scratch);
+  if (format == kE4M3) return fp8_band<kE4M3>(op, operands, panel, first, rows, widened);
+  if (format == kE5M2) return fp8_band<kE5M2>(op, operands, panel, first, rows, widened);
 #endif
 #if defined(TM_AMX)
   amx_band(op, operands, panel, first, rows, *reinterpret_cast<BandScratch*>(scratch));

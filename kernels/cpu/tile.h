@@ -69,17 +69,22 @@ TM_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const Operand* left, size_
     }
 #else
     TM_UNROLL for (int input = 0; input < kLineInputs<F>; ++input) {
+      const auto column = [&](int v) TM_INLINED {
+        return widen<F>(right[v] + pair * right_stride, input);
+      };
+      // One row uses each column once, and AVX2 has no registers to hold them all meanwhile.
+      constexpr bool kHeld = Rows > 1 || F == Format::kBf16;
       Vec columns[Vectors];
-      TM_UNROLL for (int v = 0; v < Vectors; ++v) {
-        columns[v] = widen<F>(right[v] + pair * right_stride, input);
-      }
+      TM_UNROLL for (int v = 0; v < (kHeld ? Vectors : 0); ++v) columns[v] = column(v);
       TM_UNROLL for (int row = 0; row < Rows; ++row) {
 #if TM_LANES == 8
         const Vec value = splat(rows[row][input]);
 #else
         const Vec value = splat(left[row * left_stride + kLineInputs<F> * pair + input]);
 #endif
-        TM_UNROLL for (int v = 0; v < Vectors; ++v) { fuse_into(sums[row][v], columns[v], value); }
+        TM_UNROLL for (int v = 0; v < Vectors; ++v) {
+          fuse_into(sums[row][v], kHeld ? columns[v] : column(v), value);
+        }
       }
       // Loading the columns again is cheaper than the spills that keeping them would cause.
       asm volatile("" ::: "memory");
