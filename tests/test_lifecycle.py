@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fault_rig import alive, ask
 from local_fleet import wait_until
 
 
@@ -70,6 +71,21 @@ def test_it_runs_three_services_without_torch_and_prints_one_line_and_no_secret(
     server.process.terminate()
     assert server.process.stdout.read() == ""
     assert "hunter2" not in "".join([*shown, server.ready_line, server.log()])
+
+
+def test_a_grammar_process_waits_for_the_first_constraint_and_dies_with_its_frontend(
+    tiny_model, temp_folder, serve
+):
+    serve(tiny_model, "--preload-grammars")
+    frontend = processes(temp_folder)["tokenmill_frontend"]
+
+    def waiting():
+        return [p for p in alive(frontend.children()) if "grammar_checks" in str(ask(p, "cmdline"))]
+
+    wait_until(waiting)
+    started = waiting()
+    frontend.kill()
+    wait_until(lambda: not alive(started))
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])

@@ -1,5 +1,6 @@
 """Grammars, enforced by llguidance over a real tokenizer as the worker enforces them."""
 
+import contextlib
 import copy
 import json
 import random
@@ -18,6 +19,7 @@ from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenmill_config.settings import FrontendConfig
+from tokenmill_frontend import grammar_process
 from tokenmill_frontend.byte_vocabulary import ByteVocabulary
 from tokenmill_frontend.grammar import Constraint, GrammarCompiler
 from tokenmill_frontend.json_schema.objects import MAX_OPTIONAL_KEYS
@@ -558,3 +560,34 @@ def test_a_grammar_process_is_reused_replaced_when_killed_and_ended_with_its_com
     assert second != first
     compiler.close()
     assert not started()
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_an_order_outlives_one_process_that_was_started_for_it(monkeypatch, kills):
+    start, started = grammar_process._start, []
+
+    def start_and_kill():
+        started.append(process := start())
+        if len(started) <= kills:
+            process.kill()
+        return process
+
+    monkeypatch.setattr(grammar_process, "_start", start_and_kill)
+    compiler = GrammarCompiler(tokenizers.Tokenizer(tokenizers.models.BPE()))
+    with pytest.raises(RuntimeError, match="status -9") if kills > 1 else contextlib.nullcontext():
+        assert "/a/" in compiler.compile(Constraint("format", "regex", "a"))
+    compiler.close()
+    assert len(started) == 2
+
+
+def test_the_schemas_of_forced_tools_share_one_grammar_and_keep_their_own_references(model):
+    grammar = model.plan(tools=TOOLS, tool_choice="required").grammar
+    assert len(json.loads(grammar)["grammars"]) == 1
+    call = '[{"name": "order \\"é\\"", "arguments": {"pet": %s}}]'
+    assert model.allows(grammar, call % "true") and not model.allows(grammar, call % '"cat"')
+
+
+def test_a_clients_names_and_ignored_text_stay_out_of_its_schema(model):
+    lark = 'start: r0 T0\nr0: %json {"const": [1]}\nT0: "!"\n%ignore "_"'
+    grammar = model.compile("grammar", lark)
+    assert model.allows(grammar, "[1]_!") and not model.allows(grammar, "[_1]!")

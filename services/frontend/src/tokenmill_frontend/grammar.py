@@ -82,7 +82,7 @@ class GrammarCompiler:
         """Like `compile`, for Lark that is already within the limits."""
         reply = "(@answer | @calls)" if calls else "@answer"
         start = self._think_first(thinking, reply) if thinking else calls and f"start: {reply}"
-        order = Order(answer, start, calls)
+        order = Order(answer, start, calls, by_client)
         with self._lock:
             if order in self._remembered:
                 self._remembered[order] = self._remembered.pop(order)
@@ -94,6 +94,10 @@ class GrammarCompiler:
             raise InvalidRequest(field, f"{field} cannot be enforced: {cause}")
         self._remember(order, outcome.grammar)
         return outcome.grammar
+
+    def preload(self) -> None:
+        """Start a process ahead of the first constraint, which would wait 0.2 s for one."""
+        self.compile(Constraint("preload", "json_object"))
 
     def close(self) -> None:
         if self._processes:

@@ -5,7 +5,6 @@ work runs here, where a timer or an overflow ends nothing but this process.
 """
 
 import gc
-import json
 import resource
 import signal
 import sys
@@ -19,7 +18,7 @@ from tokenmill_frontend.grammar_process import Order, Outcome, Vocabulary
 from tokenmill_frontend.grammar_timers import COMPILING, TRANSLATING
 from tokenmill_frontend.json_schema.embedding import OPTIONS
 from tokenmill_frontend.json_schema.errors import SchemaError
-from tokenmill_frontend.json_schema.writer import to_lark
+from tokenmill_frontend.json_schema.writer import Translator
 from tokenmill_protocol.grammars import MASK_LIMITS
 
 _STACK_BYTES = 32 << 20
@@ -72,24 +71,26 @@ def _carry_out(order: Order, tokenizer: LLTokenizer) -> Outcome:
         return Outcome(problem=f"it has {run}; give a count instead, as in a{{0,9}}")
     schemas: list[dict[str, str]] = []
 
-    def translate(schema: object) -> str:
-        options = schema.get(OPTIONS) if isinstance(schema, dict) else None
-        chosen = options if isinstance(options, dict) else {}
-        grammar = to_lark(schema, bool(chosen.get("compact")), bool(chosen.get("closed")))
-        grammar.encode()
+    def apart(schema: object) -> str:
+        """Keep a client's own names and its `%ignore` away from the schema's rules."""
+        translator = Translator()
+        grammar = f"start: {_add(translator, schema)}\n{translator.definitions()}"
         schemas.append({"name": f"schema{len(schemas)}", "lark_grammar": grammar})
         return f"@{schemas[-1]['name']} "
 
     def check(*parts: dict[str, str]) -> Outcome:
-        grammar = json.dumps({"grammars": [*parts, *schemas]})
+        grammar = msgspec.json.encode({"grammars": [*parts, *schemas]})
         with COMPILING.running(len(grammar)):
-            problem = _problem(tokenizer, grammar)
-        return Outcome(problem=problem) if problem else Outcome(grammar)
+            problem = _problem(tokenizer, grammar.decode())
+        return Outcome(problem=problem) if problem else Outcome(grammar.decode())
 
     try:
         with TRANSLATING.running(len(order.answer) + len(order.calls or "")):
-            answer = lark.replace_schemas(order.answer, translate)
-            calls = lark.replace_schemas(order.calls or "", translate)
+            if order.by_client:
+                answer = lark.replace_schemas(order.answer, apart)
+            else:
+                answer = _inline_schemas(order.answer)
+            calls = _inline_schemas(order.calls or "")
         # Checked alone, so that an answer that nothing satisfies does not hide behind the thought.
         outcome = check({"lark_grammar": answer})
         if outcome.problem or order.start is None:
@@ -104,6 +105,19 @@ def _carry_out(order: Order, tokenizer: LLTokenizer) -> Outcome:
         return Outcome(problem="it has an unpaired surrogate")
     except RecursionError:
         return Outcome(problem="its groups or references lead too deep; flatten it")
+
+
+def _inline_schemas(grammar: str) -> str:
+    """llguidance takes a millisecond over each separate grammar, and there may be many tools."""
+    translator = Translator()
+    rules = lark.replace_schemas(grammar, lambda schema: f"{_add(translator, schema)} ")
+    return "\n".join(filter(None, [rules, translator.definitions()]))
+
+
+def _add(translator: Translator, schema: object) -> str:
+    options = schema.get(OPTIONS) if isinstance(schema, dict) else None
+    chosen = options if isinstance(options, dict) else {}
+    return translator.add(schema, bool(chosen.get("compact")), bool(chosen.get("closed")))
 
 
 def _problem(tokenizer: LLTokenizer, grammar: str) -> str:

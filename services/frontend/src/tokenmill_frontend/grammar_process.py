@@ -12,6 +12,8 @@ import msgspec
 from tokenmill_frontend.grammar_timers import COMPILING, TRANSLATING
 
 MAX_PROCESSES = 4
+_MAX_STARTS = 2
+"""For one order, so that a process which is killed at work costs no request."""
 
 # The package's `__init__` is skipped: it imports the whole frontend, which takes longer than this.
 _PROGRAM = """
@@ -38,6 +40,8 @@ class Order(msgspec.Struct, frozen=True):
     start: str | None
     """Lark for the whole reply, around `@answer` and `@calls`, if there is more than the answer."""
     calls: str | None
+    by_client: bool
+    """Whether the client wrote the answer's Lark."""
 
 
 class Outcome(msgspec.Struct):
@@ -62,11 +66,13 @@ class GrammarProcesses:
 
     def carry_out(self, order: Order) -> Outcome:
         line = msgspec.json.encode(order) + b"\n"
+        starts = 0
         with self._room:
-            while True:
+            while starts < _MAX_STARTS:
                 with self._lock:
                     idle = self._idle.pop() if self._idle else None
                 process = idle or _start()
+                starts += not idle  # An idle one may have been killed long before this order.
                 if reply := _ask(process, line if idle else self._greeting + line):
                     self._release(process)
                     return msgspec.json.decode(reply, type=Outcome)
@@ -76,8 +82,7 @@ class GrammarProcesses:
                         return Outcome(problem=timer.refusal)
                 if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
                     return Outcome(problem="it is too deep or too large to compile; simplify it")
-                if not idle:  # An idle one may have been killed long before this order.
-                    raise RuntimeError(f"A grammar process ended with status {status}.")
+        raise RuntimeError(f"A grammar process ended with status {status}.")
 
     def _release(self, process: "subprocess.Popen[bytes]") -> None:
         with self._lock:

@@ -22,6 +22,7 @@ from tokenmill_frontend.http.draining import DrainingServer
 from tokenmill_frontend.http.listener import BACKLOG, base_url, open_listener
 from tokenmill_frontend.http.origins import OriginGuard
 from tokenmill_protocol.process import ChildFailed
+from tokenmill_protocol.validation import InvalidRequest
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ _ALLOCATIONS_PER_COLLECTION = 50_000
 # The loop gives the GIL up several times for each token, and at Python's 5 ms a thread that renders
 # a template would keep it that long each time.
 _SWITCH_SECONDS = 0.0005
+# Long enough that it seldom falls between start-up and a first request.
+_GRAMMAR_DELAY_SECONDS = 5
 
 
 def serve(config: Config, engines: Sequence[str]) -> None:
@@ -76,8 +79,10 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
                 _announce(generator, url)
                 async with asyncio.TaskGroup() as tasks:
                     reporting = tasks.create_task(_log_load(generator))
+                    preloading = tasks.create_task(_preload_grammars(generator))
                     await generator.wait_closed()
                     reporting.cancel()
+                    preloading.cancel()
                 # Whatever restarts this process can cure that, and nothing in it can.
                 raise ChildFailed("The frontend lost track of its engines. Its log says why.")
         finally:
@@ -95,6 +100,14 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
 async def _log_load(generator: Generator) -> None:
     if not generator.config.log.disable_log_stats:
         await generator.metrics.log_periodically()
+
+
+async def _preload_grammars(generator: Generator) -> None:
+    if not generator.config.scheduler.preload_grammars:
+        await asyncio.sleep(_GRAMMAR_DELAY_SECONDS)
+    # A failure is left for the first constraint to meet again.
+    with contextlib.suppress(OSError, RuntimeError, InvalidRequest):
+        await asyncio.to_thread(generator.grammars.preload)
 
 
 def _announce(generator: Generator, url: str) -> None:

@@ -48,7 +48,8 @@ def write(writer: "Writer", shape: Object) -> list[Symbols]:
     if first is not None:
         before, after = _before(rules, members[:first]), _after(rules, members[first + 1 :])
         return [(opener, *before, *members[first].symbols, *after, closer)]
-    written: list[Symbols] = [(opener, _some_of(rules, members), closer)] if members else []
+    items = [member.symbols for member in members]
+    written: list[Symbols] = [(opener, rules.some_of(items), closer)] if items else []
     return written if shape.least else [*written, (opener, closer)]
 
 
@@ -93,15 +94,6 @@ def _after(rules: Rules, members: list[_Member]) -> Symbols:
 
 def _maybe(rules: Rules, member: _Member, *symbols: str) -> Symbols:
     return symbols if member.required else (rules.optional(*symbols),)
-
-
-def _some_of(rules: Rules, members: list[_Member]) -> str:
-    """Name one or more of the members. A chain of rules would lead llguidance's stack too deep."""
-    if len(members) == 1:
-        return rules.choice([members[0].symbols])
-    half = len(members) // 2
-    first, second = _some_of(rules, members[:half]), _some_of(rules, members[half:])
-    return rules.choice([(first, rules.optional(rules.comma, second)), (second,)])
 
 
 def _counted(rules: Rules, shape: Object, named: list[_Member], others: "_Others") -> str:

@@ -13,13 +13,21 @@ _NAME = re.compile(r"[rT]\d+")
 
 
 class Rules:
-    def __init__(self, terminals: Terminals, compact: bool) -> None:
+    def __init__(self, terminals: Terminals) -> None:
         self.terminals = terminals
-        self.comma = terminals.regex("," if compact else ", ?")
-        self.colon = terminals.regex(":" if compact else ": ?")
+        self.compact = False
+        """Whether the rules that are written next have no space after `:` and `,`."""
         self._bodies: dict[str, Sequence[Symbols]] = {}
         self._heads: dict[str, str] = {}
         self._names: dict[tuple[Symbols, ...], str] = {}
+
+    @property
+    def comma(self) -> str:
+        return self.terminals.regex("," if self.compact else ", ?")
+
+    @property
+    def colon(self) -> str:
+        return self.terminals.regex(":" if self.compact else ": ?")
 
     def text(self, text: str) -> str:
         return self.terminals.texts([text])
@@ -55,14 +63,22 @@ class Rules:
         repeated = self.choice([(self.comma, item)]) + count
         return (repeated if least else self.optional(repeated),)
 
-    def to_lark(self, start: str) -> str | None:
-        """Return the grammar without the rules that have no text, or None if `start` is one."""
+    def some_of(self, items: Sequence[Symbols]) -> str:
+        """Name one or more of the items, in order. A chain would be too deep for llguidance."""
+        if len(items) == 1:
+            return self.choice(items)
+        half = len(items) // 2
+        first, second = self.some_of(items[:half]), self.some_of(items[half:])
+        return self.choice([(first, self.optional(self.comma, second)), (second,)])
+
+    def to_lark(self, starts: Sequence[str]) -> str | None:
+        """Define what `starts` lead to, less the rules that have no text, unless one has none."""
         live = self._with_text()
-        if start not in live:
+        if not live.issuperset(starts):
             return None
-        lines = {"start": f"start: {start}"}
+        lines: dict[str, str] = {}
         terminals: dict[str, None] = {}
-        pending = [start]
+        pending = list(starts)
         while pending:
             name = pending.pop()
             if name[0] == "T":

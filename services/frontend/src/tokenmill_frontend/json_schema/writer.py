@@ -17,24 +17,40 @@ MAX_DEPTH = 1500
 """Of values inside one another, before one repeats. llguidance recurses through them."""
 
 
-def to_lark(schema: object, compact: bool = False, closed: bool = False) -> str:
-    """Raises `SchemaError`. A hostile schema can take any time, so the caller sets a limit."""
-    writer = Writer(compact)
-    start = writer.rule(Reader(schema, writer.scalars, closed).read(schema))
-    writer.finish()
-    if (grammar := writer.rules.to_lark(start)) is None:
-        raise SchemaError("no value was found that satisfies it; check for demands that conflict")
-    return grammar
+class Translator:
+    """Writes schemas as rules of one grammar, where they share what they have in common.
+
+    Raises `SchemaError`. A hostile schema can take any time, so the caller sets a limit.
+    """
+
+    def __init__(self) -> None:
+        terminals = Terminals()
+        self._rules, self._scalars = Rules(terminals), Scalars(terminals)
+        self._starts: list[str] = []
+
+    def add(self, schema: object, compact: bool, closed: bool) -> str:
+        """Name the schema's rule."""
+        self._rules.compact = compact
+        writer = Writer(self._rules, self._scalars)
+        self._starts.append(writer.rule(Reader(schema, self._scalars, closed).read(schema)))
+        writer.finish()
+        return self._starts[-1]
+
+    def definitions(self) -> str:
+        if (lines := self._rules.to_lark(self._starts)) is None:
+            raise SchemaError(
+                "no value was found that satisfies it; check for demands that conflict"
+            )
+        return lines
 
 
 class Writer:
-    """Gives each formula one rule."""
+    """Gives each formula of one schema a rule."""
 
-    def __init__(self, compact: bool) -> None:
-        terminals = Terminals()
-        self.rules = Rules(terminals, compact)
-        self.scalars = Scalars(terminals)
-        self.solver = Solver(self.scalars)
+    def __init__(self, rules: Rules, scalars: Scalars) -> None:
+        self.rules = rules
+        self.scalars = scalars
+        self.solver = Solver(scalars)
         self._names: dict[Formula, str] = {}
         self._pending: list[tuple[Formula, int]] = []
         self._depth = 0
