@@ -60,6 +60,7 @@ def set_of(items, **keywords):
         ({"type": "string", "format": "path"}, ["a b"], [1]),
         ({"type": "string", "format": "regex"}, [r"^(a|[b-])+\d{2}$"], ["*", "(", "\\", "[z-a]"]),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.5, 0.001], [0, 0.0, -0.0]),
+        ({"type": "number", "minimum": 0, "maximum": 2}, [1e-5, 1.5e-7], [1e16]),
         ({"type": "number", "exclusiveMinimum": 0}, [1e-30, 1 / 3], [-1]),
         ({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}, [-0.5], [0, -0.0, -0.51]),
         ({"type": "number", "maximum": 3.4028235e38}, [3.4028235e38, -1e300, 7], [3.4028236e38]),
@@ -102,6 +103,17 @@ def set_of(items, **keywords):
         ),
         (set_of({"enum": [1, "1", True, None]}), [[True, 1, None, "1"]], [[1, 1], [1, 1.0]]),
         (set_of(STRING, minItems=2), [["red", "green", "blue"], ["id1", "id2"]], [["a", "a"]]),
+        (
+            set_of(STRING),
+            [["cat", "cow", "goat", "calf"], ["apple", "avocado", "banana", "blueberry"]],
+            [["cat", "cow", "cat"], ["", ""]],
+        ),
+        (set_of(INTEGER), [[1, 59], [-1, -59, 1]], [[59, 1, 59]]),
+        (
+            set_of(INTEGER | {"minimum": 1, "maximum": 200}),
+            [[59, 1, 117], [184, 1, 62, 63, 64], list(range(1, 201))],
+            [[1, 2, 2], [*range(1, 201), 200]],
+        ),
         (set_of({"type": "number"}), [[1, 2, 3.5], [0.1, 0.2]], [[1, 1.0], "[0, -0.0]"]),
         (set_of({"enum": list(range(300))}), [[0, 63, 299]], [[299, 299]]),
         (

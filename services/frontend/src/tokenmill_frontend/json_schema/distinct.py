@@ -14,7 +14,9 @@ from tokenmill_frontend.json_schema.scalars import Scalars, how_many, nearest_nu
 from tokenmill_frontend.json_schema.shapes import Keyword, Number, String
 
 MAX_ITEMS = 63
-_MODULI = (63, 62, 61)
+_MAX_IN_ORDER = 500
+"""So many values are listed one by one. Each is an item of the parser's at every comma."""
+_MODULI = (63, 62, 61, 60, 59, 58)
 
 
 class Slot(NamedTuple):
@@ -38,8 +40,8 @@ def few_values(shape: Keyword | String | Number) -> list[object] | None:
         return [{"null": None, "true": True, "false": False}[shape.kind]]
     if shape.values is not None:
         return list(shape.values)
-    if isinstance(shape, Number) and how_many(shape) <= MAX_ITEMS:
-        return list(nearest_numbers(shape, 2 * MAX_ITEMS + 2))
+    if isinstance(shape, Number) and how_many(shape) <= _MAX_IN_ORDER:
+        return list(nearest_numbers(shape, _MAX_IN_ORDER))
     return None
 
 
@@ -74,6 +76,11 @@ def lists(
     for sorting in _sortings(rules, stages):
         if len({bucket for stage in sorting for slot in stage for bucket in slot}) >= least:
             found.append(_write(rules, stages, sorting, least, most))
+    if [len(stage) for stage in stages] == [1] and least == 1:
+        # Values that come in their listed order need no memory, so there may be more than 63.
+        before, after, values, _, _ = stages[0][0]
+        if values and MAX_ITEMS < len(values) <= min(most or _MAX_IN_ORDER, _MAX_IN_ORDER):
+            found.append(rules.some_of([(*before, symbol, *after) for symbol in values.values()]))
     return found
 
 
@@ -107,7 +114,8 @@ def _sortings(rules: Rules, stages: Sequence[Sequence[Slot]]) -> Iterator[_Sorte
         return
     others = _listed([[slot for slot in stage if not slot.terminal] for stage in stages]) or []
     bucket_of = {value: buckets.COUNT + index for index, value in enumerate(others)}
-    for way in range(buckets.WAYS):
+    kinds = {slot.kind for stage in stages for slot in stage if slot.terminal}
+    for way in range(max(buckets.WAYS[kind] for kind in kinds)):
         yield [
             [by_text(slot, way) if slot.terminal else by_value(slot, bucket_of) for slot in stage]
             for stage in stages

@@ -101,6 +101,11 @@ def _real(terminals: Terminals, near: Bound, far: Bound | None, exponents: bool)
     ordinary = low <= 1 and (high is None or high >= 10)
     if exponents and (ordinary or low > 10**20 or (high is not None and high < 1e-6)):
         names += _scientific(terminals, low, high)
+    elif exponents and low < 1 and high is not None:
+        # A model that may begin `1` must be able to go on, or `1e-5` would come out as 1.
+        for digits in _plain(terminals, (Fraction(1), high), fraction=True):
+            begun = terminals.combine(f"{digits} {terminals.regex('[eE][-+0-9]+')}")
+            names += [terminals.both(name, begun) for name in _scientific(terminals, low, high)]
     if near.value == 0 and near.exclusive:
         low = max(low, _NEAREST_TO_ZERO * min(1, high or 1))
     # Digits with no point are read exactly, and then compared with the double itself.
