@@ -164,7 +164,7 @@ def test_only_fields_that_promise_nothing_of_the_answer_are_ignored():
 
     assert ignored(completion_create_params, CompletionRequest) == {"user"}
     hints = {"metadata", "prediction", "safety_identifier", "service_tier", "store", "user"}
-    hints |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    hints |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "verbosity"}
     assert ignored(chat_create_params, ChatRequest) == hints
 
 
