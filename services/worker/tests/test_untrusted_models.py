@@ -44,6 +44,14 @@ def test_a_file_that_points_to_a_pickle_or_to_code_is_not_followed(honest, folde
     assert ours(folder, dtype="float32") == pytest.approx(honest[1], abs=1e-4)
 
 
+def test_a_config_cannot_name_weights_outside_its_folder(honest, folder):
+    named = {"transformers_weights": str(honest[0] / "model.safetensors")}
+    written = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(written | named))
+    with pytest.raises(ConfigError, match="inside the folder"):
+        ours(folder, dtype="float32")
+
+
 @pytest.mark.parametrize("indexed", [False, True])
 def test_pickles_alone_are_refused(folder, indexed):
     (folder / "model.safetensors").unlink()

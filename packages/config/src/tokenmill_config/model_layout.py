@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Collection
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from tokenmill_config.errors import ConfigError
 from tokenmill_config.text_files import read_text
+
+logger = logging.getLogger(__name__)
 
 # These are patterns, in which a star matches no slash.
 CONFIGS = ("config.json", "generation_config.json")
@@ -79,10 +82,12 @@ def named_weights(folder: Path) -> str | None:
         name = json.loads(read_text(config)).get("transformers_weights")
     if name is None:
         return None
-    if not str(name).endswith((".safetensors", ".safetensors.index.json")) or _escapes(name):
+    if not str(name).endswith((".safetensors", ".safetensors.index.json")):
+        logger.warning("Passing over %r, which %s names: only safetensors are read.", name, config)
+        return None
+    if _escapes(name):
         raise ConfigError(
-            f"transformers_weights in {config} is {name!r}. "
-            "It must name a safetensors file, or an index of them, inside the folder."
+            f"transformers_weights in {config} is {name!r}. It must name a file inside the folder."
         )
     return str(name)
 
