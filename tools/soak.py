@@ -117,7 +117,8 @@ class Soak:
 
     def _leave(self, body: Json, patience: float) -> bool:
         """Hang up at the first chunk, or on losing patience. False if the answer came first."""
-        url, body = route(self.frontend.url, body), body | {"max_tokens": 128}
+        # With the longest prompt, which describes a tool, this all but fills the context.
+        url, body = route(self.frontend.url, body), body | {"max_tokens": 96}
         timeout = httpx.Timeout(300, read=patience)
         with (
             contextlib.suppress(httpx.ReadTimeout),
