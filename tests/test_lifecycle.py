@@ -80,7 +80,9 @@ def test_a_grammar_process_waits_for_the_first_constraint_and_dies_with_its_fron
     frontend = processes(temp_folder)["tokenmill_frontend"]
 
     def waiting():
-        return [p for p in alive(frontend.children()) if "grammar_checks" in str(ask(p, "cmdline"))]
+        return [
+            p for p in alive(frontend.children()) if "grammar_process" in str(ask(p, "cmdline"))
+        ]
 
     wait_until(waiting)
     started = waiting()

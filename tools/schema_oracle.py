@@ -13,8 +13,8 @@ import referencing
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from tokenmill_frontend.byte_vocabulary import ByteVocabulary
-from tokenmill_frontend.grammar import Constraint, GrammarCompiler
+from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_protocol.grammars import MASK_LIMITS
 
 _END = 256

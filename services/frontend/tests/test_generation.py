@@ -6,7 +6,7 @@ import weakref
 from unittest import mock
 
 from tokenmill_frontend.failures import GenerationFailed
-from tokenmill_frontend.generation import Generation, Strand
+from tokenmill_frontend.generation.running_request import Generation, Strand
 from tokenmill_protocol.adapters import Adapter
 
 

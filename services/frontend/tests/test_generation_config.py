@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from tokenmill_config import Config, ConfigError, with_settings
-from tokenmill_frontend.generation_config import load_generation_config
-from tokenmill_frontend.sampling import RequestBuilder
+from tokenmill_frontend.generation.model_defaults import load_generation_config
+from tokenmill_frontend.generation.request_builder import RequestBuilder
 
 from .conftest import FACTS
 

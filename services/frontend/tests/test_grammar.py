@@ -19,11 +19,11 @@ from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenmill_config.settings import FrontendConfig
-from tokenmill_frontend import grammar_process
-from tokenmill_frontend.byte_vocabulary import ByteVocabulary
-from tokenmill_frontend.grammar import Constraint, GrammarCompiler
-from tokenmill_frontend.json_schema.objects import MAX_OPTIONAL_KEYS
-from tokenmill_frontend.lark import MAX_RULES_AND_GROUPS
+from tokenmill_frontend.constraints import process_pool
+from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
+from tokenmill_frontend.constraints.json_schema.objects import MAX_OPTIONAL_KEYS
+from tokenmill_frontend.constraints.lark import MAX_RULES_AND_GROUPS
 from tokenmill_frontend.parsers import (
     Content,
     NamedTool,
@@ -564,7 +564,7 @@ def test_a_grammar_process_is_reused_replaced_when_killed_and_ended_with_its_com
 
 @pytest.mark.parametrize("kills", [1, 2])
 def test_an_order_outlives_one_process_that_was_started_for_it(monkeypatch, kills):
-    start, started = grammar_process._start, []
+    start, started = process_pool._start, []
 
     def start_and_kill():
         started.append(process := start())
@@ -572,7 +572,7 @@ def test_an_order_outlives_one_process_that_was_started_for_it(monkeypatch, kill
             process.kill()
         return process
 
-    monkeypatch.setattr(grammar_process, "_start", start_and_kill)
+    monkeypatch.setattr(process_pool, "_start", start_and_kill)
     compiler = GrammarCompiler(tokenizers.Tokenizer(tokenizers.models.BPE()))
     with pytest.raises(RuntimeError, match="status -9") if kills > 1 else contextlib.nullcontext():
         assert "/a/" in compiler.compile(Constraint("format", "regex", "a"))

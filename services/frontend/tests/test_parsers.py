@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill_config.settings import FrontendConfig
-from tokenmill_frontend.grammar import Constraint, GrammarCompiler
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_frontend.parsers import (
     Content,
     NamedTool,

@@ -8,8 +8,8 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, processors
 
-from tokenmill_frontend.params import RepetitionDetection
-from tokenmill_frontend.repetition import Repetitions
+from tokenmill_frontend.generation.repetition import Repetitions
+from tokenmill_frontend.generation.sampling_params import RepetitionDetection
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object", "properties": {"schema": {"type": "integer"}}, "required": ["schema"]}

@@ -23,7 +23,7 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput, fold
 from tokenmill.sampling_params import SamplingParams
 from tokenmill_config import Config, with_settings
-from tokenmill_frontend.generator import Job
+from tokenmill_frontend.generation.generator import PreparedRequest
 from tokenmill_protocol.adapters import Adapter
 
 _Params: TypeAlias = SamplingParams | Iterable[SamplingParams] | None
@@ -36,7 +36,7 @@ _Tokenize: TypeAlias = Callable[[object, int | None], tuple[frontend.Prompt, str
 class _Request(NamedTuple):
     id: str
     prompt: frontend.Prompt
-    job: Job
+    job: PreparedRequest
     lora: LoRARequest | None
     adapter: Adapter | None
 

@@ -8,10 +8,14 @@ from tokenmill_frontend.api.errors import error_reply
 from tokenmill_frontend.api.parsing import parse_request
 from tokenmill_frontend.api.requests import ChatRequest, CompletionRequest
 from tokenmill_frontend.api.service import Api
-from tokenmill_frontend.choice import Delta
 from tokenmill_frontend.failures import GenerationFailed
-from tokenmill_frontend.generator import Generator, open_generator
-from tokenmill_frontend.params import RepetitionDetection, SamplingParams, StructuredOutputs
+from tokenmill_frontend.generation.generator import Generator, open_generator
+from tokenmill_frontend.generation.output_processor import Delta
+from tokenmill_frontend.generation.sampling_params import (
+    RepetitionDetection,
+    SamplingParams,
+    StructuredOutputs,
+)
 from tokenmill_frontend.text.messages import Message
 from tokenmill_frontend.text.prompts import ChatOptions, Prompt
 

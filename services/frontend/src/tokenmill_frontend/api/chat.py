@@ -19,8 +19,8 @@ from tokenmill_frontend.api.replies import (
 )
 from tokenmill_frontend.api.requests import ChatRequest, chat_options
 from tokenmill_frontend.api.tools import Tool
-from tokenmill_frontend.choice import Delta
-from tokenmill_frontend.generator import Generator
+from tokenmill_frontend.generation.generator import Generator
+from tokenmill_frontend.generation.output_processor import Delta
 from tokenmill_frontend.limits import check_echo
 from tokenmill_frontend.parsers import (
     Content,

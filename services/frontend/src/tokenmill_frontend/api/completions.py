@@ -8,8 +8,8 @@ import msgspec
 from tokenmill_frontend.api.logprobs import LogprobShapes
 from tokenmill_frontend.api.replies import Completion, CompletionChoice, Usage
 from tokenmill_frontend.api.requests import CompletionRequest
-from tokenmill_frontend.choice import Delta
-from tokenmill_frontend.generator import Generator
+from tokenmill_frontend.generation.generator import Generator
+from tokenmill_frontend.generation.output_processor import Delta
 from tokenmill_frontend.limits import check_echo
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompt

@@ -1,6 +1,6 @@
 """A stream's `stream_interval`: fewer chunks, each of several tokens."""
 
-from tokenmill_frontend.choice import Delta
+from tokenmill_frontend.generation.output_processor import Delta
 
 
 class Intervals:

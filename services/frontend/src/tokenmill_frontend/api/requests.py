@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tokenmill_frontend.api.tools import Tool, ToolAsSent, check_tools
-from tokenmill_frontend.grammar import Constraint
-from tokenmill_frontend.params import (
+from tokenmill_frontend.constraints.compiler import Constraint
+from tokenmill_frontend.generation.sampling_params import (
     AllOrCount,
     NotNegative,
     Positive,
@@ -15,9 +15,9 @@ from tokenmill_frontend.params import (
     SamplingParams,
     StructuredOutputs,
 )
+from tokenmill_frontend.generation.unsupported import Unsupported
 from tokenmill_frontend.text.messages import Message
 from tokenmill_frontend.text.prompts import ChatOptions
-from tokenmill_frontend.unsupported import Unsupported
 from tokenmill_protocol.validation import InvalidRequest
 
 _Schema = str | dict[str, Any]

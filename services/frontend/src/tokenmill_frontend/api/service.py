@@ -37,8 +37,8 @@ from tokenmill_frontend.api.requests import (
     TokenizeRequest,
     chat_options,
 )
-from tokenmill_frontend.choice import Delta
-from tokenmill_frontend.generator import Generator, Job
+from tokenmill_frontend.generation.generator import Generator, PreparedRequest
+from tokenmill_frontend.generation.output_processor import Delta
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.validation import InvalidRequest, check_token_ids
 
@@ -51,7 +51,7 @@ _CHUNKS_PER_TURN = 2048
 
 
 class _Writer(Protocol[_Chunk]):
-    job: Job
+    job: PreparedRequest
 
     def chunks(self, delta: Delta) -> list[_Chunk]: ...
 
@@ -249,7 +249,7 @@ class Api:
         return max(self.generator.model.vocab_size, size)
 
 
-def _for_tenant(job: Job, tenant: bytes) -> Job:
+def _for_tenant(job: PreparedRequest, tenant: bytes) -> PreparedRequest:
     """Without a tenant's secret, no `cache_salt` leads to the salts that its requests get."""
     salt = hmac.digest(tenant, job.requests[0].cache_salt.encode(), "sha256").hex()
     requests = [replace(request, cache_salt=salt) for request in job.requests]

@@ -15,7 +15,7 @@ import uvloop
 
 from tokenmill_config import Config
 from tokenmill_frontend.api.service import Api
-from tokenmill_frontend.generator import Generator, open_generator
+from tokenmill_frontend.generation.generator import Generator, open_generator
 from tokenmill_frontend.http.app import App, Gate
 from tokenmill_frontend.http.connections import Connections
 from tokenmill_frontend.http.draining import DrainingServer

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill_config.settings import FrontendConfig
-from tokenmill_frontend.grammar import Constraint, GrammarCompiler
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_frontend.parsers import (
     forced,
     hermes,

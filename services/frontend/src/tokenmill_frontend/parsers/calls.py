@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenmill_frontend.grammar import GrammarCompiler
-from tokenmill_frontend.lark import quote
+from tokenmill_frontend.constraints.compiler import GrammarCompiler
+from tokenmill_frontend.constraints.lark import quote
 from tokenmill_frontend.parsers.reply import Reply
 from tokenmill_frontend.parsers.scanner import Parse, Scanner, ignore
 from tokenmill_frontend.parsers.tools import Tools

@@ -6,9 +6,9 @@ A named call spells its name out too, since nothing in the prompt tells the mode
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill_frontend.grammar import Constraint, GrammarCompiler, Thinking
-from tokenmill_frontend.json_schema import check_schema_size, schema_rule
-from tokenmill_frontend.lark import quote
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler, Thinking
+from tokenmill_frontend.constraints.json_schema import check_schema_size, schema_rule
+from tokenmill_frontend.constraints.lark import quote
 from tokenmill_frontend.parsers.calls import CallRules
 from tokenmill_frontend.parsers.json_calls import call_sequence
 from tokenmill_frontend.parsers.reply import Reply

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from tokenmill_frontend.json_schema import schema_rule
+from tokenmill_frontend.constraints.json_schema import schema_rule
 from tokenmill_frontend.parsers.loose_json import LooseJson, at_end, read_whole
 from tokenmill_frontend.parsers.reply import Reply
 from tokenmill_frontend.parsers.scanner import Parse, Scanner, ignore

@@ -2,8 +2,8 @@
 
 import re
 
-from tokenmill_frontend.json_schema import schema_rule
-from tokenmill_frontend.lark import quote
+from tokenmill_frontend.constraints.json_schema import schema_rule
+from tokenmill_frontend.constraints.lark import quote
 from tokenmill_frontend.parsers.calls import CallFormat, CallRules
 from tokenmill_frontend.parsers.json_calls import call_rule, call_sequence, stream_call, whole_call
 from tokenmill_frontend.parsers.reply import Reply

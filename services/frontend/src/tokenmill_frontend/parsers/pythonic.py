@@ -2,7 +2,7 @@
 
 import json
 
-from tokenmill_frontend.lark import quote
+from tokenmill_frontend.constraints.lark import quote
 from tokenmill_frontend.parsers.calls import CallFormat, CallRules
 from tokenmill_frontend.parsers.loose_json import LooseJson
 from tokenmill_frontend.parsers.reply import Reply

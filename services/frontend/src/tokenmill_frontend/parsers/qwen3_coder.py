@@ -7,7 +7,7 @@ agrees, and the tool's schema decides whether `5` is a number or a string.
 import re
 from collections.abc import Callable, Hashable
 
-from tokenmill_frontend.lark import quote
+from tokenmill_frontend.constraints.lark import quote
 from tokenmill_frontend.parsers.calls import CallFormat, CallRules, close_tag
 from tokenmill_frontend.parsers.json_calls import call_sequence, stream_call
 from tokenmill_frontend.parsers.parameters import Parameters, typed

@@ -2,7 +2,7 @@
 
 import re
 
-from tokenmill_frontend.grammar import Thinking
+from tokenmill_frontend.constraints.compiler import Thinking
 from tokenmill_frontend.parsers.calls import CallFormat, calls_in_thought
 from tokenmill_frontend.parsers.events import Content, Event
 from tokenmill_frontend.parsers.reply import Reply

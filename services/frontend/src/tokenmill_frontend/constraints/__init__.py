@@ -1,0 +1,1 @@
+"""Structured outputs: compiles schemas, regexes and grammars to checked llguidance grammars."""

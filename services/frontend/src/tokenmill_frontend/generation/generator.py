@@ -1,0 +1,150 @@
+"""The one generation path, with no HTTP in it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokenmill_config import Config
+from tokenmill_config.model_files import tokenizer_origin
+from tokenmill_config.model_identity import resolve_for_frontend
+from tokenmill_frontend.constraints.compiler import GrammarCompiler
+from tokenmill_frontend.fleet.discovery import is_local
+from tokenmill_frontend.fleet.membership import open_pool
+from tokenmill_frontend.fleet.pool import Pool
+from tokenmill_frontend.generation.model_defaults import GenerationConfig, load_generation_config
+from tokenmill_frontend.generation.output_processor import Choice
+from tokenmill_frontend.generation.request_builder import RequestBuilder
+from tokenmill_frontend.generation.running_request import Generation, Strand
+from tokenmill_frontend.generation.sampling_params import SamplingParams
+from tokenmill_frontend.lora.catalog import Catalog, Entry, read_lora_modules
+from tokenmill_frontend.metrics import Metrics, Stopwatch
+from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_template
+from tokenmill_frontend.text.detokenizer import Detokenizer
+from tokenmill_frontend.text.prompts import Prompt, Prompts
+from tokenmill_frontend.text.tokenizer import Tokenizer, load_tokenizer
+from tokenmill_protocol.adapters import Adapter
+from tokenmill_protocol.messages import Generate, ModelFacts
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A request that has passed every check."""
+
+    params: SamplingParams
+    requests: list[Generate]
+    """One for each choice, in the order of `Delta.index`."""
+    hidden_tokens: frozenset[int]
+    """Those that add nothing to the text."""
+    size: int
+    """About the bytes that the requests take on their way to an engine."""
+
+
+class Generator:
+    """Make prompts with `prompts`, check them with `prepare`, and run them with `start`:
+
+    keep_last = generator.requests.kept_prompt_tokens(params)
+    job = generator.prepare([generator.prompts.from_text("Hi", keep_last=keep_last)], params)
+    with generator.start(job, time.monotonic()) as generation:
+        async for deltas in generation: ...
+
+    `start` belongs to the event loop. The rest blocks, and may be called from any thread.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        pool: Pool,
+        model: ModelFacts,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        defaults: GenerationConfig,
+        grammars: GrammarCompiler,
+        adapters: Sequence[Entry],
+    ) -> None:
+        self.config = config
+        self.model = model
+        self.model_names = config.frontend.served_model_name or (config.model.model,)
+        self.adapters = Catalog(pool, tokenizer, self.model_names, adapters)
+        self.can_chat = template.exists
+        self.chat_templates = template.sources
+        self.tokenizer = tokenizer
+        self.grammars = grammars
+        self.requests = RequestBuilder(config, tokenizer, defaults, model)
+        self.prompts = Prompts(tokenizer, template, model.max_model_len, self.requests.eos_ids)
+        self.metrics = Metrics(self.model_names[0], config.cache, model, pool, self.adapters)
+        self._pool = pool
+
+    @property
+    def healthy(self) -> bool:
+        return bool(self._pool.serving)
+
+    async def wait_closed(self) -> None:
+        """While the generator is open, this returns only after a failure that it cannot survive."""
+        await self._pool.closed.wait()
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        grammar: str | None = None,
+        markers: Collection[str] = (),
+    ) -> PreparedRequest:
+        """Raise `InvalidRequest`, or give a job with `params.n` choices for each prompt.
+
+        A compiled `grammar` stands in for `params.structured_outputs`. `markers` are special
+        tokens that stay in the text even under `skip_special_tokens`.
+        """
+        self.requests.check_size(params, len(prompts))
+        if grammar is None and params.structured_outputs is not None:
+            grammar = self.grammars.compile(params.structured_outputs.constraint())
+        skip = params.skip_special_tokens
+        if skip is None:
+            skip = self.requests.defaults.skip_special_tokens
+        hidden = self.tokenizer.special_ids if skip else frozenset()
+        if markers:
+            hidden = hidden.difference(map(self.tokenizer.backend.token_to_id, markers))
+        requests, size = self.requests.build([prompt.tokens for prompt in prompts], params, grammar)
+        return PreparedRequest(params, requests, hidden, size)
+
+    def start(
+        self, job: PreparedRequest, arrived: float, adapter: Adapter | None = None
+    ) -> Generation:
+        """`arrived` is when the request came, by `time.monotonic`."""
+        strands = []
+        for index, request in enumerate(job.requests):
+            text = Detokenizer(self.tokenizer, hidden=job.hidden_tokens, after=request.prompt)
+            choice = Choice(index, job.params, text, self.requests.eos_ids)
+            stopwatch = Stopwatch(self.metrics, len(request.prompt), arrived)
+            adapted = replace(request, adapter=adapter.digest) if adapter else request
+            strands.append(Strand(adapted, choice, stopwatch))
+        return Generation(self._pool, strands, adapter)
+
+
+@contextlib.asynccontextmanager
+async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generator]:
+    """Read the model's text files while the engines boot, then wait for the first."""
+    # A launcher has read the weights, and holds its own engines to them.
+    files = resolve_for_frontend(config, weights=not all(map(is_local, engines)))
+    with files.reading():
+        folder = Path(files.tokenizer)
+        tokenizer = load_tokenizer(
+            folder,
+            hub_name=tokenizer_origin(config.model),
+            trust_remote_code=config.model.trust_remote_code,
+        )
+        template = load_chat_template(tokenizer, config.frontend)
+        defaults = load_generation_config(Path(files.folder), config)
+        grammars = GrammarCompiler(tokenizer.backend)
+    adapters = read_lora_modules(config)
+    async with open_pool(config, engines, files.marks) as pool:
+        model = await pool.first_model
+        generator = Generator(
+            config, pool, model, tokenizer, template, defaults, grammars, adapters
+        )
+        del adapters  # Or unloading one would free nothing.
+        with contextlib.closing(grammars):
+            yield generator

@@ -1,0 +1,202 @@
+"""A caller's parameters as checked engine requests, one for each choice."""
+
+import math
+import random
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenmill_config import Config
+from tokenmill_frontend import limits
+from tokenmill_frontend.generation.model_defaults import GenerationConfig
+from tokenmill_frontend.generation.sampling_params import SamplingOptions, SamplingParams
+from tokenmill_frontend.generation.unsupported import refuse_unsupported
+from tokenmill_frontend.limits import check_limit
+from tokenmill_frontend.text.tokenizer import Tokenizer
+from tokenmill_protocol.messages import Generate, ModelFacts, Sampling
+from tokenmill_protocol.sockets import encode
+from tokenmill_protocol.validation import InvalidRequest, check_length, check_request
+
+_SEEDS = 2**64
+_GREEDY_BELOW = 1e-5
+_BYTES_PER_TOKEN = 3
+_USUAL_MAX_LOGPROBS = 20
+
+
+class RequestBuilder:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, defaults: GenerationConfig, model: ModelFacts
+    ) -> None:
+        self._limits = config.frontend
+        self._tokenizer = tokenizer
+        self.defaults = defaults
+        self._model = model
+        self._seeds = random.Random(config.model.seed)
+        # As in transformers, config.json counts only where generation_config.json names none.
+        named = (tokenizer.named_id("eos_token"), *(defaults.eos_token_ids or model.eos_token_ids))
+        self.eos_ids = frozenset(
+            token for token in named if token is not None and 0 <= token < model.vocab_size
+        )
+
+    def check_size(self, params: SamplingOptions, prompts: int) -> None:
+        """The refusals that cost nothing, to be made before any prompt is tokenized."""
+        refuse_unsupported(params)
+        most = self._limits.max_choices
+        if not 1 <= params.n <= most:
+            raise InvalidRequest(
+                "n", f"n must be from 1 to {most} (--max-choices), but is {params.n}."
+            )
+        if params.n * prompts > most:
+            raise InvalidRequest(
+                "prompt",
+                f"{prompts} prompts with n={params.n} make {params.n * prompts} choices, and the "
+                f"limit is {most} (--max-choices). Split the request.",
+            )
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        vocab, by_flag = self._model.vocab_size, "Send fewer, or raise --max-stop-strings."
+        for field, entries, most, way_out in (
+            ("stop", stops, self._limits.max_stop_strings, by_flag),
+            ("stop_token_ids", params.stop_token_ids, limits.MAX_STOP_TOKENS, "Send fewer."),
+            ("bad_words", params.bad_words, limits.MAX_BAD_WORDS, "Send fewer."),
+            ("logit_bias", params.logit_bias, vocab, "The model has no more tokens."),
+            ("allowed_token_ids", params.allowed_token_ids, vocab, "Name each token once."),
+        ):
+            check_limit(field, len(entries or ()), "entries", most, way_out)
+        words, salts = params.bad_words or (), [params.cache_salt or ""]
+        for field, phrases in (("stop", stops or ()), ("bad_words", words), ("cache_salt", salts)):
+            longest = max(map(len, phrases), default=0)
+            check_limit(
+                field, longest, "characters in one string", limits.MAX_PHRASE_CHARS, "Shorten it."
+            )
+        total = sum(map(len, words))
+        check_limit("bad_words", total, "characters", limits.MAX_BAD_WORDS_CHARS, "Send fewer.")
+
+    def check_room(self, prompt: list[int], params: SamplingParams) -> None:
+        """For a caller with more prompts to tokenize, which need not if this one is refused."""
+        check_length(len(prompt), self._max_tokens(params.max_tokens, len(prompt)), self._model)
+
+    def kept_prompt_tokens(self, params: SamplingParams) -> int | None:
+        """What `truncate_prompt_tokens` comes to. -1 keeps all that leaves room for the answer."""
+        keep, limit = params.truncate_prompt_tokens, self._model.max_model_len
+        if keep == -1:
+            return max(1, limit - (1 if params.max_tokens is None else params.max_tokens))
+        if keep is not None and not 1 <= keep <= limit:
+            raise InvalidRequest(
+                "truncate_prompt_tokens",
+                f"truncate_prompt_tokens must be -1 or from 1 to {limit}, but is {keep}.",
+            )
+        return keep
+
+    def alternatives(self, field: str, count: int | None) -> int | None:
+        """How many logprobs a field asks for at each position."""
+        if count is None:
+            return None
+        vocab, most = self._model.vocab_size, self._limits.max_logprobs
+        wanted, most = (vocab if count == -1 else count), (vocab if most == -1 else most)
+        if not 0 <= wanted <= most:
+            raise InvalidRequest(
+                field, f"{field} must be from 0 to {most} (--max-logprobs), but is {count}."
+            )
+        return wanted
+
+    def build(
+        self, prompts: Sequence[list[int]], params: SamplingParams, grammar: str | None
+    ) -> tuple[list[Generate], int]:
+        """The requests, prompt by prompt and choice by choice, and about their bytes together.
+
+        The link gives them their ids.
+        """
+        sampling = self._sampling(params, grammar)
+        alone = params.skip_reading_prefix_cache
+        requests: list[Generate] = []
+        size = 0
+        for prompt in prompts:
+            request = Generate(
+                id=0,
+                prompt=prompt,
+                max_tokens=self._max_tokens(params.max_tokens, len(prompt)),
+                sampling=sampling,
+                priority=params.priority,
+                cache_salt=secrets.token_hex() if alone else params.cache_salt or "",
+            )
+            check_request(request, self._model)
+            size = size or self._checked_size(request, prompts, params.n)
+            # Chat clients send -1 to mean "any", and vLLM takes it so.
+            first = params.seed
+            if first is None or first == -1:
+                first = self._seeds.getrandbits(64)
+            for seed in range(first, first + params.n):
+                seeded = msgspec.structs.replace(sampling, seed=seed % _SEEDS)
+                requests.append(msgspec.structs.replace(request, sampling=seeded))
+        return requests, size
+
+    def _checked_size(self, first: Generate, prompts: Sequence[list[int]], n: int) -> int:
+        tokens = n * sum(map(len, prompts))
+        shared = len(encode(msgspec.structs.replace(first, prompt=[])))
+        size = n * len(prompts) * shared + tokens * _BYTES_PER_TOKEN
+        if size > limits.MAX_COPIED_BYTES:
+            raise InvalidRequest(
+                "n" if n > 1 else "prompt",
+                "Every choice carries its prompt, constraint and lists of tokens. Together they "
+                f"have {size} bytes, and the limit is {limits.MAX_COPIED_BYTES}. "
+                "Split the request.",
+            )
+        if (top := first.sampling.prompt_logprobs) is not None and self._limits.max_logprobs >= 0:
+            check_limit(
+                "prompt_logprobs",
+                tokens * (top + 1),
+                "logprobs to report, over all choices",
+                limits.MAX_SCORED_TOKENS
+                * (max(self._limits.max_logprobs, _USUAL_MAX_LOGPROBS) + 1),
+                "Ask for fewer alternatives, split the request, or raise --max-logprobs.",
+            )
+        return size
+
+    def _max_tokens(self, asked: int | None, prompt_length: int) -> int:
+        if asked is not None:
+            return min(asked, self.defaults.max_tokens_ceiling or asked)
+        # At least one, so that a prompt which leaves no room is refused as too long.
+        room = max(1, self._model.max_model_len - prompt_length)
+        return min(room, self.defaults.max_new_tokens or room)
+
+    def _sampling(self, params: SamplingParams, grammar: str | None) -> Sampling:
+        def setting(name: str) -> Any:
+            given = getattr(params, name)
+            return getattr(self.defaults, name) if given is None else given
+
+        temperature, top_k = setting("temperature"), setting("top_k")
+        # A grammar that is complete allows only stop tokens, so it cannot do without them.
+        eos_ids = () if params.ignore_eos and grammar is None else self.eos_ids
+        biases = params.logit_bias or {}
+        # A bias stops at -100, which a constraint or a high temperature could overcome.
+        banned = [[token] for token, bias in biases.items() if bias == -math.inf]
+        banned += [tokens for word in params.bad_words or () for tokens in self._forms(word)]
+        return Sampling(
+            temperature=0.0 if 0 < temperature < _GREEDY_BELOW else temperature,
+            top_k=0 if top_k == -1 else top_k,
+            top_p=setting("top_p"),
+            min_p=setting("min_p"),
+            presence_penalty=setting("presence_penalty"),
+            frequency_penalty=setting("frequency_penalty"),
+            repetition_penalty=setting("repetition_penalty"),
+            logit_bias={token: min(max(bias, -100.0), 100.0) for token, bias in biases.items()},
+            allowed_token_ids=params.allowed_token_ids,
+            bad_words=banned,
+            stop_token_ids=sorted({*eos_ids, *(params.stop_token_ids or ())}),
+            min_tokens=params.min_tokens,
+            logprobs=self.alternatives("logprobs", params.logprobs),
+            prompt_logprobs=self.alternatives("prompt_logprobs", params.prompt_logprobs),
+            grammar=grammar,
+        )
+
+    def _forms(self, word: str) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line."""
+        bare, spaced = (
+            self._tokenizer.encode(
+                space + word.lstrip(), add_special_tokens=False, field="bad_words"
+            )
+            for space in ("", " ")
+        )
+        return [bare] if bare == spaced else [bare, spaced]
