@@ -16,7 +16,7 @@ class DyingExecutor(Executor):
 
 
 def die_when_told():
-    from tokenmill_worker.sampler import Sampler
+    from tokenmill_worker.sampling.sampler import Sampler
 
     accept, told = Sampler.accept, Path(os.environ["DYING_FILE"])
 

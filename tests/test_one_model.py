@@ -19,7 +19,7 @@ from tokenmill.local_core import open_local_core
 from tokenmill_config import Config, ConfigError, file_digests, with_settings
 from tokenmill_config.model_identity import resolve_model
 from tokenmill_frontend.failures import NoEngine
-from tokenmill_worker.checkpoint import Safetensors
+from tokenmill_worker.weights.checkpoint import Safetensors
 
 CHANGED = "The model's files changed after tokenmill started"
 

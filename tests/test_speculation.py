@@ -12,10 +12,10 @@ from llguidance import LLMatcher
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_protocol.messages import Generate, Sampling
-from tokenmill_worker.speculation import startup
+from tokenmill_worker.speculation.cost_model import StepTimes
 from tokenmill_worker.speculation.draft_model import DraftModel
-from tokenmill_worker.speculation.prices import StepTimes
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.startup import speculation as startup
+from tokenmill_worker.startup.worker import start_runner
 
 PROMPT = random.Random(0).choices(range(1000, 1008), k=150)
 FEW = [1000, 1001]

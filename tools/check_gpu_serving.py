@@ -19,7 +19,7 @@ from check_gpu_kernels import MODELS, Ceilings, measure_ceilings, open_first_gpu
 from tokenmill_config import Config, with_settings
 from tokenmill_kernels.cuda.cases import Shapes
 from tokenmill_protocol.messages import Admission, Chunk, ModelFacts, Sampling, Step, StepResult
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.startup.worker import start_runner
 
 # Layers, whether the output is tied, and the share of the bandwidth that one stream should reach.
 WHOLE_MODELS = {"Llama-3.2-1B": (16, True, 0.60), "Llama-3.1-8B": (32, False, 0.75)}

@@ -180,10 +180,10 @@ WRITERS = {
 
 def worst_error(folder, meant):
     """Of any matrix, relative to its norm."""
-    from tokenmill_worker.checkpoint import Safetensors
-    from tokenmill_worker.quantization.formats import open_format
-    from tokenmill_worker.quantization.regrouping import dequantize
-    from tokenmill_worker.quantization.stored import Module
+    from tokenmill_worker.weights.checkpoint import Safetensors
+    from tokenmill_worker.weights.formats.registry import open_format
+    from tokenmill_worker.weights.formats.stored import Module
+    from tokenmill_worker.weights.regrouping import dequantize
 
     written = json.loads((folder / "config.json").read_text())["quantization_config"]
     _, find = open_format(written)

@@ -13,7 +13,7 @@ class GuessingExecutor(Executor):
 
 
 def serve() -> None:
-    from tokenmill_worker.speculation import prices
+    from tokenmill_worker.speculation import cost_model as prices
 
     # The model is timed first, and then its draft model.
     seconds = itertools.chain([[1, 1.001]], itertools.repeat([0.01, 0.01]))

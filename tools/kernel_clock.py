@@ -96,7 +96,7 @@ class _ClockedCpu:
 if __name__ == "__main__":
     import runpy
 
-    from tokenmill_worker.ops import cpu
+    from tokenmill_worker.ops.cpu import backend as cpu
 
     native, totals = cpu.Cpu, open_totals(os.environ[VARIABLE])
     cpu.Cpu = lambda *arguments: _ClockedCpu(native(*arguments), totals)

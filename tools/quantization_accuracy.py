@@ -22,14 +22,14 @@ from scipy.special import log_softmax
 
 from tokenmill_config import Config, with_settings
 from tokenmill_config.model_files import locate, locate_tokenizer
-from tokenmill_worker.checkpoint import Safetensors
 from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import allocate_attention, load_decoder
 from tokenmill_worker.models.shard import cut_shards
-from tokenmill_worker.ops.backends import open_backend
+from tokenmill_worker.models.weight_plan import open_quantizer, open_weights, take_scheme
 from tokenmill_worker.ops.interface import Batch
-from tokenmill_worker.quantization.planning import open_quantizer, open_weights, take_scheme
+from tokenmill_worker.startup.backend import open_backend
+from tokenmill_worker.weights.checkpoint import Safetensors
 
 CHUNK = 512
 SCORED = range(CHUNK // 2, CHUNK - 1)

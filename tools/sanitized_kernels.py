@@ -38,7 +38,7 @@ def expose_overruns(kernels: ModuleType) -> None:
 
     An arena's arrays lie side by side in one mapping, and a pool's scratch keeps its largest size.
     """
-    from tokenmill_worker.ops.arena import Arena
+    from tokenmill_worker.ops.cpu.arena import Arena
 
     libc, real = ctypes.CDLL(None), kernels.Cpu
 
@@ -71,7 +71,7 @@ def expose_overruns(kernels: ModuleType) -> None:
 
 def overrun(kernels: ModuleType) -> None:
     """An array that claims one row more than it has."""
-    from tokenmill_worker.ops.arena import Arena
+    from tokenmill_worker.ops.cpu.arena import Arena
 
     rows = np.lib.stride_tricks.as_strided(Arena().zeros((2, 64), np.float32), (3, 64))
     kernels.Cpu(kernels.instruction_sets()[0], 1).pointwise(rows, rows, 2.0, 0.0, None)

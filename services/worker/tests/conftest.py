@@ -6,11 +6,11 @@ import torch
 
 from tokenmill_config import DeviceConfig
 from tokenmill_kernels.cuda import count_gpus
-from tokenmill_worker.ops.reference import ReferenceOps
+from tokenmill_worker.ops.reference.backend import ReferenceOps
 
 try:
     from tokenmill_kernels.cpu import instruction_sets
-    from tokenmill_worker.ops.cpu import CpuOps
+    from tokenmill_worker.ops.cpu.backend import CpuOps
 except ImportError:
     if not count_gpus():
         raise
@@ -49,8 +49,8 @@ def backend(request):
 
 def _cuda(dtype):
     from tokenmill_kernels.cuda.gpu import open_gpu
-    from tokenmill_worker.ops.cuda import CudaOps
-    from tokenmill_worker.ops.cuda_choice import kernel_cache_path
+    from tokenmill_worker.ops.cuda.backend import CudaOps
+    from tokenmill_worker.startup.gpu_backend import kernel_cache_path
 
     if count_gpus():
         return CudaOps(open_gpu(0, dtype, kernel_cache_path), DeviceConfig())

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import pytest
 
-from tokenmill_worker.ops.cpu import CpuOps
+from tokenmill_worker.ops.cpu.backend import CpuOps
 from tokenmill_worker.ops.interface import Batch, Heads
 
 

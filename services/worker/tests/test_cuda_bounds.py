@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tokenmill_worker.ops.cuda_bounds import DRAWN_TOKENS
+from tokenmill_worker.ops.cuda.bounds import DRAWN_TOKENS
 from tokenmill_worker.ops.interface import Batch, Draw
 
 from .test_cuda_serving import MIB, machine, model, start  # noqa: F401

@@ -19,7 +19,7 @@ from tokenmill_kernels.cuda.attention import PagedAttention
 from tokenmill_kernels.cuda.experts import Experts
 from tokenmill_kernels.cuda.gpu import Chip, Gpu
 from tokenmill_kernels.cuda.matmul import Matmul
-from tokenmill_worker.ops.cuda_choice import kernel_cache_path
+from tokenmill_worker.startup.gpu_backend import kernel_cache_path
 
 # sm_80 with the least shared memory of the chips that run its code, which are sm_86 and sm_89.
 TARGETS = pytest.mark.parametrize(

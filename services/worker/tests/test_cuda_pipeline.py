@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tokenmill_worker.distributed.world import World
-from tokenmill_worker.ops.cuda import CudaOps
-from tokenmill_worker.runner import Runner
-from tokenmill_worker.startup import start_rank
+from tokenmill_worker.ops.cuda.backend import CudaOps
+from tokenmill_worker.startup.worker import start_rank
+from tokenmill_worker.step.runner import Runner
 
 from .test_cuda_serving import (  # noqa: F401 (two fixtures)
     Board,

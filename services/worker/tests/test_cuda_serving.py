@@ -24,12 +24,14 @@ from tokenmill_kernels.cuda import rows as row_kernels
 from tokenmill_kernels.cuda.cases import decoder_shapes
 from tokenmill_kernels.cuda.matmul import Matmul
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
-from tokenmill_worker import memory_plan
 from tokenmill_worker.distributed.world import World
-from tokenmill_worker.ops import backends, cuda, cuda_choice
-from tokenmill_worker.ops.cuda_graphs import row_buckets
-from tokenmill_worker.speculation.prices import StepTimes
-from tokenmill_worker.startup import start_rank, start_runner
+from tokenmill_worker.ops.cuda import backend as cuda
+from tokenmill_worker.ops.cuda.graphs import row_buckets
+from tokenmill_worker.speculation.cost_model import StepTimes
+from tokenmill_worker.startup import backend as backends
+from tokenmill_worker.startup import gpu_backend as cuda_choice
+from tokenmill_worker.startup import memory_plan
+from tokenmill_worker.startup.worker import start_rank, start_runner
 
 from .emulation.device import CHIP, EmulatedGpu
 from .emulation.ranks import Board, EnqueuedGloo
@@ -196,7 +198,7 @@ def test_guesses_give_the_same_answer_in_fewer_steps(model, machine, monkeypatch
         return len(steps), tokens, [score for step in steps for score in step.logprobs]
 
     times = (StepTimes([1, 2], [seconds] * 2) for seconds in (1, 0.001))
-    monkeypatch.setattr("tokenmill_worker.speculation.startup.time_steps", lambda *_: next(times))
+    monkeypatch.setattr("tokenmill_worker.startup.speculation.time_steps", lambda *_: next(times))
     how = {"method": method} if method == "ngram" else {"model": str(model)}
     plain, guessing = answer(), answer(speculative_config=how)
     assert guessing[1:] == plain[1:] and guessing[0] < plain[0]
@@ -274,7 +276,7 @@ def test_a_wrong_sampler_is_caught_and_bits_that_vary_are_announced(
     def unseeded(gpu, draws):
         return upload(gpu, [(0, *draw[1:]) for draw in draws])
 
-    monkeypatch.setattr("tokenmill_worker.ops.cuda_check.check_kernels", lambda *_: [])
+    monkeypatch.setattr("tokenmill_worker.startup.cuda_check.check.check_kernels", lambda *_: [])
     monkeypatch.setattr(cuda.sampling, "upload_draws", unseeded)
     assert start(model)[1].backend.startswith("reference") and "other tokens" in caplog.text
 
@@ -294,7 +296,7 @@ def test_what_the_kernels_cannot_do_is_said(model, machine, monkeypatch, caplog)
 
 def test_without_a_gpu_torch_is_never_imported(model):
     script = (
-        "import sys; from tokenmill_config import *; from tokenmill_worker.startup import *;"
+        "import sys; from tokenmill_config import *; from tokenmill_worker.startup.worker import *;"
         "start_runner(with_settings(Config(), {'model': sys.argv[1]}));"
         "assert 'torch' not in sys.modules"
     )

@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from tokenmill_config import Config, ConfigError, ParallelConfig, with_settings
-from tokenmill_worker.checkpoint import RandomWeights
-from tokenmill_worker.distributed import sharing
 from tokenmill_worker.distributed.communicator import Reduction
 from tokenmill_worker.distributed.gloo import GlooCommunicator
-from tokenmill_worker.distributed.links import add_in_rank_order
 from tokenmill_worker.distributed.world import World
+from tokenmill_worker.models.collectives import add_in_rank_order
 from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.shard import cut_shards
-from tokenmill_worker.models.weights import Weights
+from tokenmill_worker.startup import sharing
+from tokenmill_worker.weights.checkpoint import RandomWeights
+from tokenmill_worker.weights.reader import Weights
 
 from .emulation.ranks import Board
 

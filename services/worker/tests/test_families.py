@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenmill_config import ConfigError
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.models import families
-from tokenmill_worker.startup import start_rank, start_runner
+from tokenmill_worker.startup.worker import start_rank, start_runner
 
 from . import tiny_checkpoints as tiny
 from .emulation.ranks import Board

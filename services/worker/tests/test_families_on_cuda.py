@@ -4,9 +4,9 @@ import pytest
 
 from tokenmill_config import ConfigError
 from tokenmill_kernels.cuda import rows as row_kernels
-from tokenmill_worker.ops import cuda_check
-from tokenmill_worker.ops.cuda_variations import check_variations
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.startup.cuda_check import check as cuda_check
+from tokenmill_worker.startup.cuda_check.variations import check_variations
+from tokenmill_worker.startup.worker import start_runner
 
 from .test_cuda_serving import assert_alike, generate, machine  # noqa: F401 (a fixture)
 from .tiny_checkpoints import FAMILIES, configure, save

@@ -13,10 +13,10 @@ from tokenmill_config import ConfigError
 from tokenmill_protocol.adapter_fit import fit_adapter
 from tokenmill_protocol.adapters import InvalidAdapter
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker import startup
 from tokenmill_worker.host import Memory
-from tokenmill_worker.ops import cpu_packing
-from tokenmill_worker.quantization.rounding import Rounder
+from tokenmill_worker.ops.cpu import packing as cpu_packing
+from tokenmill_worker.startup import worker as startup
+from tokenmill_worker.weights.rounding import Rounder
 
 from . import tiny_checkpoints as tiny
 from .quantized_files import coarseness, compressed, edit, fp8, gptq

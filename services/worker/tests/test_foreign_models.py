@@ -11,9 +11,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tokenmill_config import ConfigError
-from tokenmill_worker import startup
 from tokenmill_worker.distributed.world import World
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.startup import worker as startup
+from tokenmill_worker.startup.worker import start_runner
 
 from . import tiny_checkpoints as tiny
 from .emulation.ranks import Board

@@ -18,8 +18,8 @@ from tokenizers import (
 
 from tokenmill_config import ConfigError
 from tokenmill_config.hf.tokenizer import resolve_tokenizer
-from tokenmill_worker import grammar_vocabulary
-from tokenmill_worker.grammar import GrammarError, Grammars
+from tokenmill_worker.sampling import grammar_vocabulary
+from tokenmill_worker.sampling.grammar import GrammarError, Grammars
 
 END, VOCAB = 1, 320
 WORDS = ["hello", " world", " ", "Yes", "<pad>", "<end>", "<b>", " [X] ", "e\u0301", "\u212b", "<"]

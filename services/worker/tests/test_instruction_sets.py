@@ -20,7 +20,7 @@ assert ctypes.CDLL(None).sigaltstack(description, None) == 0
 
 def choose(wanted, before=""):
     call = (
-        f"from tokenmill_worker.ops import backends; print(backends._instruction_set({wanted!r}))"
+        f"from tokenmill_worker.startup import backend; print(backend._instruction_set({wanted!r}))"
     )
     done = subprocess.run([sys.executable, "-c", before + call], capture_output=True, text=True)
     return done.stdout.strip(), done.stderr

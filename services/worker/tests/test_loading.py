@@ -11,7 +11,7 @@ import transformers
 
 from tokenmill_config import ConfigError
 from tokenmill_config.hf.config import with_defaults
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.startup.worker import start_runner
 
 from .tiny_checkpoints import configure, ours, theirs
 

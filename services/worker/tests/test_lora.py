@@ -16,7 +16,7 @@ from tokenmill_protocol.adapter_fit import fit_adapter
 from tokenmill_protocol.adapters import InvalidAdapter
 from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker.distributed.world import World
-from tokenmill_worker.startup import start_rank, start_runner
+from tokenmill_worker.startup.worker import start_rank, start_runner
 
 from . import tiny_checkpoints as tiny
 from .emulation.ranks import Board

@@ -17,8 +17,8 @@ from tokenmill_protocol.adapter_fit import fit_adapter
 from tokenmill_protocol.adapters import InvalidAdapter
 from tokenmill_protocol.messages import NO_SLOT, Admission, Chunk, Sampling, Step
 from tokenmill_worker.distributed.world import World
-from tokenmill_worker.ops.cpu import CpuOps
-from tokenmill_worker.startup import start_rank
+from tokenmill_worker.ops.cpu.backend import CpuOps
+from tokenmill_worker.startup.worker import start_rank
 
 from . import tiny_checkpoints as tiny
 from .emulation.ranks import Board

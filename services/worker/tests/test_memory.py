@@ -6,9 +6,9 @@ import pytest
 
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_worker.host import Memory, usable_cores, usable_memory
-from tokenmill_worker.memory_plan import plan_memory
 from tokenmill_worker.models.families.llama import llama
-from tokenmill_worker.ops.cpu import CpuOps
+from tokenmill_worker.ops.cpu.backend import CpuOps
+from tokenmill_worker.startup.memory_plan import plan_memory
 
 GIB, MIB = 1 << 30, 1 << 20
 # Llama 3.2 1B: 2.30 GiB of weights, and 32 KiB of KV cache for each token.

@@ -15,12 +15,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.distributed.world import World
-from tokenmill_worker.models.weights import Weights
-from tokenmill_worker.ops import cpu_packing
+from tokenmill_worker.ops.cpu import packing as cpu_packing
 from tokenmill_worker.ops.quantized import Quantized
-from tokenmill_worker.quantization.regrouping import common_layout, dequantize
-from tokenmill_worker.quantization.stored import Levels
-from tokenmill_worker.startup import start_rank, start_runner
+from tokenmill_worker.startup.worker import start_rank, start_runner
+from tokenmill_worker.weights.formats.stored import Levels
+from tokenmill_worker.weights.reader import Weights
+from tokenmill_worker.weights.regrouping import common_layout, dequantize
 
 from .emulation.ranks import Board
 from .quantized_files import awq, coarseness, compressed, edit, fp8, gptq

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tokenmill_worker.ops.interface import Draw, Projection
 from tokenmill_worker.ops.quantized import Quantized
-from tokenmill_worker.quantization.rounding import GROUP, Rounder
+from tokenmill_worker.weights.rounding import GROUP, Rounder
 
 FORMATS = [(8, 16), (8, 64), (8, 256), (4, 16), (4, 32), (4, 128)]
 SHAPES = [(1, 1, 1), (1, 960, 130), (2, 7, 17), (5, 33, 64), (7, 257, 65), (53, 2115, 70)]
@@ -224,7 +224,7 @@ def on_cuda(*dtypes):
 @on_cuda("bfloat16", "float16")
 @pytest.mark.parametrize(("bits", "group"), FORMATS)
 def test_a_product_has_the_bits_of_one_with_the_widened_weights(backend, bits, group, monkeypatch):
-    monkeypatch.setattr("tokenmill_worker.ops.cuda._STAGED_BYTES", 1000)
+    monkeypatch.setattr("tokenmill_worker.ops.cuda.backend._STAGED_BYTES", 1000)
     for rows, inputs, outputs in [(1, 7, 17), (17, 300, 20), (2, 256, 33)]:
         narrow = [quantized(outputs, inputs, bits, group, seed=seed) for seed in (0, 1)]
         both = narrow, [weight.dequantized() for weight in narrow]

@@ -8,7 +8,7 @@ from scipy import stats
 
 from tokenmill_protocol.messages import Sampling
 from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, Draw
-from tokenmill_worker.sampler import Sampler
+from tokenmill_worker.sampling.sampler import Sampler
 
 FILTERS = [
     {"temperature": 1.0},

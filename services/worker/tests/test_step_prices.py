@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokenmill_worker.ops.cpu import CpuOps
-from tokenmill_worker.speculation import prices
-from tokenmill_worker.speculation.lookup import Lookup
+from tokenmill_worker.ops.cpu.backend import CpuOps
+from tokenmill_worker.speculation import cost_model as prices
+from tokenmill_worker.speculation.ngram import Lookup
 from tokenmill_worker.speculation.speculator import Speculator, Stream
 
 

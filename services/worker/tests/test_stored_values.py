@@ -10,9 +10,9 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from tokenmill_worker.models.weights import Weights
-from tokenmill_worker.ops import cpu_packing
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.ops.cpu import packing as cpu_packing
+from tokenmill_worker.startup.worker import start_runner
+from tokenmill_worker.weights.reader import Weights
 
 from . import tiny_checkpoints as tiny
 from .quantized_files import awq, edit, fp8

@@ -8,7 +8,7 @@ import transformers
 
 from tokenmill_config import Config, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
-from tokenmill_worker.startup import start_runner
+from tokenmill_worker.startup.worker import start_runner
 
 SIZES = {
     "vocab_size": 211,

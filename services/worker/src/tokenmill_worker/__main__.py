@@ -14,8 +14,8 @@ from tokenmill_protocol.process import Launch, run_child
 from tokenmill_protocol.sockets import connect_dealer, encode, to_worker_decoder
 from tokenmill_worker.distributed.communicator import PeerLost
 from tokenmill_worker.distributed.world import join_world
-from tokenmill_worker.runner import Runner
-from tokenmill_worker.startup import start_rank, start_runner
+from tokenmill_worker.startup.worker import start_rank, start_runner
+from tokenmill_worker.step.runner import Runner
 
 # Time for the engine to hear from the rank that failed first, whose reason is the one to report.
 _PEER_LOST_SECONDS = 2.0

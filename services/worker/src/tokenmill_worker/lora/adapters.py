@@ -15,8 +15,7 @@ from tokenmill_worker.lora.changes import update_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
 from tokenmill_worker.lora.tables import Tables
-from tokenmill_worker.lora.targets import HOST_COPIES
-from tokenmill_worker.models.weights import Part
+from tokenmill_worker.models.lora_targets import HOST_COPIES
 from tokenmill_worker.ops.interface import (
     Activation,
     Adapted,
@@ -28,7 +27,8 @@ from tokenmill_worker.ops.interface import (
     Tensor,
     Update,
 )
-from tokenmill_worker.sequences import Span
+from tokenmill_worker.step.sequences import Span
+from tokenmill_worker.weights.reader import Part
 
 
 class Holder(Protocol[Tensor]):

@@ -7,8 +7,8 @@ import numpy as np
 
 from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, TABLES, Change
 from tokenmill_protocol.messages import Factors, SavedTensor
-from tokenmill_worker.checkpoint import DTYPES
 from tokenmill_worker.ops.interface import Ints, Update, Weight
+from tokenmill_worker.weights.checkpoint import DTYPES
 
 
 class TableChange(NamedTuple):

@@ -19,7 +19,6 @@ from tokenmill_worker.lora.changes import (
     values_of,
 )
 from tokenmill_worker.lora.selection import Selection
-from tokenmill_worker.ops.factors import unrounded
 from tokenmill_worker.ops.interface import (
     Batch,
     Embedding,
@@ -30,6 +29,7 @@ from tokenmill_worker.ops.interface import (
     Tensor,
     Weight,
 )
+from tokenmill_worker.ops.lora_factors import unrounded
 
 _COMPARED_VALUES = 1 << 20
 

@@ -13,10 +13,9 @@ from tokenmill_protocol.adapter_fit import EMBEDDING, POSITIONS
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, Layer
-from tokenmill_worker.models.parts import Parts
 from tokenmill_worker.models.shard import Shard
+from tokenmill_worker.models.shard_slices import Parts
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, WeightNames
-from tokenmill_worker.models.weights import Part, Weights
 from tokenmill_worker.ops.interface import (
     Activation,
     Attention,
@@ -30,9 +29,10 @@ from tokenmill_worker.ops.interface import (
     Weight,
 )
 from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.weights.reader import Part, Weights
 
 if TYPE_CHECKING:
-    from tokenmill_worker.distributed.links import Links
+    from tokenmill_worker.models.collectives import Links
 
 _log = logging.getLogger(__name__)
 

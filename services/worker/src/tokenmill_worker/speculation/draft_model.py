@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from tokenmill_worker.ops.interface import Batch, Draw, Ints, Ops, Tensor
-from tokenmill_worker.sequences import Rows
-from tokenmill_worker.speculation.bets import Bet, Clue
-from tokenmill_worker.speculation.prices import StepTimes
+from tokenmill_worker.speculation.cost_model import StepTimes
+from tokenmill_worker.speculation.proposal import Bet, Clue
 from tokenmill_worker.speculation.speculator import Prices, Stream
+from tokenmill_worker.step.sequences import Rows
 
 _ANY = Clue("any", 0.7)
 # By the small model's own probability for its guess, in fifths.

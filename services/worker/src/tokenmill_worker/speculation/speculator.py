@@ -6,9 +6,9 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from tokenmill_protocol.messages import Sampling
-from tokenmill_worker.sequences import Held
-from tokenmill_worker.speculation.bets import Bet, Odds
-from tokenmill_worker.speculation.prices import StepTimes
+from tokenmill_worker.speculation.cost_model import StepTimes
+from tokenmill_worker.speculation.proposal import Bet, Odds
+from tokenmill_worker.step.sequences import Held
 
 
 class Stream(NamedTuple):

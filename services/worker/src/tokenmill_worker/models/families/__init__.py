@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from tokenmill_worker.models.config_fields import Fields
 from tokenmill_worker.models.families import gemma, gpt2, llama, mistral, phi3, qwen
-from tokenmill_worker.models.fields import Fields
 from tokenmill_worker.models.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {

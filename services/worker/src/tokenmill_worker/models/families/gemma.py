@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from tokenmill_worker.models.config_fields import Fields, eos_token_ids, refuse_set, windows
 from tokenmill_worker.models.families.llama import NAMES, like_llama, with_attention_bias
-from tokenmill_worker.models.fields import Fields, eos_token_ids, refuse_set, windows
 from tokenmill_worker.models.spec import DecoderSpec, WeightNames
 
 _GEMMA2 = replace(

@@ -1,6 +1,6 @@
 """GPT-2."""
 
-from tokenmill_worker.models.fields import Fields, activation, eos_token_ids
+from tokenmill_worker.models.config_fields import Fields, activation, eos_token_ids
 from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec, MlpNames, WeightNames
 from tokenmill_worker.ops.interface import Heads

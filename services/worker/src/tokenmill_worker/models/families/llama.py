@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.models.fields import Fields, activation, eos_token_ids, refuse_set
+from tokenmill_worker.models.config_fields import Fields, activation, eos_token_ids, refuse_set
 from tokenmill_worker.models.rotary import read_rotary
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec, MlpNames, WeightNames
 from tokenmill_worker.ops.interface import Heads

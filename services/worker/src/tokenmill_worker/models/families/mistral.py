@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from tokenmill_worker.models.config_fields import Fields, refuse_set, windows
 from tokenmill_worker.models.families.llama import NAMES, like_llama
 from tokenmill_worker.models.families.qwen import EXPERT
-from tokenmill_worker.models.fields import Fields, refuse_set, windows
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, MlpNames
 from tokenmill_worker.ops.interface import Routing
 

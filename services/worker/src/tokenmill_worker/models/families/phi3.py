@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from tokenmill_worker.models.config_fields import Fields, refuse_set, windows
 from tokenmill_worker.models.families.llama import NAMES, like_llama
-from tokenmill_worker.models.fields import Fields, refuse_set, windows
 from tokenmill_worker.models.spec import DecoderSpec, MlpNames
 
 _NAMES = replace(

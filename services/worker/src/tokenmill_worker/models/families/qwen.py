@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from tokenmill_worker.models.config_fields import Fields, refuse_set, windows
 from tokenmill_worker.models.families.llama import NAMES, like_llama, with_attention_bias
-from tokenmill_worker.models.fields import Fields, refuse_set, windows
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, MlpNames
 from tokenmill_worker.ops.interface import Routing
 

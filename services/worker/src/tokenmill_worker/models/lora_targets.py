@@ -1,0 +1,105 @@
+"""What adapters may change: the tables, the norms, and attention's and dense MLPs' matrices."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from tokenmill_config import ConfigError, LoraConfig, ParallelConfig
+from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, POSITIONS
+from tokenmill_protocol.messages import LoraFacts
+from tokenmill_worker.models.shard import Shard, cut_shards
+from tokenmill_worker.models.shard_slices import Parts
+from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.weights.reader import Part
+
+# The frontend's, the engine's, the messages between them, and the one that a worker reads from.
+HOST_COPIES = 4
+
+_FINAL_NORM = "final norm"
+
+
+def lora_facts(config: LoraConfig, spec: DecoderSpec) -> LoraFacts:
+    """Of the whole model. An adapter names modules as transformers does, whatever the files do."""
+    layouts, (shard,) = spec.layouts, cut_shards(spec, ParallelConfig())
+    prefixes = [names.layer.partition("{}")[0] for names in layouts]
+    parts = {part.module.removeprefix(prefixes[0]): part for part in _parts(shard)}
+    gate, up = layouts[0].mlp.gate, layouts[0].mlp.up
+    return LoraFacts(
+        slots=config.max_loras,
+        max_rank=config.max_lora_rank,
+        targets={key: part.shape for key, part in parts.items()},
+        prefixes=prefixes,
+        unused=list(layouts[0].unused),
+        outer=_outer_modules(spec),
+        replaceable=dict(_replaceable(spec, parts)),
+        together=[(f"{i}.{gate}", f"{i}.{up}") for i in range(spec.layers) if gate and gate != up],
+    )
+
+
+def foreign_lora_facts(config: LoraConfig, parts: Sequence[Part]) -> LoraFacts:
+    """Of a model that runs through transformers' layers, in which `parts` can be adapted."""
+    if not parts:
+        raise ConfigError(
+            "The model has no linear layers that adapters could change. "
+            "Merge the adapter into the model, and leave out --enable-lora."
+        )
+    prefix = re.split(r"(?<=\.)\d+\.", parts[0].module)[0]
+    targets = {part.module.removeprefix(prefix): part.shape for part in parts}
+    # The model's own code adds a bias, so a projection that has one cannot be replaced.
+    plain = {part.module.removeprefix(prefix): part for part in parts if not part.biased}
+    replaceable = {f"{key}.weight": _stored_shape(part) for key, part in plain.items()}
+    return LoraFacts(config.max_loras, config.max_lora_rank, targets, [prefix], [], {}, replaceable)
+
+
+def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
+    """About how many weights the slots hold."""
+    if not config.enable_lora:
+        return 0
+    attention = 4 * spec.width + 2 * (spec.heads.queries + spec.heads.keys) * spec.heads.dim
+    mlp = 3 * (spec.width + spec.mlp_width)
+    sides = sum(attention + (0 if layer.sparse else mlp) for layer in spec.layer_specs)
+    return config.max_loras * max(config.max_lora_rank, 16) * sides
+
+
+def table_bytes(config: LoraConfig, spec: DecoderSpec, weight_bytes: int) -> int:
+    """The host's memory for an adapter that has both tables in float32, as peft often writes."""
+    if not config.enable_lora:
+        return 0
+    return 2 * spec.vocab_size * spec.width * (config.max_loras * weight_bytes + HOST_COPIES * 4)
+
+
+def _outer_modules(spec: DecoderSpec) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for names in spec.layouts:
+        keys |= {names.embedding: EMBEDDING, names.final_norm: _FINAL_NORM, names.output: OUTPUT}
+        keys |= {names.positions: POSITIONS} if names.positions else {}
+    return keys
+
+
+def _replaceable(spec: DecoderSpec, parts: Mapping[str, Part]) -> Iterator[tuple[str, list[int]]]:
+    names = spec.layouts[0]
+    yield from ((f"{key}.weight", [spec.vocab_size, spec.width]) for key in (EMBEDDING, OUTPUT))
+    if names.positions:
+        yield f"{POSITIONS}.weight", [spec.max_positions, spec.width]
+    for key, part in parts.items():
+        yield f"{key}.weight", _stored_shape(part)
+        if part.biased:
+            yield f"{key}.bias", [part.shape[0]]
+    norms = [names.attention_norm, names.mlp_norm, *(names.output_norms or ())]
+    widths = dict.fromkeys(norms, spec.width)
+    widths |= dict.fromkeys(names.query_and_key_norms or (), spec.heads.dim)
+    in_layers = {f"{i}.{name}": width for i in range(spec.layers) for name, width in widths.items()}
+    for key, width in {_FINAL_NORM: spec.width, **in_layers}.items():
+        yield f"{key}.weight", [width]
+        if spec.norm == "layer":
+            yield f"{key}.bias", [width]
+
+
+def _stored_shape(part: Part) -> list[int]:
+    return list(reversed(part.shape) if part.transposed else part.shape)
+
+
+def _parts(shard: Shard) -> Iterator[Part]:
+    parts = Parts(shard, shard.whole.layouts[0])
+    for index, layer in enumerate(shard.whole.layer_specs):
+        for block in (parts.attention(index), *([] if layer.sparse else [parts.mlp(index)])):
+            yield from (*block.inward, block.outward)

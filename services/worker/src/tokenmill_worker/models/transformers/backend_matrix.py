@@ -1,0 +1,107 @@
+"""A matrix of a transformers model that the backend holds, in the place of its parameter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill_worker.lora.adapters import Adapters
+from tokenmill_worker.ops.interface import Matrix, Ops, Projection
+from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.weights.reader import Part
+
+Read = Callable[[Sequence[Part]], list[Matrix]]
+"""Of parts that are multiplied as one matrix."""
+
+_WIDENED_ROWS = 4096
+
+
+def as_torch(ops: Ops[Any], x: Any) -> Tensor:
+    views: list[Tensor] = []
+    ops.with_torch(views.append, x)
+    return views[0]
+
+
+def from_torch(ops: Ops[Any], x: Tensor) -> Any:
+    ours = ops.empty(x, x.shape[1]) if x.dim() == 2 else ops.upload(np.zeros(len(x), np.int32))
+    as_torch(ops, ours).copy_(x)
+    return ours
+
+
+class Held:
+    """No tensor, so code that would do more than multiply by it or look rows up in it fails.
+
+    Until it is bound, it does both in plain torch, widening a few rows at a time.
+    """
+
+    def __init__(self, parts: Sequence[Part], read: Read, dtype: torch.dtype) -> None:
+        self.dtype, self.device = dtype, torch.device("cpu")
+        self._parts = parts
+        self._read: Read | None = read
+        self._multiply: Callable[[Tensor], Tensor] = self._multiply_widened
+        self._look_up: Callable[[Tensor], Tensor] = self._look_up_widened
+
+    def bind(
+        self, parts: Sequence[Part], ops: Ops[Any], adapters: Adapters[Any] | None, table: bool
+    ) -> None:
+        """To a rank's share of its parts."""
+        assert self._read, "It is bound once."
+        matrices, self._read, self._parts = self._read(parts), None, parts
+        self.device = as_torch(ops, ops.upload(np.zeros(1, np.int32))).device
+
+        def on_backend(call: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:
+            return lambda x: as_torch(ops, call(from_torch(ops, x))).to(self.dtype)
+
+        if table:
+            self._look_up, self._multiply = map(on_backend, ops.embedding(*matrices))
+        elif adapters:
+            self._multiply = on_backend(adapters.linear(parts, [Projection(matrices[0])], None))
+        else:
+            self._multiply = on_backend(ops.linear(*map(Projection, matrices)))
+
+    def release(self) -> None:
+        """For one that belongs to another stage."""
+        self._read = None
+
+    @classmethod
+    def __torch_function__(
+        cls, function: object, types: object, arguments: Sequence[Any], options: Any = None
+    ) -> Any:
+        if function is functional.embedding:
+            ids, held = arguments
+            return held._look_up(ids.flatten()).unflatten(0, ids.shape)
+        if function is functional.linear:
+            return cls._linear(*arguments, **options or {})
+        if function is torch.addmm:  # Conv1D's.
+            bias, x, held = arguments
+            return cls._linear(x, held, bias)
+        return NotImplemented
+
+    @staticmethod
+    def _linear(x: Tensor, held: "Held", bias: Tensor | None = None) -> Tensor:
+        outputs = sum(len(part.rows) for part in held._parts)
+        rows = x.reshape(-1, x.shape[-1])
+        out = held._multiply(rows) if len(rows) else x.new_empty(0)  # An expert may get none.
+        out = out.view(*x.shape[:-1], outputs)
+        return out if bias is None else out + bias
+
+    def _multiply_widened(self, x: Tensor) -> Tensor:
+        blocks = (
+            self._widened(part, part.rows[first : first + _WIDENED_ROWS])
+            for part in self._parts
+            for first in range(0, len(part.rows), _WIDENED_ROWS)
+        )
+        return torch.cat([x.float() @ block.T for block in blocks], 1).to(self.dtype)
+
+    def _look_up_widened(self, ids: Tensor) -> Tensor:
+        rows = [self._widened(self._parts[0], range(id, id + 1)) for id in ids.tolist()]
+        return torch.cat(rows).to(self.dtype)
+
+    def _widened(self, part: Part, rows: range) -> Tensor:
+        assert self._read, "No other stage's layer is run."
+        (matrix,) = self._read([part._replace(rows=rows)])
+        plain = matrix.dequantized() if isinstance(matrix, Quantized) else np.array(matrix, "f4")
+        return torch.from_numpy(plain)

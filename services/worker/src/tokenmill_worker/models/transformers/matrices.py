@@ -1,0 +1,157 @@
+"""Handing a transformers model's matrices to the backend, to be quantised or to take adapters."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import torch
+from torch import Tensor
+
+from tokenmill_worker.lora.adapters import Adapters
+from tokenmill_worker.models.shard import Shard
+from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.models.transformers.backend_matrix import Held
+from tokenmill_worker.models.transformers.parameters import Site, find_sites
+from tokenmill_worker.models.transformers.sharding import divisible, find_layers
+from tokenmill_worker.models.weight_plan import Tally, open_precision
+from tokenmill_worker.ops.interface import Matrix, Ops, Weight
+from tokenmill_worker.weights.checkpoint import Checkpoint
+from tokenmill_worker.weights.quantizer import Quantizer, Rounding
+from tokenmill_worker.weights.reader import Part, Weights
+from tokenmill_worker.weights.regrouping import Layout
+
+_log = logging.getLogger(__name__)
+
+# As in the native decoder, these and the tables keep 8 bits.
+_QKV = re.compile(r"\.(q|k|v|kv|W?qkv|query|key|value|c_attn)(_\w+)?\.weight$")
+
+
+@dataclass
+class _Loaded:
+    """A checkpoint of the parts of one matrix that transformers has loaded."""
+
+    parts: dict[str, Tensor]
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.parts
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        return self.raw(name)
+
+    def raw(self, name: str) -> Weight:
+        if (part := self.parts[name].detach()).dtype != torch.bfloat16:
+            return part.numpy()
+        weight: Weight = part.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return weight
+
+    def weights_by_dtype(self) -> Counter[str]:
+        dtype = self.raw(next(iter(self.parts))).dtype
+        return Counter({dtype.name: sum(part.numel() for part in self.parts.values())})
+
+
+class _Entry(NamedTuple):
+    site: Site
+    parts: list[Part]
+    weights: Weights
+    quantizer: Quantizer | None
+    delicate: bool
+    table: bool
+
+    def lay_out(self, parts: Sequence[Part]) -> Layout | None:
+        return self.quantizer.lay_out(parts, self.delicate, self.table) if self.quantizer else None
+
+    def read(self, parts: Sequence[Part]) -> list[Matrix]:
+        self.lay_out(parts)
+        return [self.weights.matrix(part) for part in parts]
+
+
+class Matrices:
+    """Takes the parameters' places at once. The backend gets a matrix only if the rank needs it."""
+
+    def __init__(
+        self,
+        model: Any,
+        spec: DecoderSpec,
+        checkpoint: Checkpoint,
+        quantizer: Quantizer | None,
+        stood_in: Collection[str],
+        adaptable: Collection[str],
+        dtype: str = "auto",
+    ) -> None:
+        self.layers = layers = find_layers(model, spec.layers)
+        self._model, self._adaptable = model, adaptable
+        self._layer_of = {own: i for i, layer in enumerate(layers) for own in layer.modules()}
+        self._divisible = set(divisible(layers, spec.heads.queries))
+        self._entries: dict[Held, _Entry] = {}
+        # What torch rounds has been logged, and the backend rounds no more.
+        self._precision = open_precision(dtype, checkpoint, quantizer)._replace(stored=frozenset())
+        files = Weights(checkpoint, quantizer, self._precision)
+        embedding = model.get_input_embeddings().weight
+        source = quantizer and quantizer.source
+        rounding = source if isinstance(source, Rounding) else None
+
+        def hold(site: Site, parts: list[Part], matrix: Tensor) -> Held:
+            table, weights, own = site.parameter is embedding, files, quantizer
+            if site.name not in stood_in:
+                names = (f"{part.module}.weight" for part in parts)
+                loaded = _Loaded(dict(zip(names, matrix.chunk(len(parts)), strict=True)))
+                own = Quantizer(rounding.of(loaded)) if rounding else None
+                weights = Weights(loaded, own)
+            outer = site.module not in self._layer_of
+            delicate = outer or bool(_QKV.search(site.name))
+            entry = _Entry(site, parts, weights, own, delicate, table)
+            self._entries[held := Held(parts, entry.read, matrix.dtype)] = entry
+            return held
+
+        sites, made = list(find_sites(model)), dict[Tensor, object]()
+        for site in sorted(sites, key=lambda site: site.name not in stood_in):
+            wanted = rounding or site.name in stood_in or site.parts[0].module in adaptable
+            if wanted and (matrix := site.parameter) not in made:
+                stack = zip(site.matrices, matrix if matrix.dim() == 3 else [matrix], strict=True)
+                held = [hold(site, parts, own) for parts, own in stack]
+                made[matrix] = held if matrix.dim() == 3 else held[0]
+        for site in sites:
+            if own := made.get(site.parameter):
+                delattr(site.module, site.attribute)
+                setattr(site.module, site.attribute, own)
+        left = [name for name, own in model.named_parameters() if own.dim() == 3]
+        if rounding and left:
+            _log.warning(
+                "%d tensors, such as %s, are not quantised: the model's code uses them whole.",
+                *(len(left), left[0]),
+            )
+
+    def plan(self, shard: Shard) -> Shard:
+        """The shard comes back knowing how its matrices will be held."""
+        tally = Tally(self._precision)
+        for entry in self._entries.values():
+            if entry.quantizer and (parts := self._share(entry, shard)):
+                if layout := entry.lay_out(parts):
+                    tally.add_packed("embedding" if entry.table else "linear", parts, layout)
+                else:
+                    tally.add_widened(parts)
+        return tally.planned(shard)
+
+    def bind(self, shard: Shard, ops: Ops[Any], adapters: Adapters[Any] | None) -> None:
+        # Views of the files would keep all of their pages in the process, and change with them.
+        for tensor in (*self._model.parameters(), *self._model.buffers()):
+            tensor.data = tensor.data.clone()
+        while self._entries:  # Each lets go of the plain matrix, if transformers loaded one.
+            held, entry = self._entries.popitem()
+            if parts := self._share(entry, shard):
+                adapted = parts[0].module in self._adaptable
+                held.bind(parts, ops, adapters if adapted else None, entry.table)
+            else:
+                held.release()
+
+    def _share(self, entry: _Entry, shard: Shard) -> list[Part]:
+        if self._layer_of.get(entry.site.module, shard.layers.start) not in shard.layers:
+            return []
+        if entry.site.module not in self._divisible:
+            return entry.parts
+        return [part._replace(rows=shard.share(len(part.rows))) for part in entry.parts]

@@ -1,0 +1,134 @@
+"""Having transformers load a model, unless its config or its weights rule that out."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokenmill_config import ConfigError, ModelConfig
+from tokenmill_worker.host import Memory
+from tokenmill_worker.models.config_fields import Fields, refuse_set
+from tokenmill_worker.models.transformers.parameters import other_tensors, stand_ins
+from tokenmill_worker.models.weight_plan import open_precision
+from tokenmill_worker.weights.checkpoint import Checkpoint, Safetensors
+from tokenmill_worker.weights.quantizer import Quantizer
+
+_ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+def open_pretrained(
+    model: ModelConfig,
+    folder: Path,
+    written: Fields,
+    memory: Memory,
+    checkpoint: Checkpoint,
+    quantizer: Quantizer | None,
+) -> tuple[Any, Collection[str]]:
+    """With the names of the parameters that only stand in for matrices that are to be quantised."""
+    auto: Any = transformers.AutoModelForCausalLM
+    precision = open_precision(model.dtype, checkpoint, quantizer)
+    options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
+    if quantizer:  # The one that takes each expert's matrices by themselves.
+        options["experts_implementation"] = "eager"
+    with explained("transformers cannot load the model"):
+        config = _read_config(folder, written, model.trust_remote_code)
+        # config.json could name a kernel on the hub, which is code.
+        config._attn_implementation = config._experts_implementation = None
+        _check_config(config)
+        dtype = precision.single_dtype(type(config).__name__)
+        precision.warn_of_rounding_to(dtype)
+        options["dtype"] = getattr(torch, dtype)
+        with torch.device("meta"):
+            outline = auto.from_config(copy.deepcopy(config), **options)
+        if not isinstance(checkpoint, Safetensors):
+            _check_outline(outline, written, memory, ())
+            torch.manual_seed(model.seed or 0)
+            return auto.from_config(config, **options).eval(), ()
+        stood_in = stand_ins(outline, checkpoint, quantizer) if quantizer else {}
+        _check_outline(outline, written, memory, stood_in)
+        transformers.logging.disable_progress_bar()
+        # Given the folder, transformers would follow its files to pickles.
+        tensors = other_tensors(outline, checkpoint, quantizer, stood_in) | stood_in
+        if type(outline.config) is not type(config):  # The text model of a composite one.
+            config = config.get_text_config()
+        loaded, report = type(outline).from_pretrained(
+            None, config=config, state_dict=tensors, output_loading_info=True, **options
+        )
+    # transformers only warns, and fills the gaps with random numbers.
+    for kind, verb in (("missing_keys", "lack"), ("unexpected_keys", "have an unexpected")):
+        if report[kind]:
+            raise ConfigError(
+                f"The weights in {folder} {verb} tensor {min(report[kind])}, so the answers would "
+                "be wrong. Check config.json and --hf-overrides."
+            )
+    for name, stand_in in stood_in.items():
+        if loaded.get_parameter(name).data_ptr() != stand_in.data_ptr():
+            raise ConfigError(
+                f"transformers converts {name} as it loads, so it cannot be quantised. "
+                "Serve the unquantised model, without --quantization."
+            )
+    return loaded, stood_in.keys()
+
+
+@contextlib.contextmanager
+def explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # A model's code may raise anything.
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"{problem} ({type(error).__name__}: {cause}).") from error
+
+
+def _read_config(folder: Path, written: Fields, trusted: bool) -> Any:
+    kind, own_code = written.get("model_type"), "AutoConfig" in (written.get("auto_map") or {})
+    if own_code and trusted:
+        shipped = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        return type(shipped).from_dict({**written, "_name_or_path": str(folder)})
+    if kind == "mistral" and "layer_types" in written:  # As AutoConfig.from_pretrained does.
+        written = {**written, "model_type": "ministral"}
+    if kind in transformers.CONFIG_MAPPING:
+        config = transformers.AutoConfig.for_model(**written)
+        config.name_or_path = str(folder)
+        return config
+    if own_code:
+        raise ConfigError(
+            f"The model type {kind!r} needs Python code that comes with the model. "
+            "If you trust it, add --trust-remote-code."
+        )
+    raise ConfigError(
+        f"The model type {kind!r} is unknown, to transformers {transformers.__version__} too. "
+        "Check config.json, or upgrade transformers."
+    )
+
+
+def _check_config(config: Any) -> None:
+    text = config.get_text_config().to_dict()
+    # The last scales queries by their row in the batch, but only far into a context.
+    refuse_set(config.to_dict(), "is_encoder_decoder")
+    refuse_set(text, "add_cross_attention", "alibi", "attn_temperature_tuning")
+    if others := set(text.get("layer_types") or ()) - _ATTENDING:
+        raise ConfigError(
+            f"The model has layers of the type {min(others)!r}, whose state the KV cache cannot "
+            "hold. Only models whose tokens meet in softmax attention alone are supported."
+        )
+
+
+def _check_outline(
+    outline: Any, written: Fields, memory: Memory, stood_in: Collection[str]
+) -> None:
+    name = type(outline).__name__
+    architectures = written.get("architectures") or [name]
+    if name not in architectures and name.replace("Ministral", "Mistral") not in architectures:
+        raise ConfigError(f"The architecture {architectures[0]} is not supported; {name} is.")
+    size = sum(own.nbytes for name, own in outline.named_parameters() if name not in stood_in)
+    if size > memory.free:
+        raise ConfigError(
+            f"transformers loads the model's {size / 2**30:.2f} GiB into the host's memory, but "
+            f"{memory.free / 2**30:.2f} GiB is free. Choose a smaller model, or free more memory."
+        )

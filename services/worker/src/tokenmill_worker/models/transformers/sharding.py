@@ -1,0 +1,71 @@
+"""Cutting a transformers model down to one rank's share, whatever its layers compute.
+
+A stage keeps its own layers. In those, a rank keeps some outputs of each `nn.Linear` and gathers
+the rest from its peers. That moves more than the native decoder's sums, but needs no plan.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill_config import ConfigError
+from tokenmill_worker.models.collectives import Links
+from tokenmill_worker.models.shard import Shard
+from tokenmill_worker.models.transformers.split_model import run_up_to
+
+
+def find_layers(model: nn.Module, count: int) -> list[nn.Module]:
+    """The largest list of that many modules, or nothing."""
+    lists = [list(m) for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count]
+    return max(lists, key=count_parameters, default=[])
+
+
+def divisible(layers: list[nn.Module], heads: int) -> list[nn.Module]:
+    modules = (module for layer in layers for module in layer.modules())
+    return [m for m in modules if type(m) is nn.Linear and m.out_features >= heads]
+
+
+def count_parameters(modules: list[nn.Module]) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+def divide(
+    layers: list[nn.Module], shard: Shard, links: Links[Any], run: Callable[[], object]
+) -> None:
+    """`run` calls the whole model, to show what its layers return."""
+    if not layers:
+        raise ConfigError(
+            f"{shard.whole.architecture} has no list of layers to divide. Run it on one worker."
+        )
+    returned = run_up_to(layers[0], run)
+    in_tuple = isinstance(returned, tuple)
+    dtype = (returned[0] if in_tuple else returned).dtype
+
+    def pass_by(index: int, hidden_states: Tensor, *inputs: object, **options: object) -> object:
+        if index == shard.layers.start - 1:
+            hidden_states = hidden_states.new_empty(hidden_states.shape, dtype=dtype)
+            links.receive(hidden_states)
+        elif index == shard.layers.stop:
+            links.send(hidden_states.to(dtype).contiguous())
+        return (hidden_states,) if in_tuple else hidden_states
+
+    for index, layer in enumerate(layers):
+        if index not in shard.layers:
+            layer.forward = partial(pass_by, index)
+            for weight in layer.parameters():
+                weight.data = weight.data.new_empty(0)
+    if len(shard.query_heads) < shard.whole.heads.queries:
+        own_layers = layers[shard.layers.start : shard.layers.stop]
+        for linear in divisible(own_layers, shard.whole.heads.queries):
+            _divide_outputs(linear, shard, links)
+
+
+def _divide_outputs(linear: Any, shard: Shard, links: Links[Any]) -> None:
+    width = linear.out_features
+    own = shard.share(width)
+    for weight in linear.parameters():
+        weight.data = torch.clone(weight.data[own.start : own.stop])
+    linear.register_forward_hook(lambda module, inputs, out: links.joined(width, out))

@@ -1,0 +1,259 @@
+"""The native CPU backend: weights as they come, a 16-bit KV cache, float32 activations."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill_kernels.cpu import PAGE, STRIP, Cpu
+from tokenmill_protocol.messages import Logprobs
+from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.cpu.arena import Arena
+from tokenmill_worker.ops.cpu.caches import Caches
+from tokenmill_worker.ops.cpu.lora import CpuOverlay, CpuSlots
+from tokenmill_worker.ops.cpu.packing import Packed, pack_gated, pack_side_by_side
+from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
+from tokenmill_worker.ops.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Draw,
+    Drawn,
+    Embedding,
+    Expert,
+    Floats,
+    Heads,
+    Ints,
+    Linear,
+    Matrix,
+    Projection,
+    Routing,
+    Weight,
+)
+
+_Array = NDArray[Any]
+
+
+class CpuOps:
+    dtypes = ("bfloat16", "float16")
+    logit_rows = 48
+
+    def __init__(self, isa: str, threads: int, dtype: str = "bfloat16") -> None:
+        """`dtype` is the KV cache's. Each matrix is held in a type that keeps its values."""
+        self.dtype = dtype
+        self.kernel_path = f"cpu {isa}"
+        self.threads = threads
+        # AMX needs more rows to be worth a pass over the weights, and gets through them sooner.
+        on_amx = isa == "amx" and dtype == "bfloat16"
+        self.step_tokens = 512 if on_amx else 256
+        self.row_block = 16 if on_amx else 1
+        self._cpu = Cpu(isa, threads)
+        self._arena = Arena()
+        self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
+        self._new_rows: Callable[[int, int], Floats] = _fresh_rows
+        self._submit: Callable[..., None] = _run_now
+        self._used_caches: set[Caches] = set()
+
+    def embedding(self, weight: Matrix) -> Embedding[_Array]:
+        vocab, width = weight.shape
+        packed = pack_side_by_side(self._cpu, self._arena, [Projection(weight)])
+
+        def lookup(tokens: _Array) -> _Array:
+            out = self._new_rows(len(tokens), width)
+            self._submit(self._cpu.embed, out, tokens, packed.matrix, vocab)
+            return out
+
+        return Embedding(lookup, partial(self._linear, packed, None, False))
+
+    def linear(self, *parts: Projection) -> Linear[_Array]:
+        return self._fuse(None, parts)
+
+    def activated_linear(self, activation: Activation, *parts: Projection) -> Linear[_Array]:
+        return self._fuse(activation, parts)
+
+    def slots(self, count: int, max_rank: int, max_rows: int) -> CpuSlots:
+        return CpuSlots(self._cpu, self._fuse, count, max_rank, max_rows, self.dtype == "float16")
+
+    def overlay(self, max_rows: int, width: int) -> CpuOverlay:
+        return CpuOverlay(lambda call, x: self._submit(HostCall(call), x))
+
+    def apart(self) -> "CpuOps":
+        other = copy.copy(self)
+        other._arena = Arena()
+        return other
+
+    def experts(
+        self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
+    ) -> Linear[_Array]:
+        route, matrices = self.linear(Projection(router)), []
+        for gate, up, down in experts:
+            widen = pack_gated(self._cpu, self._arena, Projection(gate), Projection(up))
+            narrow = pack_side_by_side(self._cpu, self._arena, [Projection(down)])
+            matrices.append((widen.matrix, narrow.matrix))
+        settings = (widen.outputs, *routing, activation)
+
+        def mix(x: _Array, residual: _Array | None = None) -> _Array:
+            return self._same_shape(self._cpu.experts, x, route(x), matrices, residual, *settings)
+
+        return mix
+
+    def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[_Array], _Array]:
+        gains = np.array(weight, np.float32)
+        return lambda x: self._same_shape(self._cpu.norm, x, gains, None, epsilon)
+
+    def layer_norm(
+        self, weight: Weight, bias: Weight, epsilon: float
+    ) -> Callable[[_Array], _Array]:
+        gains, shifts = np.array(weight, np.float32), np.array(bias, np.float32)
+        return lambda x: self._same_shape(self._cpu.norm, x, gains, shifts, epsilon)
+
+    def head_norm(
+        self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
+    ) -> Callable[[_Array], _Array]:
+        gains = np.array([query_weight] * heads.queries + [key_weight] * heads.keys, np.float32)
+        return lambda qkv: self._same_shape(self._cpu.head_norm, qkv, gains, epsilon)
+
+    def add(self, x: _Array, y: _Array) -> _Array:
+        return self._same_shape(self._cpu.pointwise, x, 1.0, 0.0, y)
+
+    def scale(self, x: _Array, factor: float) -> _Array:
+        return self._same_shape(self._cpu.pointwise, x, factor, 0.0, None)
+
+    def soft_cap(self, x: _Array, cap: float) -> _Array:
+        return self._same_shape(self._cpu.pointwise, x, 1.0, cap, None)
+
+    def kv_bytes(self, heads: Heads) -> int:
+        return 2 * heads.keys * _round_up(heads.dim, STRIP) * 2
+
+    def attention(
+        self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
+    ) -> Sequence[Attention[_Array]]:
+        shape = (blocks, block_size // PAGE, heads.keys, _round_up(heads.dim, STRIP) * PAGE)
+        caches = Caches(self._cpu, self._arena, layers, shape)
+
+        def attend(cache: _Array, qkv: _Array, batch: Batch[_Array]) -> _Array:
+            self._used_caches.add(caches)
+            out = self._new_rows(len(qkv), heads.queries * heads.dim)
+            self._submit(
+                self._cpu.attention,
+                out,
+                qkv,
+                cache,
+                rotary,
+                batch.positions,
+                batch.tables,
+                batch.blocks,
+                *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
+            )
+            return out
+
+        return [partial(attend, cache) for cache in caches.layers]
+
+    def record(
+        self, forward: Callable[[Batch[_Array]], _Array], max_rows: int, max_blocks: int
+    ) -> Callable[[Batch[Ints]], _Array]:
+        # The kernels take the number of rows at each replay, so one recording serves every size.
+        sizes = (max_rows, max_rows, max_rows, max_blocks)
+        inputs = Batch(*(np.zeros(size, np.int32) for size in sizes))
+        tape = Tape()
+        self._used_caches.clear()
+        self._new_rows, self._submit = self._recycled_rows, tape.note
+        try:
+            output = forward(inputs)
+        finally:
+            self._new_rows, self._submit = _fresh_rows, _run_now
+        segments, used_caches = tape.segments(self._cpu), list(self._used_caches)
+
+        # A recording holds only addresses. The default argument keeps their memory alive.
+        def replay(batch: Batch[Ints], _owner: object = tape) -> _Array:
+            for fixed, given in zip(inputs, batch, strict=True):
+                fixed[: len(given)] = given
+            for caches in used_caches:
+                caches.claim(batch)
+            for segment in segments:
+                segment(len(batch.tokens))
+            return output[: len(batch.tokens)]
+
+        return replay
+
+    def connect(self, group: Communicator) -> Communicator:
+        import torch
+
+        torch.set_num_threads(1)  # Its threads would spin on the cores that the kernels need.
+        return group
+
+    def empty(self, like: _Array, width: int | None = None) -> _Array:
+        return np.empty_like(like) if width is None else self._new_rows(len(like), width)
+
+    def with_torch(self, call: Callable[..., None], *tensors: _Array) -> None:
+        self._submit(TorchCall(call), *tensors)
+
+    def upload(self, array: Ints | Floats) -> _Array:
+        return array
+
+    def download(self, x: _Array) -> Floats:
+        return x.copy()
+
+    def take(self, x: _Array, rows: Sequence[int]) -> _Array:
+        return x.take(rows, axis=0)
+
+    def put(self, x: _Array, rows: Ints, values: _Array, columns: Ints | None = None) -> None:
+        x[rows if columns is None else np.ix_(rows, columns)] = values
+
+    def sample(self, logits: _Array, draws: Sequence[Draw]) -> Drawn:
+        return Drawn(self._cpu.sample(logits, draws))
+
+    def score(self, logits: _Array, tokens: Sequence[int], top: int) -> list[Logprobs | None]:
+        rows = len(logits)
+        fields: tuple[Floats, Ints, Ints, Floats] = (
+            np.empty(rows, np.float32),
+            np.empty(rows, np.int32),
+            np.empty((rows, top), np.int32),
+            np.empty((rows, top), np.float32),
+        )
+        self._cpu.score(*fields, logits, np.array(tokens, np.int32))
+        scores = map(Logprobs, *(field.tolist() for field in fields))
+        return [None if math.isnan(score.logprob) else score for score in scores]
+
+    def _fuse(
+        self, activation: Activation | None, parts: Sequence[Projection], lora: object = None
+    ) -> Linear[_Array]:
+        cpu, arena, gated = self._cpu, self._arena, bool(activation) and len(parts) > 1
+        packed = pack_gated(cpu, arena, *parts) if gated else pack_side_by_side(cpu, arena, parts)
+        return partial(self._linear, packed, activation, gated, lora=lora)
+
+    def _linear(
+        self,
+        packed: Packed,
+        activation: Activation | None,
+        gated: bool,
+        x: _Array,
+        residual: _Array | None = None,
+        lora: object = None,
+    ) -> _Array:
+        out = self._new_rows(len(x), packed.outputs)
+        self._submit(
+            self._cpu.linear, out, x, packed.matrix, packed.bias, residual, activation, gated, lora
+        )
+        return out
+
+    def _same_shape(self, kernel: Callable[..., None], x: _Array, *arguments: object) -> _Array:
+        out = self._new_rows(*x.shape)
+        self._submit(kernel, out, x, *arguments)
+        return out
+
+
+def _run_now(call: Callable[..., None], *arguments: object) -> None:
+    call(*arguments)
+
+
+def _fresh_rows(rows: int, width: int) -> Floats:
+    return np.empty((rows, width), np.float32)
+
+
+def _round_up(value: int, to: int) -> int:
+    return value + -value % to

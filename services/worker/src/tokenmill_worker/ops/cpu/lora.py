@@ -1,0 +1,109 @@
+"""The CPU backend's adapters, in the layout of `Lora` in kernels/cpu/kernels.h."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
+from tokenmill_protocol.messages import NO_SLOT
+from tokenmill_worker.ops.cpu.arena import Arena
+from tokenmill_worker.ops.interface import (
+    Activation,
+    Adapted,
+    Floats,
+    Ints,
+    Linear,
+    Projection,
+    Update,
+)
+from tokenmill_worker.ops.lora_factors import MOST_TERMS, unrounded
+
+
+class _Part(NamedTuple):
+    down: NDArray[np.uint32]
+    up: NDArray[np.uint32]
+    ranks: Ints
+    first_panel: int
+
+
+class CpuOverlay:
+    def __init__(self, submit: Callable[[Callable[[Floats], None], Floats], None]) -> None:
+        self._submit = submit
+        self._covers: list[tuple[Ints, Floats]] = []
+
+    def __call__(self, x: Floats) -> Floats:
+        self._submit(self._apply, x)
+        return x
+
+    def cover(self, rows: Ints, values: Floats) -> None:
+        self._covers.append((rows, values))
+
+    def clear(self) -> None:
+        self._covers.clear()
+
+    def _apply(self, x: Floats) -> None:
+        for rows, values in self._covers:
+            x[rows] = values
+
+
+class CpuSlots:
+    def __init__(
+        self,
+        cpu: Cpu,
+        fuse: Callable[[Activation | None, Sequence[Projection], object], Linear[Any]],
+        count: int,
+        max_rank: int,
+        max_rows: int,
+        precise: bool,
+    ) -> None:
+        """The kernels take factors in bf16. If `precise`, they take the remainders too."""
+        self._cpu, self._fuse, self._count = cpu, fuse, count
+        self._precise, max_rank = precise, max_rank * (MOST_TERMS if precise else 1)
+        self._max_rank = max_rank + -max_rank % STRIP
+        self._arena = Arena()  # Apart from the weights, so that those stay one stream.
+        self._row_slots = np.full(max_rows, NO_SLOT, np.int32)
+
+    def select(self, slots: Ints) -> None:
+        self._row_slots[: len(slots)] = slots
+
+    def linear(self, activation: Activation | None, *projections: Projection) -> Adapted[Any]:
+        gated = bool(activation) and len(projections) > 1
+        width, first = PANEL // 2 if gated else PANEL, 0
+        parts, places = [], []
+        for projection in projections:
+            outputs, inputs = projection.weight.shape
+            first_panel, skipped = divmod(first, width)
+            columns = skipped + outputs + -(skipped + outputs) % width
+            down = self._arena.zeros((self._count, self._max_rank * -(-inputs // 2)), np.uint32)
+            up = self._arena.zeros((self._count, columns * self._max_rank // 2), np.uint32)
+            parts.append(_Part(down, up, np.zeros(self._count, np.int32), first_panel))
+            places.append((skipped, columns))
+            first += 0 if gated else outputs
+        linear = self._fuse(activation, projections, (self._row_slots, self._max_rank, parts))
+        return Adapted(linear, partial(self._store, parts, places))
+
+    def _store(
+        self,
+        parts: Sequence[_Part],
+        places: Sequence[tuple[int, int]],
+        slot: int,
+        updates: Sequence[Update | None],
+    ) -> None:
+        for part, place, update in zip(parts, places, updates, strict=True):
+            part.ranks[slot] = 0
+            if update:
+                down, up = unrounded(update, "bfloat16") if self._precise else update
+                rank = part.ranks[slot] = len(down)
+                self._pack(part.down[slot], down, 0, rank + -rank % STRIP)
+                self._pack(part.up[slot], up, *place)
+
+    def _pack(self, room: NDArray[np.uint32], matrix: Floats, skipped: int, columns: int) -> None:
+        pairs = -(-matrix.shape[1] // 2)
+        words = room[: columns * pairs].reshape(-1, pairs, STRIP)
+        words.fill(0)
+        source = np.ascontiguousarray(matrix, ml_dtypes.bfloat16).view(np.uint16)
+        self._cpu.pack(words, source, np.arange(skipped, skipped + len(matrix), dtype=np.int32))

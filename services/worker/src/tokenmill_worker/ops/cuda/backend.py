@@ -1,0 +1,266 @@
+"""The CUDA backend: bfloat16 or float16 throughout, with float32 sums."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from tokenmill_config import DeviceConfig
+from tokenmill_kernels.cuda import packed, sampling
+from tokenmill_kernels.cuda import rows as row_kernels
+from tokenmill_kernels.cuda.attention import PagedAttention
+from tokenmill_kernels.cuda.experts import Experts
+from tokenmill_kernels.cuda.gpu import Event, Gpu
+from tokenmill_kernels.cuda.matmul import Matmul, VendorMatmul
+from tokenmill_protocol.messages import Logprobs
+from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.distributed.nccl import Nccl, find_library
+from tokenmill_worker.distributed.nccl_communicator import NcclGroups
+from tokenmill_worker.ops.cuda.bounds import DRAWN_TOKENS, check_draws, require_within
+from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
+from tokenmill_worker.ops.cuda.graphs import StepGraphs
+from tokenmill_worker.ops.cuda.lora import CudaSlots
+from tokenmill_worker.ops.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Draw,
+    Drawing,
+    Embedding,
+    Expert,
+    Floats,
+    Heads,
+    Ints,
+    Linear,
+    Matrix,
+    Projection,
+    Routing,
+    Weight,
+)
+from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.ops.torch_lora import TorchOverlay, put
+
+# Pinned memory is never given back, so weights pass through it in pieces.
+_STAGED_BYTES = 32 << 20
+
+
+class CudaOps:
+    threads = 1
+    step_tokens = 2048
+    row_block = 1
+    logit_rows = 256
+
+    def __init__(self, gpu: Gpu, device: DeviceConfig) -> None:
+        self.dtype = str(gpu.dtype).removeprefix("torch.")
+        self.matmul = Matmul if device.batch_invariant else VendorMatmul
+        products = f"Triton {triton.__version__}" if device.batch_invariant else "cuBLAS"
+        self.kernel_path = f"cuda sm_{gpu.chip.architecture} with {products}"
+        self._gpu = gpu
+        self._graph_rows = device.max_cudagraph_capture_size
+        self._drawn = gpu.empty(DRAWN_TOKENS, dtype=torch.int32)
+        self._drawn_end = 0
+
+    def embedding(self, weight: Matrix) -> Embedding[Tensor]:
+        table = self._stack([weight], WHOLE)
+        if isinstance(table, packed.Packed):
+            lookup = partial(packed.look_up, self._gpu, table, drawn=self._drawn)
+        else:
+            lookup = partial(row_kernels.gather, self._gpu, table, drawn=self._drawn)
+        return Embedding(lookup, self.matmul(self._gpu, table, None, gated=False))
+
+    def linear(self, *parts: Projection) -> Linear[Tensor]:
+        return self._fuse(parts, side_by_side(parts), gated=False)
+
+    def activated_linear(self, activation: Activation, *parts: Projection) -> Linear[Tensor]:
+        gated = len(parts) > 1
+        return self._fuse(parts, ALTERNATING if gated else WHOLE, gated, activation)
+
+    def experts(
+        self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
+    ) -> Linear[Tensor]:
+        weights = [
+            (self._stack([gate, up], ALTERNATING), self._stack([down], WHOLE))
+            for gate, up, down in experts
+        ]
+        route = self.linear(Projection(router))
+        mix = Experts(self._gpu, weights, *routing, activation)
+        return lambda x, residual=None: mix(x, route(x), residual)
+
+    def slots(self, count: int, max_rank: int, max_rows: int) -> CudaSlots:
+        return CudaSlots(self._gpu, self._fuse, count, max_rank, max_rows)
+
+    def overlay(self, max_rows: int, width: int) -> TorchOverlay:
+        return TorchOverlay(self.upload, self._gpu.empty(max_rows, width))
+
+    def apart(self) -> "CudaOps":
+        return self
+
+    def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor], Tensor]:
+        return partial(row_kernels.rms_norm, self._gpu, self._wide(weight), epsilon)
+
+    def layer_norm(
+        self, weight: Weight, bias: Weight, epsilon: float
+    ) -> Callable[[Tensor], Tensor]:
+        return partial(
+            row_kernels.layer_norm, self._gpu, self._wide(weight), self._wide(bias), epsilon
+        )
+
+    def head_norm(
+        self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
+    ) -> Callable[[Tensor], Tensor]:
+        weights = np.stack([query_weight] * heads.queries + [key_weight] * heads.keys)
+        return partial(row_kernels.head_norm, self._gpu, self._wide(weights), epsilon)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return row_kernels.pointwise(self._gpu, x, addend=y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return row_kernels.pointwise(self._gpu, x, factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return row_kernels.pointwise(self._gpu, x, cap=cap)
+
+    def kv_bytes(self, heads: Heads) -> int:
+        return 2 * heads.keys * heads.dim * self._gpu.dtype.itemsize
+
+    def attention(
+        self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
+    ) -> Sequence[Attention[Tensor]]:
+        gpu, sizes = self._gpu, (heads.queries, heads.keys, heads.dim)
+        paged = PagedAttention(
+            gpu, *sizes, heads.scale, self._wide(rotary), heads.soft_cap, heads.window
+        )
+
+        def attend(first: bool, kv: Tensor, qkv: Tensor, batch: Batch[Tensor]) -> Tensor:
+            if first:
+                paged.plan(batch.positions, batch.tables)
+            queries = paged.store(kv, qkv, batch.positions, batch.tables, batch.blocks)
+            return paged.attend(kv, queries, batch.blocks)
+
+        shape = (2, blocks, heads.keys, block_size, heads.dim)
+        return [partial(attend, layer == 0, gpu.empty(*shape)) for layer in range(layers)]
+
+    def record(
+        self, forward: Callable[[Batch[Tensor]], Tensor], max_rows: int, max_blocks: int
+    ) -> Callable[[Batch[Ints]], Tensor]:
+        return StepGraphs(self._gpu, forward, max_rows, max_blocks, self._graph_rows)
+
+    def connect(self, group: Communicator) -> Communicator:
+        return connect_gpus(group)
+
+    def empty(self, like: Tensor, width: int | None = None) -> Tensor:
+        if width is None:
+            return self._gpu.empty(*like.shape, dtype=like.dtype)
+        return self._gpu.empty(len(like), width)
+
+    def with_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
+        call(*tensors)
+
+    def upload(self, array: Ints | Floats) -> Tensor:
+        if array.dtype == np.int32:
+            return self._gpu.upload(array)
+        return self._fill(self._gpu.empty(*array.shape), array)
+
+    def download(self, x: Tensor) -> Floats:
+        return x.to("cpu", torch.float32).numpy()
+
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        require_within(rows, 0, len(x), "a row is out of range")
+        if list(rows) == list(range(len(rows))):
+            return x[: len(rows)]
+        indices = self._gpu.upload(np.array(rows, np.int32))
+        return row_kernels.gather(self._gpu, x, indices, self._drawn)
+
+    def put(self, x: Tensor, rows: Ints, values: Tensor, columns: Ints | None = None) -> None:
+        put(self.upload, x, rows, values, columns)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Drawing:
+        check_draws(draws, logits.shape[1])
+        gpu, count = self._gpu, len(draws)
+        first = self._drawn_end if self._drawn_end + count <= DRAWN_TOKENS else 0
+        self._drawn_end = first + count
+        tokens = self._drawn[first : self._drawn_end]
+        sampling.sample(gpu, tokens, logits, sampling.upload_draws(gpu, draws))
+        arriving = gpu.pinned(count, dtype=torch.int32).copy_(tokens, non_blocking=True)
+        return _Drawing(range(~first, ~self._drawn_end, -1), arriving, gpu.event())
+
+    def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprobs | None]:
+        if len(tokens) != len(logits):
+            raise ValueError("the shapes differ")
+        require_within(tokens, 0, logits.shape[1], "a token is outside the vocabulary")
+        scores = sampling.score(self._gpu, logits, tokens, top)
+        return [None if score is None else Logprobs(*score) for score in scores]
+
+    def _fuse(
+        self,
+        parts: Sequence[Projection],
+        places: Sequence[slice],
+        gated: bool,
+        activation: Activation | None = None,
+    ) -> Matmul:
+        gpu, columns = self._gpu, sum(len(part.weight) for part in parts)
+        weight, bias = self._stack([part.weight for part in parts], places), None
+        if any(part.bias is not None for part in parts):
+            bias = gpu.empty(columns).zero_()
+        for part, place in zip(parts, places, strict=True):
+            if bias is not None and part.bias is not None:
+                self._fill(bias[place], part.bias)
+        return self.matmul(gpu, weight, bias, gated, activation)
+
+    def _wide(self, values: Weight) -> Tensor:
+        if not values.size:
+            return self._gpu.empty(*values.shape, dtype=torch.float32)
+        return self._gpu.upload(np.asarray(values, np.float32))
+
+    def _stack(self, parts: Sequence[Matrix], places: Sequence[slice]) -> Tensor | packed.Packed:
+        gpu, first, columns = self._gpu, parts[0], sum(map(len, parts))
+        if not isinstance(first, Quantized):
+            plain = gpu.empty(columns, first.shape[1])
+            for part, place in zip(parts, places, strict=True):
+                assert not isinstance(part, Quantized), "Fused parts have one format."
+                self._fill(plain[place], part)
+            return plain
+        form = first.bits, first.group, first.order, first.exponent_bits
+        weight = packed.allocate(gpu, columns, first.inputs, *form)
+        for part, place in zip(parts, places, strict=True):
+            assert isinstance(part, Quantized), "Fused parts have one format."
+            step = max(1, _STAGED_BYTES // part.levels.shape[1])
+            for row in range(0, len(part), step):
+                some = slice(row, row + step)
+                own = range(columns)[place][some]
+                fields = part.levels[some], part.scales[some], part.zeros[some]
+                packed.fill(gpu, weight, slice(own.start, own.stop, own.step), *fields)
+        return weight
+
+    def _fill(self, into: Tensor, values: Weight) -> Tensor:
+        rows = max(1, _STAGED_BYTES * len(values) // values.nbytes)
+        for first in range(0, len(values), rows):
+            into[first : first + rows].copy_(self._gpu.upload(values[first : first + rows]))
+        return into
+
+
+class _Drawing:
+    def __init__(self, stand_ins: Sequence[int], arriving: Tensor, arrived: Event) -> None:
+        self.stand_ins = stand_ins
+        self._arriving = arriving
+        self._arrived = arrived
+
+    def done(self) -> bool:
+        return self._arrived.query()
+
+    def tokens(self) -> list[int]:
+        self._arrived.synchronize()
+        return self._arriving.tolist()
+
+
+def connect_gpus(group: Communicator) -> Communicator:
+    """A group of one is never asked to carry anything, and NCCL would set memory aside for it."""
+    return group if group.size == 1 else _nccl_groups().connect(group)
+
+
+@cache
+def _nccl_groups() -> NcclGroups:
+    return NcclGroups(Nccl(find_library()), lambda: torch.cuda.current_stream().cuda_stream)

@@ -1,1 +1,0 @@
-"""Turning weights, plain or already quantised, into `Quantized` matrices."""

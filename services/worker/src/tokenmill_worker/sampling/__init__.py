@@ -1,0 +1,1 @@
+"""Per-sequence sampling state: penalties, banned tokens and grammars."""

@@ -1,0 +1,136 @@
+"""What a sequence's next draw depends on. All of it can be rebuilt from the tokens so far."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+import numpy as np
+
+from tokenmill_protocol.messages import Sampling
+from tokenmill_worker.ops.interface import Bitmask, Draw, Floats, Ints
+from tokenmill_worker.sampling.grammar import Grammars, GrammarState
+
+_BIAS, _REPETITION, _PENALTY = range(3)
+
+
+class Sampler:
+    """Owns one sequence's tokens."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        tokens: list[int],
+        prompt_len: int,
+        vocab_size: int,
+        grammars: Grammars,
+    ) -> None:
+        self.sampling = sampling
+        self.tokens = tokens
+        self.prompt_len = prompt_len
+        self._grammars = grammars
+        self._top_k = min(sampling.top_k, vocab_size)
+        self._counts: Counter[int] = Counter()
+        self._edits = _Edits(sampling.logit_bias)
+        if sampling.repetition_penalty != 1:
+            for token in set(tokens[:prompt_len]):
+                self._edits.set(token, _REPETITION, sampling.repetition_penalty)
+        for token in tokens[prompt_len:]:
+            self._penalize(token)
+
+        # By the token before the last, so that a draw looks at few words however many there are.
+        self._bad_tokens = [word[0] for word in sampling.bad_words if len(word) == 1]
+        self._bad_after: dict[int, list[list[int]]] = defaultdict(list)
+        for word in sampling.bad_words:
+            if len(word) > 1:
+                self._bad_after[word[-2]].append(word)
+
+        self._allowed = None
+        if sampling.allowed_token_ids is not None:
+            self._allowed = _bitmask(sampling.allowed_token_ids, vocab_size)
+        self.grammar: Future[GrammarState] | None = None
+        if sampling.grammar is not None:
+            output = tokens[prompt_len:]
+            self.grammar = grammars.start(sampling.grammar, output, sampling.stop_token_ids)
+
+    def next_draw(self) -> Draw:
+        """Waits for `grammar`, and raises its `GrammarError` if it has one."""
+        sampling, allowed = self.sampling, self._allowed
+        if self.grammar and (by_grammar := self.grammar.result().allowed) is not None:
+            allowed = by_grammar if allowed is None else allowed & by_grammar
+        edit_tokens, edits = self._edits.with_bans(self._banned())
+        return Draw(
+            sampling.seed,
+            len(self.tokens),
+            sampling.temperature,
+            self._top_k,
+            sampling.top_p,
+            sampling.min_p,
+            edit_tokens,
+            edits,
+            allowed,
+        )
+
+    def accept(self, token: int) -> None:
+        self.tokens.append(token)
+        self._penalize(token)
+        if self.grammar:
+            state = self.grammar.result()
+            self.grammar = None if state.allowed is None else self._grammars.advance(state, token)
+
+    def _penalize(self, token: int) -> None:
+        sampling = self.sampling
+        if sampling.repetition_penalty != 1:
+            self._edits.set(token, _REPETITION, sampling.repetition_penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self._counts[token] += 1
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+            self._edits.set(token, _PENALTY, penalty)
+
+    def _banned(self) -> list[int]:
+        generated = len(self.tokens) - self.prompt_len
+        banned = self._bad_tokens + [
+            word[-1]
+            for word in self._bad_after.get(self.tokens[-1], ())
+            if len(word) <= generated + 1
+            and self.tokens[len(self.tokens) + 1 - len(word) :] == word[:-1]
+        ]
+        if generated < self.sampling.min_tokens:
+            banned += self.sampling.stop_token_ids
+        return banned
+
+
+class _Edits:
+    """A sparse table of changes to the logits, kept in the form that `Draw` takes."""
+
+    def __init__(self, biases: dict[int, float]) -> None:
+        self._rows = dict(zip(biases, range(len(biases)), strict=True))
+        self._tokens = np.fromiter(biases, np.int32)
+        self._values = np.zeros((len(biases), 3), np.float32)
+        self._values[:, _BIAS] = list(biases.values())
+        self._values[:, _REPETITION] = 1
+
+    def set(self, token: int, column: int, value: float) -> None:
+        row = self._rows.setdefault(token, len(self._rows))
+        if row == len(self._tokens):
+            self._tokens, self._values = self._extended(row, [0] * (row + 16), bias=0)
+        self._tokens[row] = token
+        self._values[row, column] = value
+
+    def with_bans(self, banned: list[int]) -> tuple[Ints, Floats] | tuple[None, None]:
+        count = len(self._rows)
+        if banned:
+            return self._extended(count, banned, bias=-np.inf)
+        return (self._tokens[:count], self._values[:count]) if count else (None, None)
+
+    def _extended(self, count: int, tokens: list[int], bias: float) -> tuple[Ints, Floats]:
+        values = np.tile(np.array([bias, 1, 0], np.float32), (len(tokens), 1))
+        return (
+            np.concatenate([self._tokens[:count], np.array(tokens, np.int32)]),
+            np.concatenate([self._values[:count], values]),
+        )
+
+
+def _bitmask(tokens: Iterable[int], vocab_size: int) -> Bitmask:
+    flags = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
+    flags[list(tokens)] = True
+    return np.packbits(flags, bitorder="little").view(np.uint32)

@@ -1,0 +1,1 @@
+"""Start-up: from a configuration to a loaded model that is ready to run steps."""

@@ -1,0 +1,163 @@
+"""Deciding whether the model fits and how big its KV cache is."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill_config import Config, ConfigError
+from tokenmill_worker.host import Memory
+from tokenmill_worker.models.lora_targets import slot_values, table_bytes
+from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.ops.interface import Ops
+from tokenmill_worker.ops.lora_factors import MOST_TERMS
+
+_log = logging.getLogger(__name__)
+
+# The host's memory is shared with everything else that runs there, so unlike a GPU's it is not
+# filled unasked.
+_DEFAULT_KV_BYTES = 4 << 30
+# For what grows after this plan is made: the other services, logits, grammars.
+_HEADROOM_BYTES = 256 << 20
+
+SMALLER_SHARD = "Spread it over more GPUs with --tensor-parallel-size, choose a smaller model"
+SMALLER_STEPS = "Lower --max-num-batched-tokens or --max-cudagraph-capture-size"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    max_model_len: int
+    max_step_tokens: int
+    num_blocks: int
+    weight_bytes: int
+    kv_bytes: int
+    spare_bytes: int = 0
+    """What is left for the whole matrices that adapters bring."""
+
+
+def step_tokens(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
+    tokens = config.scheduler.max_num_batched_tokens or ops.step_tokens
+    return tokens if config.scheduler.enable_chunked_prefill else max(tokens, _length(config, spec))
+
+
+def plan_memory(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
+    """For the host's memory, before anything is loaded."""
+    activations = step_tokens(config, spec, ops) * spec.activations_per_token * 4
+    taken = _weight_bytes(spec, ops) + _slot_bytes(config, spec, ops) + activations
+    tables = table_bytes(config.lora, spec, 4 if ops.dtype == "float32" else 2)
+
+    def default_bytes(room: int) -> int:
+        return min(_DEFAULT_KV_BYTES, room - min(tables, room // 2))
+
+    return _plan(config, spec, ops, memory, taken, default_bytes, "Choose a smaller model")
+
+
+def plan_trial(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
+    """With one block, to measure a step on a GPU. Refuses weights that cannot fit there."""
+    weights = _weight_bytes(spec, ops)
+    _room(config, spec, ops, memory, weights + _slot_bytes(config, spec, ops), SMALLER_SHARD)
+    return MemoryPlan(_length(config, spec), step_tokens(config, spec, ops), 1, weights, 0)
+
+
+def plan_gpu_memory(
+    config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory, taken: int
+) -> MemoryPlan:
+    """The cache gets all of the share that the weights and the trial have not `taken`."""
+    remedy = f"{SMALLER_STEPS}, raise --tensor-parallel-size"
+    return _plan(config, spec, ops, memory, taken, lambda room: room, remedy)
+
+
+def _length(config: Config, spec: DecoderSpec) -> int:
+    asked_len = config.model.max_model_len
+    if asked_len and asked_len > spec.max_positions:
+        raise ConfigError(
+            f"--max-model-len {asked_len} is more than the model's {spec.max_positions} positions. "
+            "Lower it, or raise max_position_embeddings with --hf-overrides."
+        )
+    return asked_len or spec.max_positions
+
+
+def _weight_bytes(spec: DecoderSpec, ops: Ops[Any]) -> int:
+    size = 4 if ops.dtype == "float32" else 2
+    # Plain torch cannot multiply by quantised matrices, so that backend widens them.
+    widened = ops.kernel_path.startswith("reference")
+    own = spec.parameters * size if widened else spec.packed_bytes(size)
+    if ops.kernel_path.startswith("cpu"):  # The others round them.
+        own += spec.float32_parameters * (4 - size)
+    return own + (_weight_bytes(spec.draft, ops) if spec.draft else 0)
+
+
+def _slot_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
+    terms = MOST_TERMS if ops.dtype == "float16" and ops.kernel_path.startswith("cpu") else 1
+    return slot_values(config.lora, spec) * terms * (4 if ops.dtype == "float32" else 2)
+
+
+def _block_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
+    own = spec.layers * config.cache.block_size * ops.kv_bytes(spec.heads)
+    return own + (_block_bytes(config, spec.draft, ops) if spec.draft else 0)
+
+
+def _room(
+    config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory, taken: int, remedy: str
+) -> tuple[int, str]:
+    """The bytes that are left for the cache, and how to get more."""
+    share = int(memory.total * config.cache.gpu_memory_utilization)
+    # As in vLLM, a KV size that is spelled out overrides the share.
+    usable = memory.free if config.cache.kv_cache_memory_bytes else min(memory.free, share)
+    more = "free more memory" if usable == memory.free else "raise --gpu-memory-utilization"
+    needed = taken + _HEADROOM_BYTES + _block_bytes(config, spec, ops)
+    if usable < needed:
+        kind = "quantised" if spec.packings else ops.dtype
+        if slots := _slot_bytes(config, spec, ops):
+            remedy += f", lower --max-loras or --max-lora-rank ({_size(slots)})"
+        raise ConfigError(
+            f"The model needs {_size(needed)} ({_size(_weight_bytes(spec, ops))} of {kind} "
+            f"weights), but {_size(usable)} is free. {remedy}, or {more}."
+        )
+    return usable - taken - _HEADROOM_BYTES, more
+
+
+def _plan(
+    config: Config,
+    spec: DecoderSpec,
+    ops: Ops[Any],
+    memory: Memory,
+    taken: int,
+    default_bytes: Callable[[int], int],
+    remedy: str,
+) -> MemoryPlan:
+    block_size, block_bytes = config.cache.block_size, _block_bytes(config, spec, ops)
+    asked_len, max_len = config.model.max_model_len, _length(config, spec)
+    room, more = _room(config, spec, ops, memory, taken, remedy)
+    one_sequence = math.ceil(max_len / block_size) * block_bytes
+    unasked = min(room, max(default_bytes(room), one_sequence))
+    kv_bytes = config.cache.kv_cache_memory_bytes or unasked
+    if not block_bytes <= kv_bytes <= room:
+        raise ConfigError(
+            f"--kv-cache-memory-bytes is {_size(kv_bytes)}, but must be from {_size(block_bytes)} "
+            f"(one block) to {_size(room)} (what is free beside the weights)."
+        )
+    num_blocks = kv_bytes // block_bytes
+    if kv_bytes < one_sequence:
+        fits = num_blocks * block_size
+        if config.cache.kv_cache_memory_bytes:
+            more = "raise --kv-cache-memory-bytes"
+        shortage = f"needs {_size(one_sequence)} of KV cache, but {_size(kv_bytes)} is free"
+        if asked_len:
+            raise ConfigError(
+                f"--max-model-len {asked_len} {shortage}. "
+                f"Use --max-model-len {fits} or less, or {more}."
+            )
+        _log.warning(
+            "The model's context of %d tokens %s, so it is cut to %d. For more, %s.",
+            *(max_len, shortage, fits, more),
+        )
+        max_len = fits
+    rows, weights = step_tokens(config, spec, ops), _weight_bytes(spec, ops)
+    spare = memory.free - taken - kv_bytes - _HEADROOM_BYTES // 2
+    return MemoryPlan(max_len, rows, num_blocks, weights, num_blocks * block_bytes, spare)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**28 else f"{count / 2**20:.2f} MiB"

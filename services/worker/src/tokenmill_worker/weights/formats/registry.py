@@ -1,0 +1,34 @@
+"""From a checkpoint's quantization_config to the reader of its matrices."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenmill_config import ConfigError
+from tokenmill_worker.weights.formats.awq import awq
+from tokenmill_worker.weights.formats.compressed_tensors import compressed_tensors
+from tokenmill_worker.weights.formats.fp8 import fp8
+from tokenmill_worker.weights.formats.gptq import gptq
+from tokenmill_worker.weights.formats.stored import Reader, unsupported
+
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
+    "awq": awq,
+    "compressed-tensors": compressed_tensors,
+    "fp8": fp8,
+    "gptq": gptq,
+}
+
+
+def open_format(written: Any) -> tuple[str, Reader]:
+    """With the method's name."""
+    try:
+        method = str(written.get("quant_method")).lower()
+        if method not in _FORMATS:
+            unsupported(f"quant_method {method!r}", f"; it can be {' or '.join(_FORMATS)}")
+        return method, _FORMATS[method](written)
+    except ConfigError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"The checkpoint's quantization_config is malformed ({type(error).__name__}: {error}). "
+            "Check config.json and --hf-overrides."
+        ) from None

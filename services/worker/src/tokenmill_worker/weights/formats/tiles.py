@@ -1,0 +1,54 @@
+"""Scales that each cover a tile of a matrix: all of it, a row, a part of a row, or a block."""
+
+from collections.abc import Collection
+from operator import index
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill_worker.weights.formats.stored import FLOATS, Module, runs_of
+
+
+class Tile(NamedTuple):
+    """None is the whole way across."""
+
+    outputs: int | None
+    inputs: int | None
+
+
+TENSOR, CHANNEL = Tile(None, None), Tile(1, None)
+
+
+def declared_tile(outputs: Any, inputs: Any) -> Tile:
+    if min(index(outputs), index(inputs)) < 1:
+        raise ValueError(f"a scale cannot cover {outputs} by {inputs} weights")
+    return Tile(outputs, inputs)
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    inputs: int
+    """The size of a tile in one matrix."""
+    shape: tuple[int, int]
+    """How many there are."""
+
+    def by_row(self, by_tile: NDArray[Any], rows: slice) -> NDArray[Any]:
+        return by_tile.reshape(self.shape)[runs_of(self.outputs, rows.stop)[rows]]
+
+
+def fit(tile: Tile, module: Module) -> Tiling:
+    height = min(tile.outputs or module.outputs, module.outputs)
+    width = min(tile.inputs or module.inputs, module.inputs)
+    return Tiling(height, width, (-(-module.outputs // height), -(-module.inputs // width)))
+
+
+def tiled_scales(module: Module, part: str, tiles: Collection[Tile]) -> tuple[Tiling, NDArray[Any]]:
+    """The scales, and which of the tiles that the config allows they are for."""
+    scales = module.tensor(part, (*FLOATS, "float8_e8m0fnu"))
+    shape = scales.shape + (1,) * (2 - scales.ndim)
+    fitting = {tiling for tile in tiles if (tiling := fit(tile, module)).shape == shape}
+    if len(fitting) != 1:
+        which = "several" if fitting else "none"
+        module.refuse(f"its {part} has the shape {scales.shape}, which fits {which} of the schemes")
+    return fitting.pop(), np.asarray(scales)

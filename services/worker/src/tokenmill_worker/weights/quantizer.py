@@ -1,0 +1,124 @@
+"""Making `Quantized` matrices of a checkpoint's, whether they are stored plain or quantised."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tokenmill_config import ConfigError
+from tokenmill_worker.ops.interface import Floats, Matrix, Weight
+from tokenmill_worker.weights.checkpoint import Checkpoint
+from tokenmill_worker.weights.formats.stored import Module, Reader, Stored
+from tokenmill_worker.weights.regrouping import Layout, common_layout, dequantize
+from tokenmill_worker.weights.rounding import GROUP, Rounder
+
+if TYPE_CHECKING:
+    from tokenmill_worker.weights.reader import Part
+
+# Activations and the KV cache are never cut to 8 bits, so the scales for that are not needed.
+UNUSED = tuple(
+    f"*.{owner}_{what}"
+    for owner in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for what in ("scale", "zero_point")
+)
+
+
+class Rounding:
+    """For plain checkpoints."""
+
+    unused: tuple[str, ...] = ()
+
+    def __init__(self, bits: int, checkpoint: Checkpoint, rounder: Rounder) -> None:
+        self.name = f"int{bits}"
+        self.scheme: object = [bits, GROUP]
+        self.used: set[str] = set()
+        self._bits, self._checkpoint, self._rounder = bits, checkpoint, rounder
+
+    def of(self, checkpoint: Checkpoint) -> "Rounding":
+        return Rounding(self._bits, checkpoint, self._rounder)
+
+    def find(self, part: "Part", delicate: bool) -> Stored:
+        name = f"{part.module}.weight"
+
+        def weight(rows: slice, columns: slice) -> Weight:
+            self.used.add(name)
+            if part.transposed:
+                return self._checkpoint.read(name, part.shape[::-1]).T[rows, columns]
+            return self._checkpoint.read(name, part.shape)[rows, columns]
+
+        return self._rounder.lazily(weight, part.shape[1], 8 if delicate else self._bits, GROUP)
+
+
+class Unpacking:
+    """For quantised ones."""
+
+    unused = UNUSED
+
+    def __init__(self, name: str, scheme: object, checkpoint: Checkpoint, reader: Reader) -> None:
+        self.name = name
+        self.scheme = scheme
+        """All that decides the weights, beside the checkpoint's tensors."""
+        self.used: set[str] = set()
+        self._checkpoint, self._reader = checkpoint, reader
+
+    def find(self, part: "Part", delicate: bool) -> Stored | None:
+        module = Module(self._checkpoint, part.module, *part.shape, self.used)
+        if part.transposed and (module.has("weight_scale") or module.has("weight_scale_inv")):
+            raise ConfigError(
+                f"{part.module} is stored transposed, for which {self.name} has no layout. "
+                "Serve the unquantised model with --quantization int8 or int4."
+            )
+        stored = self._reader(module)
+        # AutoGPTQ gives every layer a bias. One of zeros is as good as none.
+        if stored and module.has("bias") and not part.biased:
+            name = f"{part.module}.bias"
+            if not self._checkpoint.read(name, part.shape[:1]).any():
+                self.used.add(name)
+        return stored
+
+
+class Quantizer:
+    """Matrices are laid out first, from headers, so a model's size is known before it loads."""
+
+    def __init__(self, source: Rounding | Unpacking) -> None:
+        self.source = source
+        self._layouts: dict[Part, tuple[Layout | None, bool]] = {}
+
+    def lay_out(
+        self, fused: Sequence["Part"], delicate: bool = False, looked_up: bool = False
+    ) -> Layout | None:
+        """None if they are held unquantised: a kernel cannot mix plain, integer and FP8 parts."""
+        found = [stored for part in fused if (stored := self.source.find(part, delicate))]
+        layout = None
+        if len(found) == len(fused) and len({stored.exponent_bits for stored in found}) == 1:
+            columns = _as_slice(fused[0].columns)
+            bits = max(stored.bits for stored in found)
+            layout = common_layout(bits, [stored.groups[columns] for stored in found])
+            layout = layout._replace(exponent_bits=found[0].exponent_bits)
+            if layout.order is not None and (looked_up or layout.row_bytes >= 2 * layout.inputs):
+                layout = None
+        self._layouts |= dict.fromkeys(fused, (layout, delicate))
+        return layout
+
+    def matrix(self, part: "Part") -> Matrix | None:
+        """Of a part that has been laid out. None if it is stored plain and stays so."""
+        layout, delicate = self._layouts[part]
+        if not (stored := self.source.find(part, delicate)):
+            return None
+        columns = _as_slice(part.columns)
+        levels, groups = stored.read(_as_slice(part.rows), columns), stored.groups[columns]
+        if layout:
+            return layout.arrange(levels, groups)
+        return dequantize(levels, groups, stored.exponent_bits)
+
+    def is_packed(self, part: "Part") -> bool:
+        """Whether it is quantised in the checkpoint."""
+        return isinstance(self.source, Unpacking) and bool(self.source.find(part, True))
+
+    def unpacked(self, part: "Part") -> Floats:
+        stored, columns = self.source.find(part, True), _as_slice(part.columns)
+        assert stored, "Only what is packed can be unpacked."
+        levels = stored.read(_as_slice(part.rows), columns)
+        return dequantize(levels, stored.groups[columns], stored.exponent_bits)
+
+
+def _as_slice(span: range) -> slice:
+    return slice(span.start, span.stop)

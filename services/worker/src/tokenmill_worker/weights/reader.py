@@ -1,0 +1,101 @@
+"""Reading a model's weights. Every matrix comes through `Weights.matrix`."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill_config import ConfigError
+from tokenmill_worker.ops.interface import Matrix, Projection, Weight
+from tokenmill_worker.ops.precision import Precision
+from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.weights.checkpoint import Checkpoint
+from tokenmill_worker.weights.quantizer import Quantizer
+
+
+class Part(NamedTuple):
+    """A rectangle of a stored matrix: a rank's share of it, or one of several stored together."""
+
+    module: str
+    shape: tuple[int, int]
+    """Of the whole module, as (outputs, inputs)."""
+    rows: range
+    columns: range
+    biased: bool = False
+    transposed: bool = False
+    """Whether it is stored as [inputs, outputs]."""
+
+
+class Weights:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        quantizer: Quantizer | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        self._precision = precision or Precision()
+        self._quantizer = quantizer
+        self._checkpoint = checkpoint
+        self._unread = set(checkpoint.names)
+
+    def has(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self._checkpoint.names)
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        """For vectors, and for matrices that are too delicate to quantise."""
+        stored = self._read(name, *shape)
+        return self._precision.apply(stored) if len(shape) == 2 else stored
+
+    def matrix(self, part: Part) -> Matrix:
+        quantized = self._quantizer.matrix(part) if self._quantizer else None
+        if quantized is None:
+            return self.plain(part)
+        return quantized if isinstance(quantized, Quantized) else self._precision.apply(quantized)
+
+    def plain(self, part: Part) -> Weight:
+        """Of a part that is not quantised."""
+        return self._precision.apply(self._stored(part))
+
+    def projection(self, part: Part) -> Projection:
+        if not part.biased:
+            return Projection(self.matrix(part))
+        bias = self.tensor(f"{part.module}.bias", part.shape[0])[part.rows.start : part.rows.stop]
+        # Where ranks share out the inputs, their results are summed, so only one adds the bias.
+        return Projection(self.matrix(part), bias if part.columns.start == 0 else None)
+
+    def same(self, one: Part, other: Part) -> bool:
+        if self._quantizer and any(map(self._quantizer.is_packed, (one, other))):
+            return False
+        return np.array_equal(self._stored(one).view("u1"), self._stored(other).view("u1"))
+
+    def refuse_unread(self, excused: Iterable[str]) -> None:
+        """`excused` are patterns of names."""
+        stray = self._unread
+        if source := self._quantizer and self._quantizer.source:
+            stray, excused = stray - source.used, [*excused, *source.unused]
+        for pattern in excused:
+            stray = {name for name in stray if not fnmatchcase(name, pattern)}
+        if stray:
+            raise ConfigError(
+                f"The checkpoint has {len(stray)} tensors, such as {min(stray)}, that config.json "
+                "does not account for, so the answers would be wrong. "
+                "Check config.json and --hf-overrides."
+            )
+
+    def _read(self, name: str, *shape: int) -> Weight:
+        if self._quantizer and len(shape) == 2:
+            rows, columns = shape
+            whole = Part(name.removesuffix(".weight"), (rows, columns), range(rows), range(columns))
+            if self._quantizer.is_packed(whole):
+                return self._quantizer.unpacked(whole)
+        self._unread.discard(name)
+        return self._checkpoint.read(name, shape)
+
+    def _stored(self, part: Part) -> Weight:
+        name, rows, columns = f"{part.module}.weight", part.rows, part.columns
+        if part.transposed:
+            whole = self._read(name, *reversed(part.shape)).T
+        else:
+            whole = self._read(name, *part.shape)
+        return whole[rows.start : rows.stop, columns.start : columns.stop]
