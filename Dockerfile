@@ -46,7 +46,7 @@ COPY . /source/
 
 FROM build AS frontend-packages
 RUN cd /source && /uv/bin/uv pip install --no-cache --no-sources --python /opt/tokenmill \
-    packages/config packages/protocol services/frontend
+    packages/config packages/hub packages/protocol services/frontend
 
 FROM python AS frontend
 USER 10001
@@ -57,7 +57,7 @@ COPY --from=frontend-packages /opt/tokenmill /opt/tokenmill
 FROM build AS engine-packages
 RUN cd /source && echo torch > excluded \
     && /uv/bin/uv pip install --no-cache --no-sources --python /opt/tokenmill --excludes excluded \
-        packages/config packages/protocol services/engine services/worker /kernels/*.whl
+        packages/config packages/hub packages/protocol services/engine services/worker /kernels/*.whl
 
 FROM python AS engine
 USER 10001
@@ -66,7 +66,7 @@ COPY --from=engine-packages /opt/tokenmill /opt/tokenmill
 
 FROM build AS engine-torch-packages
 RUN cd /source && /uv/bin/uv pip install --no-cache --no-sources --python /opt/tokenmill \
-    packages/config packages/protocol services/engine services/worker /kernels/*.whl
+    packages/config packages/hub packages/protocol services/engine services/worker /kernels/*.whl
 
 FROM python AS engine-torch
 # Triton compiles its launchers as it runs.

@@ -15,7 +15,7 @@ from tokenmill.bench.load import Reply, Run
 from tokenmill.bench.report import summarize
 from tokenmill.bench.workload import arrival_times
 from tokenmill_config import ConfigError
-from tokenmill_config.flag_parser import FlagParser
+from tokenmill_config.sources.flag_parser import FlagParser
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 TOKEN = {"choices": [{"delta": {"content": "a"}}]}

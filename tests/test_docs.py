@@ -15,8 +15,8 @@ from local_fleet import Fleet
 from lora_throughput import write_adapter
 
 from tokenmill import cli
-from tokenmill_config.command_line import parse_config
-from tokenmill_config.flag_parser import FlagParser
+from tokenmill_config.sources.command_line import parse_config
+from tokenmill_config.sources.flag_parser import FlagParser
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

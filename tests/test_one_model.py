@@ -16,9 +16,10 @@ from tiny_llama import save_tiny_llama
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.local_core import open_local_core
-from tokenmill_config import Config, ConfigError, file_digests, with_settings
-from tokenmill_config.model_identity import resolve_model
+from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_frontend.failures import NoEngine
+from tokenmill_hub import file_digests
+from tokenmill_hub.model_identity import resolve_model
 from tokenmill_worker.weights.checkpoint import Safetensors
 
 CHANGED = "The model's files changed after tokenmill started"

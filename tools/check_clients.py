@@ -17,7 +17,7 @@ from typing import Any
 from local_fleet import Fleet
 
 from tokenmill_config import ModelConfig, cache_dir
-from tokenmill_config.model_files import locate
+from tokenmill_hub.model_files import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = Path(__file__).resolve().parent / "clients"

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SOURCES = ("kernels", "packages/config", "packages/protocol", "services/worker")
+SOURCES = ("kernels", "packages/config", "packages/hub", "packages/protocol", "services/worker")
 WORKER_NEEDS = ("huggingface_hub", "ml_dtypes", "msgspec", "psutil", "pydantic", "transformers")
 NEEDS = {
     "kernels": ("torch", "triton", "numpy"),

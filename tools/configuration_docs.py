@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenmill_config import compatibility
-from tokenmill_config.catalog import Setting, sections
-from tokenmill_config.environment import variable
 from tokenmill_config.errors import flag
+from tokenmill_config.settings.catalog import Setting, sections
+from tokenmill_config.sources import vllm_flags
+from tokenmill_config.sources.environment import variable
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 
@@ -44,10 +44,10 @@ def render() -> str:
         rows = "\n".join(map(_row, settings))
         parts.append(f"## {title}\n\n| flag | default | meaning |\n| --- | --- | --- |\n{rows}\n")
     aliases = [
-        *(f"`{flag(alias)}` is `{flag(name)}`" for alias, name in compatibility.ALIASES.items()),
+        *(f"`{flag(alias)}` is `{flag(name)}`" for alias, name in vllm_flags.ALIASES.items()),
         *(
             f"`{alias}` is `{variable(name)}`"
-            for alias, name in compatibility.VARIABLE_ALIASES.items()
+            for alias, name in vllm_flags.VARIABLE_ALIASES.items()
         ),
     ]
     parts += [
@@ -56,12 +56,12 @@ def render() -> str:
         _paragraph(
             "These only tune vLLM, or ask for what tokenmill always does. They are ignored, with "
             "one warning:",
-            (f"`{flag(name)}`" for name in compatibility.IGNORED),
+            (f"`{flag(name)}`" for name in vllm_flags.IGNORED),
         ),
         _paragraph(
             "These are not implemented, and ignoring them would change answers or access. They "
             "are refused, except at the value in brackets:",
-            map(_unsupported, compatibility.UNSUPPORTED),
+            map(_unsupported, vllm_flags.UNSUPPORTED),
         ),
         "Any other flag is refused as unknown, with the nearest name.\n",
     ]
@@ -76,7 +76,7 @@ def _row(setting: Setting) -> str:
 
 
 def _unsupported(name: str) -> str:
-    idle = [] if name in compatibility.SWITCHES else compatibility.idle_values(name)
+    idle = [] if name in vllm_flags.SWITCHES else vllm_flags.idle_values(name)
     return f"`{flag(name)}`" + (f" (`{'` or `'.join(idle)}`)" if idle else "")
 
 

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill_config import ModelConfig
-from tokenmill_config.model_files import locate
+from tokenmill_hub.model_files import locate
 
 
 def write_adapter(folder: Path, config: dict[str, int], rank: int, seed: int) -> LoRARequest:

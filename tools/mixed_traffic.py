@@ -11,7 +11,7 @@ import httpx
 from lora_throughput import write_adapter
 
 from tokenmill_config import ModelConfig
-from tokenmill_config.model_files import locate_tokenizer
+from tokenmill_hub.model_files import locate_tokenizer
 
 Json = dict[str, Any]
 

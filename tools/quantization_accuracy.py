@@ -21,7 +21,7 @@ import tokenizers
 from scipy.special import log_softmax
 
 from tokenmill_config import Config, with_settings
-from tokenmill_config.model_files import locate, locate_tokenizer
+from tokenmill_hub.model_files import locate, locate_tokenizer
 from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import allocate_attention, load_decoder

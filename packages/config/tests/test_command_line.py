@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from tokenmill_config import Config, ConfigError, with_settings
-from tokenmill_config.catalog import SETTINGS
-from tokenmill_config.command_line import parse_config
 from tokenmill_config.errors import flag
-from tokenmill_config.flag_parser import FlagParser
-from tokenmill_config.flat import KNOWN_NAMES
+from tokenmill_config.settings.catalog import SETTINGS
+from tokenmill_config.sources.command_line import parse_config
+from tokenmill_config.sources.flag_parser import FlagParser
+from tokenmill_config.sources.merge import KNOWN_NAMES
 
 YAML = """\
 # A comment, with an accent: é

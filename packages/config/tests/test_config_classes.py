@@ -23,8 +23,8 @@ from tokenmill_config import (
     to_json,
     with_settings,
 )
-from tokenmill_config.catalog import SETTINGS
-from tokenmill_config.declare import config
+from tokenmill_config.settings.catalog import SETTINGS
+from tokenmill_config.settings.declare import config
 
 
 @config
@@ -115,7 +115,7 @@ def test_json_brings_back_an_equal_config():
 
 def test_a_child_reads_its_config_without_heavy_imports_or_the_environment():
     code = (
-        "import sys, tokenmill_config as c, tokenmill_config.logs, tokenmill_config.model_files;"
+        "import sys, tokenmill_config as c, tokenmill_config.logs, tokenmill_hub.model_files;"
         f"print(c.from_json({to_json(Config())!r}).http.port,"
         "{'pydantic', 'yaml', 'huggingface_hub'} & set(sys.modules))"
     )

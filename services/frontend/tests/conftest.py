@@ -19,8 +19,8 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill_config import Config, ModelConfig, replace, to_json
-from tokenmill_config.model_files import locate
 from tokenmill_frontend.text.tokenizer import load_tokenizer
+from tokenmill_hub.model_files import locate
 from tokenmill_protocol import messages, sockets
 from tokenmill_protocol.messages import Logprobs, Output
 from tokenmill_protocol.process import Launch

@@ -18,7 +18,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tokenmill_config.settings import FrontendConfig
+from tokenmill_config import FrontendConfig
 from tokenmill_frontend.constraints import process_pool
 from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler

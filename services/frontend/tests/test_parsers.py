@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill_config.settings import FrontendConfig
+from tokenmill_config import FrontendConfig
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_frontend.parsers import (
     Content,

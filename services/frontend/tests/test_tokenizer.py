@@ -11,12 +11,12 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig, ModelConfig
-from tokenmill_config.model_files import locate_tokenizer
 from tokenmill_frontend import ChatOptions, Message
 from tokenmill_frontend.text.chat_template import load_chat_template
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer
+from tokenmill_hub.model_files import locate_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
 FRAGMENTS = ["the", " cat", "  ", " ", "\n", "    12", "é", "🦜", "鸚", "'s", " .", "\x00"]

@@ -17,7 +17,7 @@ from tokenizers import (
 )
 
 from tokenmill_config import ConfigError
-from tokenmill_config.hf.tokenizer import resolve_tokenizer
+from tokenmill_hub.hf.tokenizer import resolve_tokenizer
 from tokenmill_worker.sampling import grammar_vocabulary
 from tokenmill_worker.sampling.grammar import GrammarError, Grammars
 

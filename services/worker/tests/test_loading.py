@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tokenmill_config import ConfigError
-from tokenmill_config.hf.config import with_defaults
+from tokenmill_hub.hf.config import with_defaults
 from tokenmill_worker.startup.worker import start_runner
 
 from .tiny_checkpoints import configure, ours, theirs

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from tokenmill_config import Config, with_settings
-from tokenmill_config.model_files import locate
+from tokenmill_hub.model_files import locate
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.sampling.grammar import Grammars
 from tokenmill_worker.startup.worker import start_runner

@@ -1,13 +1,11 @@
 """Every tokenmill setting, declared once."""
 
 from tokenmill_config.canonical import digest
-from tokenmill_config.declare import metric_labels, replace
 from tokenmill_config.errors import ConfigError
-from tokenmill_config.flat import with_settings
 from tokenmill_config.folders import cache_dir
 from tokenmill_config.ranges import InclusiveRange
-from tokenmill_config.serialize import from_json, to_json
-from tokenmill_config.settings import (
+from tokenmill_config.settings.declare import metric_labels, replace
+from tokenmill_config.settings.sections import (
     CacheConfig,
     Config,
     DeviceConfig,
@@ -21,6 +19,8 @@ from tokenmill_config.settings import (
     SchedulerConfig,
     SpeculativeConfig,
 )
+from tokenmill_config.settings.serialize import from_json, to_json
+from tokenmill_config.sources.merge import with_settings
 
 __all__ = [
     "CacheConfig",

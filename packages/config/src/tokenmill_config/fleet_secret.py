@@ -1,7 +1,7 @@
 """The secret that a fleet shares, from its flag or its file."""
 
 from tokenmill_config.errors import ConfigError
-from tokenmill_config.settings import FleetConfig
+from tokenmill_config.settings.sections import FleetConfig
 from tokenmill_config.text_files import read_text
 
 # Whoever records a handshake can try guesses against it at leisure.

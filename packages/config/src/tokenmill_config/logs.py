@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 
-from tokenmill_config.settings import LogConfig
+from tokenmill_config.settings.sections import LogConfig
 
 # Whatever could end a line, move a terminal's cursor or reverse the text.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")

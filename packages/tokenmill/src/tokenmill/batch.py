@@ -18,9 +18,9 @@ from tokenmill.local_core import LocalCore, open_local_core
 from tokenmill.loop_thread import Tasks
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_identity import resolve_model
 from tokenmill_frontend import Api
 from tokenmill_frontend.failures import CrashesEngines, GenerationFailed
+from tokenmill_hub.model_identity import resolve_model
 from tokenmill_protocol.process import ChildFailed
 
 _log = logging.getLogger(__name__)

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tokenmill.batch_input import Line
 from tokenmill_config import Config, ConfigError, digest
-from tokenmill_config.catalog import SETTINGS
 from tokenmill_config.errors import flag
-from tokenmill_config.file_digests import file_digests
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_files import ADAPTER_FILES, locate_adapter
-from tokenmill_config.model_identity import ResolvedModel
+from tokenmill_config.settings.catalog import SETTINGS
 from tokenmill_config.text_files import read_text
+from tokenmill_hub.file_digests import file_digests
+from tokenmill_hub.model_files import ADAPTER_FILES, locate_adapter
+from tokenmill_hub.model_identity import ResolvedModel
 
 _KEY = re.compile(
     r"(?P<model>[0-9a-f]{12})_(?P<settings>[0-9a-f]{8})_(?P<seed>[0-9a-f]+)"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tokenmill_config import ConfigError, LogConfig
-from tokenmill_config.command_line import parse_config
 from tokenmill_config.errors import suggestion
-from tokenmill_config.flag_parser import FlagParser
 from tokenmill_config.logs import configure_logging
+from tokenmill_config.sources.command_line import parse_config
+from tokenmill_config.sources.flag_parser import FlagParser
 from tokenmill_protocol.process import ChildFailed
 
 _INTERRUPTED = 130

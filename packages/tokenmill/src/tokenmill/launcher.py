@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenmill.supervisor import Supervisor
 from tokenmill_config import Config, replace, to_json
-from tokenmill_config.model_identity import ResolvedModel, resolve_model
+from tokenmill_hub.model_identity import ResolvedModel, resolve_model
 from tokenmill_protocol.process import Child, Launch
 from tokenmill_protocol.socket_files import socket_folder
 

@@ -142,7 +142,7 @@ class LLM:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        from tokenmill_config.hf.calls import load_tokenizer
+        from tokenmill_hub.hf.calls import load_tokenizer
 
         model, templates = self._generator.config.model, self._generator.chat_templates
         with self._model.reading():

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tokenmill.launcher import LocalEngine, start_engine
 from tokenmill.loop_thread import LoopThread
 from tokenmill_config import Config
-from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_frontend import Generator, open_generator
+from tokenmill_hub.model_identity import ResolvedModel
 
 
 @dataclass(frozen=True)

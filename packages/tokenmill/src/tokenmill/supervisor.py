@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill_config import Config, to_json
-from tokenmill_config.model_identity import ModelChanged, ResolvedModel
+from tokenmill_hub.model_identity import ModelChanged, ResolvedModel
 from tokenmill_protocol.process import SERVED, Child, ChildFailed, ChildKilled, Launch
 
 _log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tokenmill.api_client import ApiError, Server, choices, reasoning_of, text_of
-from tokenmill_config.environment import client_api_key
-from tokenmill_config.flag_parser import FlagParser
+from tokenmill_config.sources.environment import client_api_key
+from tokenmill_config.sources.flag_parser import FlagParser
 
 
 def chat(parser: FlagParser, argv: Sequence[str]) -> None:

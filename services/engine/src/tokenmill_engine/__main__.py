@@ -4,12 +4,12 @@ import contextlib
 
 from tokenmill_config import ConfigError, from_json, replace
 from tokenmill_config.logs import configure_logging
-from tokenmill_config.model_identity import ModelChanged, ResolvedModel
 from tokenmill_engine.changed_files import wait_for_files
 from tokenmill_engine.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine
+from tokenmill_hub.model_identity import ModelChanged, ResolvedModel
 from tokenmill_protocol.process import Launch, run_child
 from tokenmill_protocol.socket_files import UnusableFolder, remove_folder_at_exit
 

@@ -5,8 +5,8 @@ import time
 
 import zmq
 
-from tokenmill_config.model_identity import ModelChanged, ResolvedModel
 from tokenmill_engine.port import Port
+from tokenmill_hub.model_identity import ModelChanged, ResolvedModel
 from tokenmill_protocol.messages import Hello, Unavailable
 
 _log = logging.getLogger(__name__)

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import zmq
 
 from tokenmill_config import Config, ConfigError, LogConfig
-from tokenmill_config.command_line import parse_config
-from tokenmill_config.flag_parser import FlagParser
 from tokenmill_config.fleet_secret import fleet_secret
 from tokenmill_config.logs import configure_logging
-from tokenmill_config.model_identity import resolve_model
+from tokenmill_config.sources.command_line import parse_config
+from tokenmill_config.sources.flag_parser import FlagParser
 from tokenmill_engine.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port, listening_address
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine
+from tokenmill_hub.model_identity import resolve_model
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import Beat, Ping
 from tokenmill_protocol.process import ChildFailed

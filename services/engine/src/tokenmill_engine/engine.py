@@ -13,7 +13,6 @@ import zmq
 from msgspec.structs import replace
 
 from tokenmill_config import FleetConfig
-from tokenmill_config.model_identity import differences
 from tokenmill_engine.adapter_store import AdapterStore
 from tokenmill_engine.dispatch import Dispatcher
 from tokenmill_engine.port import Port
@@ -21,6 +20,7 @@ from tokenmill_engine.scheduler import Scheduler
 from tokenmill_engine.shutdown import Shutdown
 from tokenmill_engine.watchdog import Watchdog
 from tokenmill_engine.workers import Workers, wait, watch
+from tokenmill_hub.model_identity import differences
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.messages import (
     Abort,

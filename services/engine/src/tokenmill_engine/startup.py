@@ -5,13 +5,13 @@ from collections.abc import Callable
 import zmq
 
 from tokenmill_config import Config
-from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_engine.engine import Engine
 from tokenmill_engine.executor import Executor
 from tokenmill_engine.port import Port
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_engine.shutdown import Shutdown
 from tokenmill_engine.workers import start_workers
+from tokenmill_hub.model_identity import ResolvedModel
 
 
 def run_engine(

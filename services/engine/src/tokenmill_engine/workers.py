@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import zmq
 
 from tokenmill_config import ConfigError, to_json
-from tokenmill_config.model_identity import ResolvedModel
 from tokenmill_engine.executor import Executor, Worker
+from tokenmill_hub.model_identity import ResolvedModel
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.curve import Authenticator, Keys
 from tokenmill_protocol.greetings import other_versions

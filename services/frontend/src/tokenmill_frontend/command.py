@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from tokenmill_config import ConfigError, LogConfig
-from tokenmill_config.command_line import parse_config
-from tokenmill_config.flag_parser import FlagParser
 from tokenmill_config.logs import configure_logging
+from tokenmill_config.sources.command_line import parse_config
+from tokenmill_config.sources.flag_parser import FlagParser
 from tokenmill_frontend.http.server import serve
 from tokenmill_protocol.process import ChildFailed
 

@@ -7,7 +7,7 @@ import zmq
 
 from tokenmill_config import ConfigError, from_json
 from tokenmill_config.logs import configure_logging
-from tokenmill_config.model_identity import ResolvedModel
+from tokenmill_hub.model_identity import ResolvedModel
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import AdapterPart, Step, Versions, WorkerReady
 from tokenmill_protocol.process import Launch, run_child

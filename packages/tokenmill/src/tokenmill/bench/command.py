@@ -18,8 +18,8 @@ from tokenmill.bench.load import run_load, send
 from tokenmill.bench.report import summarize, table
 from tokenmill.bench.workload import Workload, arrival_times
 from tokenmill_config import ConfigError
-from tokenmill_config.environment import client_api_key
-from tokenmill_config.flag_parser import FlagParser
+from tokenmill_config.sources.environment import client_api_key
+from tokenmill_config.sources.flag_parser import FlagParser
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tokenmill_config import ConfigError
-from tokenmill_config.flag_parser import FlagParser
 from tokenmill_config.folders import user_path
+from tokenmill_config.sources.flag_parser import FlagParser
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokenmill.lora.request import LoRARequest
 from tokenmill_config import ConfigError
-from tokenmill_config.model_files import locate_adapter
 from tokenmill_frontend import Generator
 from tokenmill_frontend.lora.files import read_adapter, stamps
+from tokenmill_hub.model_files import locate_adapter
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
 _FEWEST_KEPT = 8

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from tokenmill_config import LoraConfig
-from tokenmill_config.lora_modules import LoraModule
+from tokenmill_config.settings.lora_modules import LoraModule
 from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.lora.catalog import Catalog, Entry
 from tokenmill_frontend.lora.files import OutOfBounds, read_adapter

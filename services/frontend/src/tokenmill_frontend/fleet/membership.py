@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from tokenmill_config import Config, ConfigError
 from tokenmill_config.fleet_secret import fleet_secret
-from tokenmill_config.model_identity import differences
 from tokenmill_frontend.fleet._decoding import OtherVersions
 from tokenmill_frontend.fleet.connection import Connection, connect
 from tokenmill_frontend.fleet.discovery import Target
 from tokenmill_frontend.fleet.link import Link
 from tokenmill_frontend.fleet.pool import Pool
+from tokenmill_hub.model_identity import differences
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import (
     Alone,

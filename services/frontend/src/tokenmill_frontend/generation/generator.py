@@ -8,8 +8,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenmill_config import Config
-from tokenmill_config.model_files import tokenizer_origin
-from tokenmill_config.model_identity import resolve_for_frontend
 from tokenmill_frontend.constraints.compiler import GrammarCompiler
 from tokenmill_frontend.fleet.discovery import is_local
 from tokenmill_frontend.fleet.membership import open_pool
@@ -25,6 +23,8 @@ from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_templa
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompt, Prompts
 from tokenmill_frontend.text.tokenizer import Tokenizer, load_tokenizer
+from tokenmill_hub.model_files import tokenizer_origin
+from tokenmill_hub.model_identity import resolve_for_frontend
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.messages import Generate, ModelFacts
 

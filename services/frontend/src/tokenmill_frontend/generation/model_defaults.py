@@ -8,7 +8,7 @@ import msgspec
 
 from tokenmill_config import Config, ConfigError
 from tokenmill_config.folders import user_path
-from tokenmill_config.json_files import read_optional_object
+from tokenmill_hub.json_files import read_optional_object
 
 _FILE = "generation_config.json"
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]

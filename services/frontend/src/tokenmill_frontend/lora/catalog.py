@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokenmill_config import Config, ConfigError
-from tokenmill_config.lora_modules import LoraModule
-from tokenmill_config.model_files import locate_adapter
+from tokenmill_config.settings.lora_modules import LoraModule
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.lora.added_tokens import check_added_tokens
 from tokenmill_frontend.lora.files import read_adapter
 from tokenmill_frontend.text.tokenizer import Tokenizer
+from tokenmill_hub.model_files import locate_adapter
 from tokenmill_protocol.adapter_fit import fit_adapter
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import safetensors
 
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_files import ADAPTER_FILES, ADAPTER_TOKENIZER_FILES
 from tokenmill_frontend.lora.added_tokens import read_added_tokens
 from tokenmill_frontend.lora.peft_config import is_in_layer, read_peft_config
 from tokenmill_frontend.lora.tensors import make_adapter
+from tokenmill_hub.model_files import ADAPTER_FILES, ADAPTER_TOKENIZER_FILES
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
 _MOST_CONFIG_BYTES = 4 << 20

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenmill_config.settings import FrontendConfig
+from tokenmill_config import FrontendConfig
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_frontend.parsers import (
     forced,

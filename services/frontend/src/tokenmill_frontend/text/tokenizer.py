@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tokenizers
 
-from tokenmill_config.hf.tokenizer import ResolvedTokenizer, resolve_tokenizer
+from tokenmill_hub.hf.tokenizer import ResolvedTokenizer, resolve_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

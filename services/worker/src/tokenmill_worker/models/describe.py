@@ -3,7 +3,7 @@
 import logging
 
 from tokenmill_config import ConfigError, ModelConfig
-from tokenmill_config.hf.config import with_defaults
+from tokenmill_hub.hf.config import with_defaults
 from tokenmill_worker.models.config_fields import Fields, refuse_set
 from tokenmill_worker.models.families import FAMILIES
 from tokenmill_worker.models.spec import DecoderSpec

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill_config import Config, ConfigError, ParallelConfig, digest, replace
-from tokenmill_config.model_files import draft_model, locate
+from tokenmill_hub.model_files import draft_model, locate
 from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.adapters import Adapters

@@ -4,8 +4,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill_config import Config, ConfigError, digest
-from tokenmill_config.hf.tokenizer import resolve_tokenizer
-from tokenmill_config.model_files import locate_tokenizer, tokenizer_origin
+from tokenmill_hub.hf.tokenizer import resolve_tokenizer
+from tokenmill_hub.model_files import locate_tokenizer, tokenizer_origin
 from tokenmill_protocol.messages import ModelFacts
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.host import usable_memory

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from tokenmill_config import ConfigError
-from tokenmill_config.model_layout import weight_files
+from tokenmill_hub.model_layout import weight_files
 from tokenmill_worker.ops.interface import Weight
 
 DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}

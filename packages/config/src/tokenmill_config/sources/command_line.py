@@ -6,14 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill_config import compatibility
-from tokenmill_config.catalog import SETTINGS, Setting, sections
-from tokenmill_config.environment import read_environment
 from tokenmill_config.errors import ConfigError, flag
-from tokenmill_config.flag_parser import FlagParser
-from tokenmill_config.flat import KNOWN_NAMES, Given, apply
-from tokenmill_config.settings import Config
-from tokenmill_config.spellings import json_or_text
+from tokenmill_config.settings.catalog import SETTINGS, Setting, sections
+from tokenmill_config.settings.field_types import json_or_text
+from tokenmill_config.settings.sections import Config
+from tokenmill_config.sources import vllm_flags
+from tokenmill_config.sources.environment import read_environment
+from tokenmill_config.sources.flag_parser import FlagParser
+from tokenmill_config.sources.merge import KNOWN_NAMES, Given, apply
 
 _DOTTED = re.compile(r"(--?\w[\w-]*)\.([^=]+)(?:=(.*))?", re.DOTALL)
 
@@ -54,8 +54,8 @@ def _add_flags(parser: FlagParser, *, described: bool) -> None:
             )
     for name in KNOWN_NAMES:
         if name not in SETTINGS:
-            shape: dict[str, Any] = {"nargs": "+"} if name in compatibility.LISTS else {}
-            if name in compatibility.SWITCHES:
+            shape: dict[str, Any] = {"nargs": "+"} if name in vllm_flags.LISTS else {}
+            if name in vllm_flags.SWITCHES:
                 shape = {"action": argparse.BooleanOptionalAction}
             parser.add_argument(
                 *_spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape
@@ -63,7 +63,7 @@ def _add_flags(parser: FlagParser, *, described: bool) -> None:
 
 
 def _spellings(name: str) -> list[str]:
-    return [flag(name), *(short for short, of in compatibility.SHORT_FLAGS.items() if of == name)]
+    return [flag(name), *(short for short, of in vllm_flags.SHORT_FLAGS.items() if of == name)]
 
 
 def _shape(setting: Setting) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _take_dotted(argv: Sequence[str]) -> tuple[list[str], list[Given]]:
         head, keys, value = parts.groups()
         if value is None and (value := next(words, "--")).startswith("--"):
             raise ConfigError(f"{word} needs a value.")
-        name = compatibility.SHORT_FLAGS.get(head, head.lstrip("-").replace("-", "_"))
+        name = vllm_flags.SHORT_FLAGS.get(head, head.lstrip("-").replace("-", "_"))
         dotted.append(Given(f"{name}.{keys}", json_or_text(value)))
     return plain, dotted
 
@@ -101,7 +101,7 @@ def _take_dotted(argv: Sequence[str]) -> tuple[list[str], list[Given]]:
 def _read_file(path: str | None) -> list[Given]:
     if path is None:
         return []
-    from tokenmill_config.yaml_file import read_yaml
+    from tokenmill_config.sources.yaml_file import read_yaml
 
     return read_yaml(path)
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenmill_config import Config
 from tokenmill_config.canonical import digest
-from tokenmill_config.declare import replace
 from tokenmill_config.errors import ConfigError
-from tokenmill_config.file_digests import FileDigest, Stamp, file_digests
 from tokenmill_config.folders import user_path
-from tokenmill_config.model_files import (
+from tokenmill_config.settings.declare import replace
+from tokenmill_hub.file_digests import FileDigest, Stamp, file_digests
+from tokenmill_hub.model_files import (
     draft_model,
     locate,
     locate_tokenizer,
@@ -20,14 +21,13 @@ from tokenmill_config.model_files import (
     tokenizer_origin,
     with_tokenizer,
 )
-from tokenmill_config.model_layout import (
+from tokenmill_hub.model_layout import (
     CONFIGS,
     TOKENIZER_FILES,
     code_files,
     files_in,
     weight_files,
 )
-from tokenmill_config.settings import Config
 
 # Files are keyed by their part and their name, as in "weights:model.safetensors".
 _MODEL, _TOKENIZER, _WEIGHTS, _DRAFT = "model", "tokenizer", "weights", "draft"

@@ -14,8 +14,8 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
 
 from tokenmill_config import ConfigError, ModelConfig
-from tokenmill_config.model_files import locate, locate_adapter, locate_tokenizer
-from tokenmill_config.model_layout import weight_files
+from tokenmill_hub.model_files import locate, locate_adapter, locate_tokenizer
+from tokenmill_hub.model_layout import weight_files
 
 COMMIT = "c" * 40
 NOBODY = 65534
@@ -305,7 +305,7 @@ def test_a_warm_start_does_not_import_the_hubs_client(tmp_path):
     model = {"model": "org/whole", "download_dir": str(tmp_path / "cache")}
     locate(ModelConfig(**model), weights=True)
     script = (
-        "import sys, tokenmill_config as c, tokenmill_config.model_files as f;"
+        "import sys, tokenmill_config as c, tokenmill_hub.model_files as f;"
         f"print(f.locate(c.ModelConfig(**{model}), weights=True).name);"
         "print('huggingface_hub.file_download' in sys.modules)"
     )

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from tokenmill_config.canonical import digest
 from tokenmill_config.errors import ConfigError
 from tokenmill_config.folders import user_path
-from tokenmill_config.memo import Memo
-from tokenmill_config.model_layout import weight_files
+from tokenmill_hub.memo import Memo
+from tokenmill_hub.model_layout import weight_files
 
 _log = logging.getLogger(__name__)
 

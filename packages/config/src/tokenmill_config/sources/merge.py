@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tokenmill_config import compatibility
-from tokenmill_config.catalog import SETTINGS
-from tokenmill_config.compatibility import ALIASES, IGNORED, UNSUPPORTED
-from tokenmill_config.declare import replace
 from tokenmill_config.errors import ConfigError, InvalidSetting, flag, suggestion
-from tokenmill_config.settings import Config
-from tokenmill_config.spellings import json_object
+from tokenmill_config.settings.catalog import SETTINGS
+from tokenmill_config.settings.declare import replace
+from tokenmill_config.settings.field_types import json_object
+from tokenmill_config.settings.sections import Config
+from tokenmill_config.sources import vllm_flags
+from tokenmill_config.sources.vllm_flags import ALIASES, IGNORED, UNSUPPORTED
 
 KNOWN_NAMES = [*SETTINGS, *ALIASES, *IGNORED, *UNSUPPORTED]
 
@@ -86,8 +86,8 @@ def _validated(config: Config, values: Mapping[str, object]) -> Config:
             unset = value is None or (setting.default is None and value in ("", "None"))
             changes[setting.section.name][name] = setting.default if unset else value
         elif name in UNSUPPORTED:
-            compatibility.refuse_unless_idle(name, value)
+            vllm_flags.refuse_unless_idle(name, value)
     sections = {name: replace(getattr(config, name), **new) for name, new in changes.items()}
     if ignored := [name for name in values if name in IGNORED]:
-        compatibility.warn_ignored(ignored)
+        vllm_flags.warn_ignored(ignored)
     return replace(config, **sections) if sections else config

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from tokenmill_config.declare import fields_of
-from tokenmill_config.settings import Config
+from tokenmill_config.settings.declare import fields_of
+from tokenmill_config.settings.sections import Config
 
 
 @dataclasses.dataclass(frozen=True)

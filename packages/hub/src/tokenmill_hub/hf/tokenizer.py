@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill_config.errors import ConfigError
-from tokenmill_config.hf.cache import Call, cached_result
-from tokenmill_config.hf.config import config_call
-from tokenmill_config.json_files import read_optional_object
-from tokenmill_config.model_layout import CODE, TOKENIZER_FILES, files_in
+from tokenmill_hub.hf.cache import Call, cached_result
+from tokenmill_hub.hf.config import config_call
+from tokenmill_hub.json_files import read_optional_object
+from tokenmill_hub.model_layout import CODE, TOKENIZER_FILES, files_in
 
 # transformers sees only these keys of config.json, so models that differ in size share an entry.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")

@@ -4,10 +4,9 @@ from dataclasses import field
 from typing import Annotated, Literal, get_args
 
 from tokenmill_config.canonical import NotInDigest
-from tokenmill_config.declare import config
 from tokenmill_config.errors import ConfigError
-from tokenmill_config.lora_modules import LoraModule, read_lora_module
-from tokenmill_config.spellings import (
+from tokenmill_config.settings.declare import config
+from tokenmill_config.settings.field_types import (
     FROM_JSON,
     WHOLE,
     ClassName,
@@ -21,6 +20,7 @@ from tokenmill_config.spellings import (
     Within,
     also,
 )
+from tokenmill_config.settings.lora_modules import LoraModule, read_lora_module
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
+from tokenmill_config import Config, ModelConfig
 from tokenmill_config.errors import ConfigError
 from tokenmill_config.folders import user_path
-from tokenmill_config.hub import Repository, Wanted
-from tokenmill_config.model_layout import (
+from tokenmill_hub.model_layout import (
     CODE,
     CONFIGS,
     INDEX,
@@ -17,7 +17,7 @@ from tokenmill_config.model_layout import (
     named_weights,
     weight_files,
 )
-from tokenmill_config.settings import Config, ModelConfig
+from tokenmill_hub.repository import Repository, Wanted
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 ADAPTER_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill_config.hf.cache import Call, cached_result
+from tokenmill_hub.hf.cache import Call, cached_result
 
 # The worker reads these itself.
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")

@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from tokenmill_config.catalog import SETTINGS
-from tokenmill_config.compatibility import VARIABLE_ALIASES
 from tokenmill_config.errors import suggestion
-from tokenmill_config.flat import KNOWN_NAMES, Given
+from tokenmill_config.settings.catalog import SETTINGS
+from tokenmill_config.sources.merge import KNOWN_NAMES, Given
+from tokenmill_config.sources.vllm_flags import VARIABLE_ALIASES
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 
 from tokenmill_config import ConfigError
-from tokenmill_config.hf import cache
-from tokenmill_config.hf.config import with_defaults
-from tokenmill_config.hf.tokenizer import resolve_tokenizer
+from tokenmill_hub.hf import cache
+from tokenmill_hub.hf.config import with_defaults
+from tokenmill_hub.hf.tokenizer import resolve_tokenizer
 
 CONFIG = {"model_type": "llama", "hidden_size": 64}
 CODE = """

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill_config.memo import Memo
+from tokenmill_hub.memo import Memo
 
 _log = logging.getLogger(__name__)
 

@@ -59,7 +59,7 @@ def cached_result(call: Call, prefetch: Sequence[Call] = ()) -> str:
     if result := _prefetched.get(call.key) or _read(call):
         return result
     if "transformers" in sys.modules:
-        from tokenmill_config.hf import calls
+        from tokenmill_hub.hf import calls
 
         # Not stored, since the program that imported transformers may have changed it.
         return calls.run(call.function, call.arguments, call.files)
@@ -124,7 +124,7 @@ def _run_in_subprocess(calls: Sequence[Call]) -> list[str]:
         [call.function, call.arguments, {name: _base64(data) for name, data in call.files.items()}]
         for call in calls
     ]
-    command = [sys.executable, "-P", "-m", "tokenmill_config.hf.calls"]
+    command = [sys.executable, "-P", "-m", "tokenmill_hub.hf.calls"]
     done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
     if done.returncode != 0:
         last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

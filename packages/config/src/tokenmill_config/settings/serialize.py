@@ -4,8 +4,8 @@ import dataclasses
 import json
 from typing import Any, TypeVar
 
-from tokenmill_config.declare import fields_of, nested_config
-from tokenmill_config.settings import Config
+from tokenmill_config.settings.declare import fields_of, nested_config
+from tokenmill_config.settings.sections import Config
 
 T = TypeVar("T")
 

@@ -8,9 +8,10 @@ import time
 
 import pytest
 
-from tokenmill_config import Config, ConfigError, file_digests, with_settings
-from tokenmill_config.model_files import tokenizer_origin
-from tokenmill_config.model_identity import (
+from tokenmill_config import Config, ConfigError, with_settings
+from tokenmill_hub import file_digests
+from tokenmill_hub.model_files import tokenizer_origin
+from tokenmill_hub.model_identity import (
     ModelChanged,
     ResolvedModel,
     differences,

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import yaml
 
-from tokenmill_config.catalog import SETTINGS
 from tokenmill_config.errors import ConfigError
-from tokenmill_config.flat import Given
+from tokenmill_config.settings.catalog import SETTINGS
+from tokenmill_config.sources.merge import Given
 from tokenmill_config.text_files import read_text
 
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"

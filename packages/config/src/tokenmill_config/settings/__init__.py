@@ -1,0 +1,1 @@
+"""What the settings are: their names, types, defaults and descriptions."""
