@@ -12,7 +12,7 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from tokenmill_frontend.api.requests import ChatRequest, CompletionRequest
+from tokenmill_frontend.api.openai.requests import ChatRequest, CompletionRequest
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from tokenmill_frontend import ChatOptions, Message
-from tokenmill_frontend.text._budget import new_budget
-from tokenmill_frontend.text.chat_template import ChatTemplate
-from tokenmill_frontend.text.messages import Chat
+from tokenmill_frontend.chat.templates.budget import new_budget
+from tokenmill_frontend.chat.templates.messages import Chat
+from tokenmill_frontend.chat.templates.template import ChatTemplate
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_protocol.validation import InvalidRequest
 

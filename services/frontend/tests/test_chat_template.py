@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig
 from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.chat.templates.messages import Chat
+from tokenmill_frontend.chat.templates.template import ChatTemplate, load_chat_template
 from tokenmill_frontend.limits import MAX_MESSAGES, MAX_TOOLS
-from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_template
-from tokenmill_frontend.text.messages import Chat
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest

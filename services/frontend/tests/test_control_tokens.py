@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenmill_config import FrontendConfig
 from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.chat.templates.template import load_chat_template
 from tokenmill_frontend.limits import MAX_SPELLED_TOKENS
-from tokenmill_frontend.text.chat_template import load_chat_template
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest

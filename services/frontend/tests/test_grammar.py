@@ -19,12 +19,7 @@ from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenmill_config import FrontendConfig
-from tokenmill_frontend.constraints import process_pool
-from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
-from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
-from tokenmill_frontend.constraints.json_schema.objects import MAX_OPTIONAL_KEYS
-from tokenmill_frontend.constraints.lark import MAX_RULES_AND_GROUPS
-from tokenmill_frontend.parsers import (
+from tokenmill_frontend.chat.parsers import (
     Content,
     NamedTool,
     Reasoning,
@@ -32,6 +27,11 @@ from tokenmill_frontend.parsers import (
     ToolCallStart,
     plan_reply,
 )
+from tokenmill_frontend.constraints import process_pool
+from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
+from tokenmill_frontend.constraints.json_schema.objects import MAX_OPTIONAL_KEYS
+from tokenmill_frontend.constraints.lark import MAX_RULES_AND_GROUPS
 from tokenmill_protocol.grammars import MASK_LIMITS
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -339,7 +339,7 @@ def test_a_grammar_may_name_the_models_special_tokens_and_no_others(model):
 
 def test_llguidance_is_not_imported_until_a_grammar_is_needed():
     script = (
-        "import sys, tokenmill_frontend.parsers as parsers;"
+        "import sys, tokenmill_frontend.chat.parsers as parsers;"
         "parsers.GrammarCompiler(None); assert 'llguidance' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

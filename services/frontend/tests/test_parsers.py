@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill_config import FrontendConfig
-from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
-from tokenmill_frontend.parsers import (
+from tokenmill_frontend.chat.parsers import (
     Content,
     NamedTool,
     Reasoning,
@@ -19,7 +18,8 @@ from tokenmill_frontend.parsers import (
     ToolCallStart,
     plan_reply,
 )
-from tokenmill_frontend.parsers.scanner import Scanner
+from tokenmill_frontend.chat.parsers.scanner import Scanner
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_protocol.validation import InvalidRequest
 
 PROMPT = "<|im_start|>assistant\n"

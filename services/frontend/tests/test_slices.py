@@ -7,7 +7,7 @@ import json
 import msgspec
 import pytest
 
-from tokenmill_frontend.api import replies
+from tokenmill_frontend.api.openai import replies
 from tokenmill_frontend.fleet import _decoding
 from tokenmill_frontend.http import _slices
 from tokenmill_frontend.http.exchange import Exchange

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig, ModelConfig
 from tokenmill_frontend import ChatOptions, Message
-from tokenmill_frontend.text.chat_template import load_chat_template
+from tokenmill_frontend.chat.templates.template import load_chat_template
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer

@@ -4,10 +4,11 @@
 shapes on it. Neither needs HTTP.
 """
 
-from tokenmill_frontend.api.errors import error_reply
-from tokenmill_frontend.api.parsing import parse_request
-from tokenmill_frontend.api.requests import ChatRequest, CompletionRequest
-from tokenmill_frontend.api.service import Api
+from tokenmill_frontend.api.openai.errors import error_reply
+from tokenmill_frontend.api.openai.parsing import parse_request
+from tokenmill_frontend.api.openai.requests import ChatRequest, CompletionRequest
+from tokenmill_frontend.api.openai.service import Api
+from tokenmill_frontend.chat.templates.messages import Message
 from tokenmill_frontend.failures import GenerationFailed
 from tokenmill_frontend.generation.generator import Generator, open_generator
 from tokenmill_frontend.generation.output_processor import Delta
@@ -16,7 +17,6 @@ from tokenmill_frontend.generation.sampling_params import (
     SamplingParams,
     StructuredOutputs,
 )
-from tokenmill_frontend.text.messages import Message
 from tokenmill_frontend.text.prompts import ChatOptions, Prompt
 
 __all__ = [

@@ -1,1 +1,1 @@
-"""OpenAI's API without HTTP: parsed requests in, chunks or whole replies out."""
+"""The APIs without HTTP. Each has a folder, and the modules here are what they all share."""

@@ -1,29 +1,16 @@
-"""Failures as OpenAI's error objects."""
+"""Why a request failed, in terms that each API can put into its own error object."""
 
 import logging
-
-import msgspec
+from typing import NamedTuple
 
 from tokenmill_frontend.failures import GenerationFailed, NoEngine
 from tokenmill_protocol.validation import InvalidRequest
 
 _log = logging.getLogger(__name__)
 
-_TYPES = {
-    400: "BadRequestError",
-    401: "AuthenticationError",
-    403: "PermissionDeniedError",
-    404: "NotFoundError",
-    405: "MethodNotAllowedError",
-    408: "RequestTimeoutError",
-    413: "RequestTooLargeError",
-    500: "InternalServerError",
-    503: "ServiceUnavailableError",
-}
-
 
 class Refusal(Exception):
-    """A request that is turned away with this status."""
+    """A request that is turned away with this HTTP status."""
 
     def __init__(self, status: int, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -31,20 +18,15 @@ class Refusal(Exception):
         self.field = field
 
 
-class ErrorDetail(msgspec.Struct):
+class Failure(NamedTuple):
+    status: int
     message: str
-    type: str
-    param: str | None
-    code: int
-    """The HTTP status."""
+    field: str | None
+    """The request field that is at fault, if one is."""
 
 
-class ErrorReply(msgspec.Struct):
-    error: ErrorDetail
-
-
-def error_reply(error: Exception) -> ErrorReply:
-    """What to tell the client. A failure of the server's own is logged too."""
+def describe_failure(error: Exception) -> Failure:
+    """Return what to tell the client. If the fault is the server's, also log it."""
     message, field = str(error), None
     if isinstance(error, InvalidRequest):
         status, field = 400, error.field
@@ -59,5 +41,4 @@ def error_reply(error: Exception) -> ErrorReply:
         status, message = 500, "The server failed on this request. Its log says why."
         _log.error("A request failed.", exc_info=error)
     # A template can put anything in its message, even text that UTF-8 cannot carry.
-    message = message.encode(errors="backslashreplace").decode()
-    return ErrorReply(ErrorDetail(message, _TYPES[status], field, status))
+    return Failure(status, message.encode(errors="backslashreplace").decode(), field)

@@ -8,8 +8,6 @@ import msgspec
 
 from tokenmill_config import HttpConfig
 from tokenmill_frontend.api.errors import Refusal
-from tokenmill_frontend.api.misplaced import check_constraints, lift_extra_body
-from tokenmill_frontend.api.requests import GenerationRequest
 from tokenmill_frontend.limits import MAX_NESTING
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -51,14 +49,16 @@ def read_json(text: bytes) -> Any:
     return msgspec.json.decode(text)
 
 
-def parse_request(kind: type[_Request], body: Any) -> _Request:
-    """A null field counts as absent, and an unknown one is ignored unless it is a constraint."""
+def given_fields(body: Any) -> dict[str, Any]:
+    """Check that a decoded body is an object, and return its fields that are not null."""
     if not isinstance(body, dict):
         raise InvalidRequest(None, "The body must be a JSON object.")
     _check_nesting(body)
-    given = lift_extra_body({field: value for field, value in body.items() if value is not None})
-    if issubclass(kind, GenerationRequest):
-        given = check_constraints(given, kind.__struct_fields__)
+    return {field: value for field, value in body.items() if value is not None}
+
+
+def convert_fields(kind: type[_Request], given: dict[str, Any]) -> _Request:
+    """Build a typed request from its fields. Unknown ones are ignored."""
     try:
         # Not strict, since clients send 16.0 and "16" for 16.
         return msgspec.convert(given, kind, strict=False, str_keys=True)

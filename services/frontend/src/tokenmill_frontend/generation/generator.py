@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenmill_config import Config
+from tokenmill_frontend.chat.templates.template import ChatTemplate, load_chat_template
 from tokenmill_frontend.constraints.compiler import GrammarCompiler
 from tokenmill_frontend.fleet.discovery import is_local
 from tokenmill_frontend.fleet.membership import open_pool
@@ -19,7 +20,6 @@ from tokenmill_frontend.generation.running_request import Generation, Strand
 from tokenmill_frontend.generation.sampling_params import SamplingParams
 from tokenmill_frontend.lora.catalog import Catalog, Entry, read_lora_modules
 from tokenmill_frontend.metrics import Metrics, Stopwatch
-from tokenmill_frontend.text.chat_template import ChatTemplate, load_chat_template
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompt, Prompts
 from tokenmill_frontend.text.tokenizer import Tokenizer, load_tokenizer

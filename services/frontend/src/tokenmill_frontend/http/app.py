@@ -16,12 +16,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokenmill_config import HttpConfig
-from tokenmill_frontend.api import replies, requests
-from tokenmill_frontend.api.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from tokenmill_frontend.api.admission import Lane, Quota
 from tokenmill_frontend.api.errors import Refusal
-from tokenmill_frontend.api.parsing import decode_json, parse_request
-from tokenmill_frontend.api.service import Api
+from tokenmill_frontend.api.openai import replies, requests
+from tokenmill_frontend.api.openai.adapters import LoadAdapterRequest, UnloadAdapterRequest
+from tokenmill_frontend.api.openai.parsing import parse_request
+from tokenmill_frontend.api.openai.service import Api
+from tokenmill_frontend.api.parsing import decode_json
 from tokenmill_frontend.http.exchange import Exchange
 from tokenmill_frontend.http.keys import ApiKeys
 from tokenmill_frontend.http.openapi import Operation, openapi_document

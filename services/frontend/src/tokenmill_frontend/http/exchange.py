@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from tokenmill_frontend.api.errors import Refusal, error_reply
+from tokenmill_frontend.api.errors import Refusal
+from tokenmill_frontend.api.openai.errors import error_reply
 from tokenmill_frontend.failures import CrashesEngines
 from tokenmill_frontend.http._slices import in_slices, json_parts
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tokenmill_frontend.api.errors import ErrorReply
+from tokenmill_frontend.api.openai.errors import ErrorReply
 
 _REFERENCE = "#/components/schemas/{name}"
 

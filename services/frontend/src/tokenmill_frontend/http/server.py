@@ -14,7 +14,7 @@ import uvicorn
 import uvloop
 
 from tokenmill_config import Config
-from tokenmill_frontend.api.service import Api
+from tokenmill_frontend.api.openai.service import Api
 from tokenmill_frontend.generation.generator import Generator, open_generator
 from tokenmill_frontend.http.app import App, Gate
 from tokenmill_frontend.http.connections import Connections

@@ -7,18 +7,18 @@ from typing import Any
 
 import msgspec
 
-from tokenmill_frontend.limits import MAX_COUNTED_CHARS, MAX_MESSAGES, MAX_TOOLS, check_limit
-from tokenmill_frontend.text.breaks import without_breaks
-from tokenmill_frontend.text.chat_prompts import ChatRenderer
-from tokenmill_frontend.text.chat_template import ChatTemplate
-from tokenmill_frontend.text.chat_tokenizer import ChatTokenizer
-from tokenmill_frontend.text.messages import (
+from tokenmill_frontend.chat.templates.chat_tokenizer import ChatTokenizer
+from tokenmill_frontend.chat.templates.escaping import without_breaks
+from tokenmill_frontend.chat.templates.messages import (
     Chat,
     Message,
     for_template,
     open_field,
     tool_for_template,
 )
+from tokenmill_frontend.chat.templates.renderer import ChatRenderer
+from tokenmill_frontend.chat.templates.template import ChatTemplate
+from tokenmill_frontend.limits import MAX_COUNTED_CHARS, MAX_MESSAGES, MAX_TOOLS, check_limit
 from tokenmill_frontend.text.tokenizer import Tokenizer, utf8_size
 from tokenmill_protocol.validation import InvalidRequest
 

@@ -1,0 +1,1 @@
+"""OpenAI's API, with vLLM's extensions: its requests, replies and error objects."""

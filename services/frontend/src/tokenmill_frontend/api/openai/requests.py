@@ -1,0 +1,227 @@
+"""The bodies that the routes take."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tokenmill_frontend.api.openai.tools import Tool, ToolAsSent, check_tools
+from tokenmill_frontend.chat.templates.messages import Message
+from tokenmill_frontend.constraints.compiler import Constraint
+from tokenmill_frontend.generation.sampling_params import (
+    AllOrCount,
+    NotNegative,
+    Positive,
+    SamplingOptions,
+    SamplingParams,
+    StructuredOutputs,
+)
+from tokenmill_frontend.generation.unsupported import Unsupported
+from tokenmill_frontend.text.prompts import ChatOptions
+from tokenmill_protocol.validation import InvalidRequest
+
+_Schema = str | dict[str, Any]
+
+_LABELS = {"name", "description", "strict"}
+# The fields that hold one kind of constraint, as older vLLM, SGLang and llama.cpp name them.
+_SHORTHANDS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+}
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+    """OpenAI's object of `name` and `schema`, or the schema itself."""
+    schema: _Schema | None = None
+    """Where the Responses API and llama.cpp have it."""
+    response_schema: _Schema | None = None
+    """Where LiteLLM has it."""
+    enforce_validation: bool | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+    def outputs(self) -> StructuredOutputs | None:
+        only_labels = isinstance(self.json_schema, dict) and self.json_schema.keys() <= _LABELS
+        places = (None if only_labels else self.json_schema, self.schema, self.response_schema)
+        schemas = [schema for schema in places if schema]
+        if self.schema == {} and not schemas and self.type == "json_schema":
+            return StructuredOutputs(json={})
+        match self.type, schemas:
+            case "text", []:
+                return None
+            case "json_object", []:
+                return StructuredOutputs(json_object=True)
+            case "json_object" | "json_schema", [schema]:
+                return StructuredOutputs(json=schema)
+        raise InvalidRequest(
+            "response_format",
+            f"response_format has the type {self.type} and {len(schemas)} schemas. Give it the "
+            'type json_schema and one schema, as "json_schema": {"name": ..., "schema": ...}.',
+        )
+
+
+class GenerationRequest(SamplingOptions, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: _Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: _Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    request_id: Annotated[str, msgspec.Meta(max_length=256)] | None = None
+    best_of: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    ec_transfer_params: Unsupported = None
+    kv_transfer_params: Unsupported = None
+    return_weight_versions: Unsupported = None
+    structural_tag: Unsupported = None
+    use_beam_search: Unsupported = None
+    vllm_xargs: Unsupported = None
+
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
+    def sampling_params(self, **own: Any) -> SamplingParams:
+        """The shared fields, under those that each route spells in its `own` way."""
+        if self.best_of not in (None, self.n):
+            raise InvalidRequest("best_of", "best_of is not supported. Use n, and pick a choice.")
+        shared = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
+        return SamplingParams(**shared | own)
+
+    def constraint(self) -> Constraint | None:
+        """From whichever of the fields for one the request has."""
+        given = {
+            field: StructuredOutputs(**{kind: value})
+            for field, kind in _SHORTHANDS.items()
+            # llama.cpp's clients send an empty one to mean none.
+            if (value := getattr(self, field)) or (value is not None and "guided" in field)
+        }
+        if self.structured_outputs is not None:
+            given["structured_outputs"] = self.structured_outputs
+        if self.response_format and (outputs := self.response_format.outputs()):
+            given["response_format"] = outputs
+        constraints = [outputs.constraint(field) for field, outputs in given.items()]
+        # A client that is written for several servers says the same thing in each one's way, or
+        # adds json_object to its schema for those that take none.
+        if any(each.kind == "json" for each in constraints):
+            constraints = [each for each in constraints if each.kind != "json_object"]
+        if any(replace(each, field=constraints[0].field) != constraints[0] for each in constraints):
+            raise InvalidRequest(
+                next(iter(given)), f"Give one constraint on the answer, not {' and '.join(given)}."
+            )
+        return constraints[0] if constraints else None
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    max_tokens: NotNegative = 16
+    logprobs: AllOrCount | bool | None = None
+    add_special_tokens: bool = True
+    suffix: Unsupported = None
+    prompt_embeds: Unsupported = None
+
+    @property
+    def alternatives(self) -> int | None:
+        """`logprobs` as a count. Clients that also chat send a boolean."""
+        return None if self.logprobs is False or self.logprobs is None else int(self.logprobs)
+
+    @property
+    def prompt_count(self) -> int:
+        match self.prompt:
+            case [str() | list(), *_]:
+                return len(self.prompt)
+        return 1
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: list[Message]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: AllOrCount = 0
+    tools: list[ToolAsSent] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template: str | None = None
+    return_prompt_text: bool = False
+    audio: Unsupported = None
+    function_call: Unsupported = None
+    functions: Unsupported = None
+    modalities: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: Unsupported = None
+
+
+class TokenizeRequest(msgspec.Struct, kw_only=True):
+    """Has `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    return_token_strs: bool = False
+    tools: list[ToolAsSent] | None = None
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template: str | None = None
+
+
+class DetokenizeRequest(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[int]
+
+
+def chat_options(request: ChatRequest | TokenizeRequest) -> ChatOptions:
+    if request.chat_template is not None:
+        raise InvalidRequest(
+            "chat_template",
+            "A request cannot bring a chat template. Start the server with --chat-template.",
+        )
+    check_tools(request.tools or [])
+    effort = request.reasoning_effort
+    variables = {
+        "documents": request.documents,
+        "reasoning_effort": effort,
+        "enable_thinking": None if effort is None else effort != "none",
+    }
+    return ChatOptions(
+        tools=request.tools or None,
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        add_special_tokens=bool(request.add_special_tokens),
+        chat_template_kwargs={name: value for name, value in variables.items() if value is not None}
+        | (request.chat_template_kwargs or {}),
+    )

@@ -1,0 +1,65 @@
+"""Calls that a request demands. A grammar has any model write them as one JSON list.
+
+A named call spells its name out too, since nothing in the prompt tells the model which was chosen.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill_frontend.chat.parsers.calls import CallRules
+from tokenmill_frontend.chat.parsers.json_calls import call_sequence
+from tokenmill_frontend.chat.parsers.reply import Reply
+from tokenmill_frontend.chat.parsers.scanner import Parse, Scanner, ignore
+from tokenmill_frontend.chat.parsers.tools import Tools
+from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler, Thinking
+from tokenmill_frontend.constraints.json_schema import check_schema_size, schema_rule
+from tokenmill_frontend.constraints.lark import quote
+from tokenmill_protocol.validation import InvalidRequest
+
+
+def parse(text: Scanner, reply: Reply) -> Parse[None]:
+    yield from call_sequence(text, reply)
+    # The grammar allows nothing but calls, so anything left is the start of one that was cut off.
+    reply.cut_off |= text.holds_words() or not reply.calls
+    yield from text.rest(ignore)
+
+
+def grammar(
+    compiler: GrammarCompiler, tools: Tools, several: bool, thinking: Thinking | None
+) -> str:
+    check_schema_size(tools, "tools")
+    schemas = {name: _arguments_schema(name, schema) for name, schema in tools.items()}
+    more = CallRules(compiler, several).more("/, ?/ call")
+    rules = [
+        f'start: "[" call {more} "]"',
+        "call: " + " | ".join(f"call{index}" for index in range(len(tools))),
+    ]
+    for index, (name, schema) in enumerate(schemas.items()):
+        head = f'{{"name": {quote(name)}, "arguments": '
+        # A rule to each schema keeps it the root for its own references.
+        rules.append(f'call{index}: {quote(head)} arguments{index} "}}"')
+        rules.append(f"arguments{index}: {schema_rule(schema, 'tools')}")
+    try:
+        return compiler.compile_lark("\n".join(rules), "tools", thinking)
+    except InvalidRequest:
+        for name, schema in schemas.items():
+            _blame(compiler, name, schema)
+        raise
+
+
+def _arguments_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    if parameters.get("type", "object") != "object":
+        raise InvalidRequest("tools", f'The parameters of {name!r} must have the type "object".')
+    schema = {**parameters, "type": "object"}
+    described = {key for key, value in schema.items() if value not in ({}, [], None)}
+    if described <= {"type", "title", "description", "$schema"}:
+        # The tool takes no arguments.
+        return {"additionalProperties": False} | schema
+    return schema
+
+
+def _blame(compiler: GrammarCompiler, name: str, schema: Mapping[str, Any]) -> None:
+    try:
+        compiler.compile(Constraint(f"The schema of the tool {name!r}", "json", schema))
+    except InvalidRequest as error:
+        raise InvalidRequest("tools", str(error)) from None

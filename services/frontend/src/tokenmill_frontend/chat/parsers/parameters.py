@@ -1,0 +1,172 @@
+"""Types the arguments of a format that writes them as bare text, by the tool's schema."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from tokenmill_frontend.chat.parsers.loose_json import JSON_NUMBER, read_whole, scalar
+from tokenmill_frontend.chat.parsers.strings import quoted
+
+_Schema: TypeAlias = Mapping[str, Any]
+
+_KINDS: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_ANY = frozenset(_KINDS.values())
+# Schemas written by hand use the type names of programming languages.
+_TYPE_NAMES = {
+    "null": "null|none|nonetype",
+    "boolean": "bool(ean)?",
+    "integer": r"(u|big)?int(eger)?\d*|[iu]\d+|long|short|unsigned",
+    "number": r"num(ber|eric)?|float\d*|f\d+|double|decimal|real",
+    "string": "str(ing)?|text|(var)?char",
+    "array": r"arr(ay)?|list|tuple|set|sequence|\w+\[\]",
+    "object": "obj(ect)?|dict(ionary)?|map(ping)?",
+}
+_TYPE_ARGUMENTS = re.compile(r"(?<=\w)[\[<(].+")
+_COMBINERS = ("allOf", "anyOf", "oneOf", "then", "else")
+# How the chat template shows them: as JSON, or as Python prints them.
+_PLAIN_NAMES = ("true", "false", "null", "True", "False", "None")
+
+
+class Parameters:
+    """Those of one call."""
+
+    def __init__(self, schema: _Schema) -> None:
+        self.written: dict[str, str] = {}
+        """The values so far, which may tell the branches of a union apart."""
+        self._root = schema
+        self._objects = list(self._parts(schema))
+
+    def may_follow(self, key: str, other: str) -> bool:
+        """Say whether `other` can be the parameter after `key`."""
+        declared = [_properties(part) for part in self._objects]
+        known = not any(declared) or any(other in properties for properties in declared)
+        return known and other != key and other not in self.written
+
+    def kinds(self, key: str) -> frozenset[str]:
+        """The JSON types that a parameter may have. One that is not declared is a string."""
+        declaring = [part for part in self._objects if key in _properties(part)]
+        schemas = [_properties(part)[key] for part in filter(self._fits, declaring)]
+        schemas = schemas or [_properties(part)[key] for part in declaring]
+        if not schemas:
+            schemas = [schema for part in self._objects for schema in _for_other_keys(part)]
+        if not schemas:
+            return frozenset({"string"})
+        kinds = (kind for part in self._parts(schemas) for kind in _declared_kinds(part))
+        return frozenset(kinds) or _ANY
+
+    def _fits(self, branch: _Schema) -> bool:
+        """Say whether the values so far agree with the tags of a union's branch."""
+        for key, schema in _properties(branch).items():
+            tags = _listed_values(schema) if key in self.written else []
+            if tags and self.written[key].strip().lower() not in (str(t).lower() for t in tags):
+                return False
+        return True
+
+    def _parts(self, schema: object) -> Iterator[_Schema]:
+        """A schema, and all that it refers to or combines."""
+        pending, followed = [schema], set()
+        while pending:
+            part = pending.pop()
+            if isinstance(part, list):
+                pending += part
+            elif isinstance(part, Mapping):
+                yield part
+                pending += [part[keyword] for keyword in _COMBINERS if keyword in part]
+                if isinstance(pointer := part.get("$ref"), str) and pointer not in followed:
+                    followed.add(pointer)
+                    pending.append(_resolve(self._root, pointer))
+
+
+def typed(raw: str, kinds: frozenset[str]) -> str:
+    """Write a value as JSON of one of these types. What fits none of them stays a string."""
+    word = raw.strip()
+    # Where the text may be meant as it stands, only the usual spellings are another type's.
+    strict = "string" in kinds
+    if word.startswith(("{", "[", "(")):
+        reader = read_whole(word)
+        if reader and ("object" if word[0] == "{" else "array") in kinds:
+            sound = word.endswith(("}", "]")) and reader.whole and not reader.guessed
+            return reader.json if sound or not strict else quoted(raw)
+    elif not strict:
+        return _nearest(scalar(word.strip("\"'")), kinds) or quoted(raw)
+    elif word in _PLAIN_NAMES or JSON_NUMBER.fullmatch(word):
+        literal = scalar(word)
+        if literal and _scalar_kinds(literal) & kinds:
+            return literal
+    return quoted(raw)
+
+
+def _nearest(literal: str | None, kinds: frozenset[str]) -> str | None:
+    if literal is None or literal == "null":
+        return literal
+    if "number" not in kinds and "integer" in kinds:
+        literal = re.sub(r"\.0+$", "", literal)
+    if _scalar_kinds(literal) & kinds:
+        return literal
+    return {"0": "false", "1": "true"}.get(literal) if "boolean" in kinds else None
+
+
+def _scalar_kinds(literal: str) -> set[str]:
+    if JSON_NUMBER.fullmatch(literal):
+        return {"integer", "number"}
+    return {"null" if literal == "null" else "boolean"}
+
+
+def _declared_kinds(schema: _Schema) -> Iterator[str]:
+    declared = schema.get("type", [])
+    for name in declared if isinstance(declared, list) else [declared]:
+        yield from _named_kinds(str(name).lower())
+    if not declared:
+        yield from (_KINDS.get(type(value), "string") for value in _listed_values(schema))
+    if schema.get("nullable") is True:
+        yield "null"
+
+
+def _named_kinds(name: str) -> Iterator[str]:
+    """Read a type such as `integer`, `list[str]` or `Optional[int]`. An unknown one may be any."""
+    if name.startswith("optional["):
+        name = f"null|{name.removeprefix('optional[')[:-1]}"
+    for word in re.split("[|,]", _TYPE_ARGUMENTS.sub("", name) if "[]" not in name else name):
+        kinds = [kind for kind, names in _TYPE_NAMES.items() if re.fullmatch(names, word.strip())]
+        yield from kinds or (["null"] if word.strip() == "optional" else _ANY)
+
+
+def _listed_values(schema: object) -> list[object]:
+    match schema:
+        case {"const": value}:
+            return [value]
+        case {"enum": list(values)}:
+            return values
+    return []
+
+
+def _properties(schema: _Schema) -> _Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def _for_other_keys(schema: _Schema) -> Iterator[object]:
+    """A client's patterns are not run here, so any of them may apply."""
+    if isinstance(patterns := schema.get("patternProperties"), Mapping):
+        yield from patterns.values()
+    if isinstance(other := schema.get("additionalProperties"), Mapping):
+        yield other
+
+
+def _resolve(root: _Schema, pointer: str) -> object:
+    target: object = root
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target

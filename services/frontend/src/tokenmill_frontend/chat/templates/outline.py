@@ -1,0 +1,111 @@
+"""A chat with a mark in place of each text, which shows what a template does with each."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from tokenmill_frontend.chat.templates.messages import (
+    INSTRUCTION_ROLES,
+    REASONING_FIELDS,
+    Chat,
+    Json,
+)
+
+# Letters and digits come through `tojson`, `trim` and escaping unchanged.
+_MARK = re.compile(r"zqx(\d{1,9})xqz", re.IGNORECASE)
+_SWITCH = re.compile(r"/\w+")
+
+
+class Outline:
+    """Rendering `chat` costs little, however long the real texts are."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._texts: list[str] = []
+        self._required: dict[int, str] = {}
+        self._first_mark_of_last_message = 0
+        tools = chat.tools and [self._tool(*entry) for entry in enumerate(chat.tools)]
+        variables = chat.variables
+        if isinstance(documents := variables.get("documents"), list):
+            variables = variables | {
+                "documents": [self._document(*d) for d in enumerate(documents)]
+            }
+        messages = [self._message(*entry) for entry in enumerate(chat.messages)]
+        self.chat = replace(chat, messages=messages, tools=tools, variables=variables)
+
+    def missing(self, rendered: str) -> str | None:
+        """Name the first message, call, tool or document that the rendered outline lacks."""
+        shown = set(map(int, _MARK.findall(rendered)))
+        return next((name for mark, name in self._required.items() if mark not in shown), None)
+
+    def missing_from_prompt(self, prompt: str) -> str | None:
+        """Likewise for the real chat's prompt, where a short text can be found by chance."""
+        required = self._required.items()
+        return next((n for mark, n in required if self._texts[mark].strip() not in prompt), None)
+
+    def last_turn(self, rendered: str) -> str:
+        """What follows all the earlier texts, with the last message's own put back."""
+        first = self._first_mark_of_last_message
+        ends = [found.end() for found in _MARK.finditer(rendered) if int(found[1]) < first]
+        return _MARK.sub(self._text_of, rendered[max(ends, default=0) :])
+
+    def _text_of(self, found: re.Match[str]) -> str:
+        return "".join(self._texts[int(found[1]) :][:1])
+
+    def _mark(self, text: str, required_as: str | None) -> str:
+        if not text or text.isspace():
+            return text
+        if required_as:
+            self._required[len(self._texts)] = required_as
+        self._texts.append(text)
+        return f"zqx{len(self._texts) - 1}xqz"
+
+    def _message(self, index: int, message: Json) -> Json:
+        self._first_mark_of_last_message = len(self._texts)
+        name = f"messages[{index}], of the role {message['role'][:40]!r}"
+        marked, content = message.copy(), message["content"]
+        # Most templates leave out earlier reasoning by design, and some the words before a call.
+        if "reasoning" in message:
+            marked |= dict.fromkeys(REASONING_FIELDS, self._mark(message["reasoning"], None))
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [self._named(call, f"a call in {name}") for call in calls]
+        required_as = None if calls and message["role"] == "assistant" else name
+        if isinstance(content, str):
+            marked["content"] = self._mark(content, required_as) + _switches(message, content)
+        else:
+            marked["content"] = [self._part(part, message, required_as) for part in content]
+        return marked
+
+    def _part(self, part: Json, message: Json, required_as: str | None) -> Json:
+        kind = part["type"]
+        is_reasoning = kind == "thinking" and message["role"] == "assistant"
+        mark = self._mark(part[kind], None if is_reasoning else required_as)
+        return part | {kind: mark + _switches(message, part[kind])}
+
+    def _tool(self, index: int, tool: Json) -> Json:
+        return self._named(tool, f"tools[{index}]")
+
+    def _named(self, holder: Json, required_as: str) -> Json:
+        if isinstance(function := holder.get("function"), dict):
+            return holder | {"function": self._named(function, required_as)}
+        if not isinstance(name := holder.get("name"), str):
+            return holder
+        return holder | {"name": self._mark(name.strip() or "?", required_as)}
+
+    def _document(self, index: int, document: Any) -> Any:
+        """Templates pick among a document's fields, so only the longest has to be shown."""
+        if isinstance(document, str):
+            return self._mark(document, f"documents[{index}]")
+        if not isinstance(document, dict):
+            return document
+        texts = {key: len(value) for key, value in document.items() if isinstance(value, str)}
+        if not texts:
+            return document
+        key = max(texts, key=texts.__getitem__)
+        return document | {key: self._mark(document[key], f"documents[{index}]")}
+
+
+def _switches(message: Json, text: str) -> str:
+    """Words by which instructions steer a template. SmolLM3's `/system_override` drops tools."""
+    if message["role"] not in INSTRUCTION_ROLES:
+        return ""
+    return "".join(f" {word}" for word in dict.fromkeys(_SWITCH.findall(text)))

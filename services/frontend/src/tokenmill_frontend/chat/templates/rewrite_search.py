@@ -1,0 +1,174 @@
+"""Rendering a chat so that all of it reaches the model, whatever its template can show."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from tokenmill_frontend.chat.templates import rewrites
+from tokenmill_frontend.chat.templates.budget import Budget, new_budget
+from tokenmill_frontend.chat.templates.messages import (
+    INSTRUCTION_ROLES,
+    Chat,
+    Json,
+    NullContent,
+    text_of,
+    text_part,
+    thinking_part,
+)
+from tokenmill_frontend.chat.templates.outline import Outline
+from tokenmill_frontend.chat.templates.probes import Probes
+from tokenmill_frontend.chat.templates.rewrites import Rewrite
+from tokenmill_frontend.chat.templates.shortening import LONG, abridged
+from tokenmill_frontend.chat.templates.template import ChatTemplate, Refused
+from tokenmill_protocol.validation import InvalidRequest
+
+_USUAL_ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How one chat has to be put to the template."""
+
+    rewrites: Collection[Rewrite]
+    outline: Outline
+    rendered_outline: str
+
+
+class Fitter:
+    """A chat that the template shows whole is given to it as transformers would give it.
+
+    Any other gets the fewest rewrites that it needs. The choice depends on the request alone.
+    """
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self.probes = functools.cache(functools.partial(Probes, template))
+        """By whether the chat has tools."""
+
+    def fit(self, chat: Chat) -> Fit:
+        """Raises `InvalidRequest` if there is no way to show all of the chat."""
+        outline = Outline(chat)
+        inputs = [chat.messages, chat.tools, chat.variables]
+        plain = self._in_known_forms(outline.chat)
+        first = self._attempt(plain, new_budget(inputs))
+        if first is not None and not outline.missing(first):
+            return Fit((), outline, first)
+
+        budget = new_budget(inputs)
+        # A search renders a dozen times, and some templates take quadratic time.
+        is_long = max(len(chat.messages), len(chat.tools or ())) > LONG
+        if is_long and (short := self._search(Outline(abridged(chat)), budget)):
+            rendered = self._attempt(_rewritten(plain, short.rewrites), budget)
+            if rendered is not None and not outline.missing(rendered):
+                return Fit(short.rewrites, outline, rendered)
+        return self._search(outline, budget) or self._unfitted(chat, outline, first)
+
+    def render(self, chat: Chat, fit: Fit) -> str:
+        return self._render(_rewritten(self._in_known_forms(chat), fit.rewrites))
+
+    def _search(self, outline: Outline, budget: Budget) -> Fit | None:
+        """Add rewrites until nothing is missing, and then take back those that were not needed."""
+        tried = plain = self._in_known_forms(outline.chat)
+        chosen: list[Rewrite] = []
+        for rewrite in rewrites.BY_PREFERENCE:
+            chosen.append(rewrite)
+            if (candidate := _rewritten(plain, chosen)) != tried:
+                tried, rendered = candidate, self._attempt(candidate, budget)
+                if rendered is not None and not outline.missing(rendered):
+                    break
+        else:
+            return None
+        for rewrite in reversed(chosen[:-1]):
+            fewer = [other for other in chosen if other is not rewrite]
+            candidate = _rewritten(plain, fewer)
+            shown = rendered if candidate == tried else self._attempt(candidate, budget)
+            if shown is not None and not outline.missing(shown):
+                chosen, tried, rendered = fewer, candidate, shown
+        return Fit(chosen, outline, rendered)
+
+    def _attempt(self, chat: Chat, budget: Budget) -> str | None:
+        try:
+            return self._render(chat, budget)
+        except Refused:
+            return None
+
+    def _render(self, chat: Chat, budget: Budget | None = None) -> str:
+        probes = self.probes(bool(chat.tools))
+
+        def given(message: Json) -> Json:
+            is_null = isinstance(message["content"], NullContent) and "tool_calls" in message
+            if is_null and probes.tells_null_from_empty:
+                return {key: value for key, value in message.items() if key != "content"}
+            return message
+
+        last = len(chat.messages) - bool(chat.continued)
+        messages = [*map(given, chat.messages[:last]), *chat.messages[last:]]
+        return self._template.render(replace(chat, messages=messages), budget)
+
+    def _unfitted(self, chat: Chat, outline: Outline, rendered: str | None) -> Fit:
+        """A template that reads the texts may have refused only their marks."""
+        fit = Fit((), outline, rendered or "")
+        if rendered is not None:
+            missing = outline.missing(rendered)
+        else:
+            try:
+                missing = outline.missing_from_prompt(self.render(chat, fit))
+            except Refused as refusal:
+                raise _with_culprit(refusal, chat) from refusal
+        if missing:
+            raise InvalidRequest(
+                "messages",
+                f"The chat template leaves out {missing}, and there is no other way to show it. "
+                "Change or remove it, or start the server with another --chat-template.",
+            )
+        return fit
+
+    def _in_known_forms(self, chat: Chat) -> Chat:
+        """What a template gets wrong without dropping anything, and so only a probe can tell."""
+        probes = self.probes(bool(chat.tools))
+        messages = [self._message(m, probes, not place) for place, m in enumerate(chat.messages)]
+        chat = replace(chat, messages=messages)
+        late = {message["role"] for message in messages[rewrites.leading_instructions(messages) :]}
+        if all(map(probes.keeps_in_place, late.intersection(INSTRUCTION_ROLES))):
+            return chat
+        if "tool" in late and not probes.user_can_follow_result:
+            chat = rewrites.late_instructions_into_results(chat)
+        return rewrites.late_instructions_as_user(chat)
+
+    def _message(self, message: Json, probes: Probes, first: bool) -> Json:
+        if message["role"] == "developer" and not probes.knows_developer(first):
+            message = message | {"role": "system"}
+        return message | {"content": self._content(message, probes)}
+
+    def _content(self, message: Json, probes: Probes) -> str | list[Json]:
+        role, asked = message["role"], self._template.content_format
+        content: str | list[Json] = message["content"]
+        if asked == "string" or role not in _USUAL_ROLES:
+            return text_of(message)
+        if isinstance(content, str) and asked == "auto" and not message.get("reasoning"):
+            return content
+        parts = [text_part(content)] if isinstance(content, str) else content
+        thinks = any(part["type"] == "thinking" for part in parts)
+        if (thinks or message.get("reasoning")) and probes.needs_thinking_parts:
+            return parts if thinks else [thinking_part(message["reasoning"]), *parts]
+        if asked == "auto" and (isinstance(content, str) or not probes.takes_parts(role)):
+            return text_of(message)
+        if role == "assistant":
+            return [part for part in parts if part["type"] == "text"] or ""
+        return [text_part(part[part["type"]]) for part in parts]
+
+
+def _rewritten(chat: Chat, chosen: Collection[Rewrite]) -> Chat:
+    for rewrite in rewrites.REWRITES:
+        if rewrite in chosen:
+            chat = rewrite(chat)
+    return chat
+
+
+def _with_culprit(refusal: Refused, chat: Chat) -> InvalidRequest:
+    for index, message in enumerate(chat.messages):
+        if (role := message["role"]) not in _USUAL_ROLES:
+            return InvalidRequest(
+                "messages", f"{refusal} (messages[{index}] has the role {role[:40]!r}.)"
+            )
+    return refusal
