@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from tokenmill_config import Config, ConfigError, from_json, to_json, with_settings
-from tokenmill_frontend.fleet.routing import choose
-from tokenmill_frontend.fleet.shipping import Shipping
+from tokenmill_frontend.fleet.adapter_sender import AdapterSender
+from tokenmill_frontend.fleet.routing import choose_engine
 from tokenmill_frontend.lora import files
 from tokenmill_frontend.lora.files import OutOfBounds, read_adapter
 from tokenmill_protocol.adapters import Assembler, InvalidAdapter
@@ -193,17 +193,20 @@ def test_lora_modules_takes_vllms_spellings():
 
 def test_an_engine_is_sent_an_adapter_once_and_told_when_it_is_gone(tmp_path):
     connection, adapter = mock.Mock(), read_adapter(write(tmp_path))
-    shipping, expected = Shipping(connection, None), [*adapter.parts(), DropAdapter(adapter.digest)]
+    sender, expected = (
+        AdapterSender(connection, None),
+        [*adapter.parts(), DropAdapter(adapter.digest)],
+    )
     for _ in range(2):
-        shipping.send(adapter)
-        shipping.drop_unused()
+        sender.send(adapter)
+        sender.drop_unused()
     assert connection.send.call_count == 1
     del adapter
-    shipping.drop_unused()
+    sender.drop_unused()
     assert [call.args[0] for call in connection.send.call_args_list] == expected
 
 
 def test_each_adapter_has_its_own_home_for_a_prompt():
     engines = [SimpleNamespace(name=name, load=0) for name in "abc"]
     requests = (Generate(0, [1], 1, Sampling(), adapter=str(number)) for number in range(30))
-    assert {choose(engines, request).name for request in requests} == {"a", "b", "c"}
+    assert {choose_engine(engines, request).name for request in requests} == {"a", "b", "c"}

@@ -129,7 +129,7 @@ def test_a_frontend_that_has_lost_track_of_its_engines_is_not_healthy(opened, mo
     async def main():
         async with opened as generator:
             assert generator.healthy
-            monkeypatch.delattr(Pool, "report")
+            monkeypatch.delattr(Pool, "record_heartbeat")
             while "lost track" not in caplog.text:
                 await asyncio.sleep(0.01)
             assert not generator.healthy

@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill_config import CacheConfig
-from tokenmill_frontend.fleet.flight import Flight
+from tokenmill_frontend.fleet.resumable_request import ResumableRequest
 from tokenmill_frontend.lora.catalog import Entry
-from tokenmill_frontend.metrics import Metrics
+from tokenmill_frontend.metrics.exporter import Metrics
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.messages import Beat, LoraFacts, ModelFacts, Output
 
@@ -62,12 +62,16 @@ def test_an_error_that_repeats_its_input_forges_no_event_and_no_log_line(fronten
 def test_an_adapters_name_cannot_forge_a_label_or_pass_for_other_adapters():
     names = [FORGERY, 'a,b%2C\\",max_lora="9', "résumé/v1", "queued", "idle"]
     entries = {name: Entry(None, Adapter("same", [])) for name in names}
-    *sent, queued, _ = (Flight(None, None, None, entry.adapter) for entry in entries.values())
-    sent[0].delivered = sent[1].delivered = [1]
+    *sent, queued, _ = (
+        ResumableRequest(None, None, None, entry.adapter) for entry in entries.values()
+    )
+    sent[0].output_tokens = sent[1].output_tokens = [1]
     model = ModelFacts("", "", 9, 9, [], 16, 1, 9, "", "", 0, 0, lora=LoraFacts(2, 8, {}, [], []))
-    link = SimpleNamespace(model=model, flights=dict(enumerate(sent)), beat=Beat("", *[0] * 7))
+    engine = SimpleNamespace(
+        model=model, requests=dict(enumerate(sent)), heartbeat=Beat("", *[0] * 7)
+    )
     pool = mock.Mock(
-        links={"": link}, serving=[], waiting=[queued], preemptions=0, resumes=0, dropped=0
+        engines={"": engine}, serving=[], waiting=[queued], preemptions=0, resumes=0, dropped=0
     )
     metrics = Metrics("m", CacheConfig(), model, pool, SimpleNamespace(entries=entries))
     (line,) = (line for line in metrics.exposition().decode().splitlines() if "forged" in line)

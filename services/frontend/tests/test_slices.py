@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from tokenmill_frontend.api.openai import replies
-from tokenmill_frontend.fleet import _decoding
+from tokenmill_frontend.fleet import message_decoder
 from tokenmill_frontend.http import _slices
 from tokenmill_frontend.http.exchange import Exchange
 from tokenmill_protocol import sockets
@@ -26,10 +26,10 @@ def scored(positions):
 
 
 def test_a_long_prompts_logprobs_are_unpacked_only_as_they_are_read(monkeypatch):
-    unpacked, unpack = [], _decoding._unpack
-    monkeypatch.setattr(_decoding, "_unpack", lambda raw: unpacked.append(raw) or unpack(raw))
+    unpacked, unpack = [], message_decoder._unpack
+    monkeypatch.setattr(message_decoder, "_unpack", lambda raw: unpacked.append(raw) or unpack(raw))
     sent = Tokens([Output(1, 0, [5], None, POSITIONS[:1], POSITIONS, 7), Output(2, 3, [6], "stop")])
-    long, short = _decoding.Decoder().decode([sockets.encode(sent)]).outputs
+    long, short = message_decoder.MessageDecoder().decode([sockets.encode(sent)]).outputs
     assert (len(long.prompt_logprobs), unpacked) == (1000, [])
     assert (next(iter(long.prompt_logprobs)), len(unpacked)) == (POSITIONS[0], 1)
     assert list(long.prompt_logprobs) == POSITIONS
@@ -38,7 +38,7 @@ def test_a_long_prompts_logprobs_are_unpacked_only_as_they_are_read(monkeypatch)
 
 
 def test_a_large_malformed_message_is_dropped():
-    assert _decoding.Decoder().decode([b"\xc1" * 100_000]) is None
+    assert message_decoder.MessageDecoder().decode([b"\xc1" * 100_000]) is None
 
 
 @pytest.mark.parametrize("positions", [0, 127, 128, 300])

@@ -1,1 +1,4 @@
-"""The pool of engines behind a frontend. Start at `membership.open_pool`."""
+"""The engines behind a frontend: finding them, routing requests to them, and failing over.
+
+`membership.open_pool` is the entry point. It returns a `Pool`, and keeps it up to date.
+"""

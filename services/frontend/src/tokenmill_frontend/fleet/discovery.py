@@ -1,4 +1,4 @@
-"""From `--engines` to ZeroMQ addresses. ZeroMQ itself would use only a name's first address."""
+"""Resolves `--engines` to ZeroMQ addresses. ZeroMQ would use only a name's first address."""
 
 import asyncio
 import logging
@@ -12,7 +12,9 @@ from tokenmill_protocol.sockets import tcp_address
 
 _log = logging.getLogger(__name__)
 
-_TARGET = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+_HOST_AND_PORT = re.compile(
+    r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?"
+)
 
 
 def is_local(engine: str) -> bool:
@@ -20,8 +22,8 @@ def is_local(engine: str) -> bool:
     return engine.startswith("ipc://")
 
 
-class Target:
-    """One entry: `host[:port]`, or the `ipc://` address of a local engine."""
+class EngineHost:
+    """One entry of `--engines`: `host[:port]`, or the `ipc://` address of a local engine."""
 
     def __init__(self, text: str, default_port: int) -> None:
         self.local = is_local(text)
@@ -29,7 +31,7 @@ class Target:
         self._failing = False
         if self.local:
             return
-        parts = _TARGET.fullmatch(text)
+        parts = _HOST_AND_PORT.fullmatch(text)
         if not parts or not 0 < int(parts["port"] or default_port) < 2**16:
             raise ConfigError(
                 f"--engines cannot be {text!r}. Give each as host, host:port or [IPv6]:port."
@@ -40,7 +42,7 @@ class Target:
         if self.local:
             return {self._host}
         found: Future[set[str]] = Future()
-        # In the loop's own threads, a resolver that hangs would hold up requests, and the exit.
+        # In the event loop's thread pool, a hung DNS lookup would block requests and shutdown.
         threading.Thread(target=self._resolve, args=(found,), daemon=True).start()
         return await asyncio.wrap_future(found)
 

@@ -1,4 +1,4 @@
-"""Keeping the pool in step with the engines that exist: finding, checking and following them."""
+"""Finds engines, checks that they serve this frontend's model, and keeps the pool up to date."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from tokenmill_config import Config, ConfigError
 from tokenmill_config.fleet_secret import fleet_secret
-from tokenmill_frontend.fleet._decoding import OtherVersions
 from tokenmill_frontend.fleet.connection import Connection, connect
-from tokenmill_frontend.fleet.discovery import Target
-from tokenmill_frontend.fleet.link import Link
+from tokenmill_frontend.fleet.discovery import EngineHost
+from tokenmill_frontend.fleet.engine_client import EngineClient
+from tokenmill_frontend.fleet.message_decoder import IncompatibleVersions
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_hub.model_identity import differences
 from tokenmill_protocol.curve import Keys
@@ -35,15 +35,15 @@ _log = logging.getLogger(__name__)
 
 _RESOLVE_SECONDS = 1.0
 _RECONNECT_SECONDS = 0.02
-_AFTER_REFUSAL_SECONDS = 2.0
+_RETRY_UNUSABLE_SECONDS = 2.0
 
 
-class _Unfit(Exception):
-    """Why an engine is not used."""
+class _Unusable(Exception):
+    """An engine cannot be used. The message says why, for the log."""
 
 
-class _LacksModel(_Unfit):
-    """`explanation` is for the clients of a frontend that has no other engine."""
+class _LacksModel(_Unusable):
+    """An engine lacks the model. Clients get `explanation` if there is no other engine."""
 
     def __init__(self, reason: str, explanation: str) -> None:
         super().__init__(reason)
@@ -51,86 +51,99 @@ class _LacksModel(_Unfit):
 
 
 class _Membership:
-    """Lets only engines with one model into the pool, for as long as the frontend lives."""
+    """Owns the connections to engines: one task for each address that `--engines` resolves to.
+
+    Every engine that it adds to the pool has the same model, for the whole life of the frontend.
+    """
 
     _context: zmq.Context[zmq.Socket[bytes]]
 
-    def __init__(self, config: Config, engines: Sequence[str], marks: dict[str, str]) -> None:
+    def __init__(
+        self, config: Config, engines: Sequence[str], model_identity: dict[str, str]
+    ) -> None:
         self.pool = Pool(config.fleet.engine_wait_timeout)
-        self._targets = [Target(text, config.fleet.engine_port) for text in engines]
-        # A launcher's engines are in a private folder.
-        self._local = all(target.local for target in self._targets)
+        self._hosts = [EngineHost(text, config.fleet.engine_port) for text in engines]
+        # A launcher's engines listen in a private folder, so they need no secret.
+        self._local = all(host.local for host in self._hosts)
         secret = None if self._local else fleet_secret(config.fleet)
         self._keys = Keys(secret) if secret else None
-        self._patience = config.fleet.peer_timeout
-        self._hello = Hello(Versions(), uuid.uuid4().hex, marks)
-        self._listed: dict[Target, set[str]] = {}
-        self._followed: set[str] = set()
+        self._peer_timeout = config.fleet.peer_timeout
+        self._hello = Hello(Versions(), uuid.uuid4().hex, model_identity)
+        self._resolved: dict[EngineHost, set[str]] = {}
+        self._watched: set[str] = set()
         self._lacking_model: dict[str, str] = {}
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Keep the pool up to date, until this is cancelled."""
         try:
-            # Owned by this task, so that it outlasts the sockets however often that is cancelled.
+            # This task owns the context, so it outlives the sockets even if cancelled twice.
             with zmq.Context() as self._context:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self.pool.expire_waiting())
-                    for target in self._targets:
-                        tasks.create_task(self._discover(target, tasks))
+                    for host in self._hosts:
+                        tasks.create_task(self._discover(host, tasks))
         except Exception as error:
             _log.exception("The frontend lost track of its engines.")
-            self._give_up(error)
+            self._fail_startup(error)
             self.pool.close()
 
-    def _give_up(self, error: Exception) -> None:
+    def _fail_startup(self, error: Exception) -> None:
         if not self.pool.first_model.done():
             self.pool.first_model.set_exception(error)
 
-    async def _discover(self, target: Target, tasks: asyncio.TaskGroup) -> None:
+    async def _discover(self, host: EngineHost, tasks: asyncio.TaskGroup) -> None:
         while True:
-            self._listed[target] = await target.addresses()
-            for address in self._listed[target] - self._followed:
-                self._followed.add(address)
-                self._note_lack(address, "")
-                tasks.create_task(self._follow(address, target.local))
+            self._resolved[host] = await host.addresses()
+            for address in self._resolved[host] - self._watched:
+                self._watched.add(address)
+                self._set_lacks_model(address, "")
+                tasks.create_task(self._stay_connected(address, host.local))
             await asyncio.sleep(_RESOLVE_SECONDS)
 
-    async def _follow(self, address: str, local: bool) -> None:
-        """A connection outlasts its name, so that a hiccup of the DNS costs nothing."""
-        complaint, refused_before = "", False
-        while any(address in addresses for addresses in self._listed.values()):
+    async def _stay_connected(self, address: str, local: bool) -> None:
+        """Reconnect to an address for as long as a host resolves to it.
+
+        An open connection is kept when the name stops resolving, so a DNS outage costs nothing.
+        """
+        last_logged, failed_before = "", False
+        while any(address in addresses for addresses in self._resolved.values()):
             try:
                 with self._connect(address, local) as connection:
-                    if await self._attend(address, connection, local):
-                        complaint = ""
-                # Once can be an engine that died in the middle of it.
-                if connection.refused and refused_before and not local:
-                    raise _Unfit("the handshake failed, so check that --fleet-secret is the same")
-                refused_before = connection.refused
-                self._note_lack(address, "")
+                    if await self._use_engine(address, connection, local):
+                        last_logged = ""
+                # One failure may be an engine that died during the handshake.
+                if connection.handshake_failed and failed_before and not local:
+                    raise _Unusable(
+                        "the handshake failed, so check that --fleet-secret is the same"
+                    )
+                failed_before = connection.handshake_failed
+                self._set_lacks_model(address, "")
                 await asyncio.sleep(_RECONNECT_SECONDS)
-            except _Unfit as unfit:
-                self._note_lack(
-                    address, unfit.explanation if isinstance(unfit, _LacksModel) else ""
+            except _Unusable as problem:
+                self._set_lacks_model(
+                    address, problem.explanation if isinstance(problem, _LacksModel) else ""
                 )
-                if local and not self.pool.first_model.done():  # No other will ever be there.
-                    self._give_up(ConfigError(f"The engine cannot be used: {unfit}."))
-                elif str(unfit) != complaint:
-                    _log.error("The engine at %s is not used: %s.", address, unfit)
-                complaint = str(unfit)
-                await asyncio.sleep(_AFTER_REFUSAL_SECONDS)
-        self._followed.remove(address)
-        self._note_lack(address, "")
+                if local and not self.pool.first_model.done():  # No other engine will come.
+                    self._fail_startup(ConfigError(f"The engine cannot be used: {problem}."))
+                elif str(problem) != last_logged:
+                    _log.error("The engine at %s is not used: %s.", address, problem)
+                last_logged = str(problem)
+                await asyncio.sleep(_RETRY_UNUSABLE_SECONDS)
+        self._watched.remove(address)
+        self._set_lacks_model(address, "")
 
-    def _note_lack(self, address: str, explanation: str) -> None:
-        """Once every engine has said that it lacks the model, there is none to wait for."""
+    def _set_lacks_model(self, address: str, explanation: str) -> None:
+        """Record why an engine lacks the model, or clear that with an empty explanation.
+
+        Once every engine lacks it, requests fail instead of waiting.
+        """
         self._lacking_model.pop(address, None)
         if explanation:
             self._lacking_model[address] = explanation
-        everyone = self._lacking_model.keys() >= self._followed
+        everyone = self._lacking_model.keys() >= self._watched
         reason = min(self._lacking_model.values(), default="") if everyone else ""
-        # In a fleet, an engine that can finish an answer may yet come at another address.
-        self.pool.refuse(reason, begun_too=self._local)
+        # In a fleet, an engine that can finish a started answer may appear at another address.
+        self.pool.set_unavailable(reason, fail_started=self._local)
 
     @contextlib.contextmanager
     def _connect(self, address: str, local: bool) -> Iterator[Connection]:
@@ -139,40 +152,42 @@ class _Membership:
                 check_private(address)
                 keys = None if local else self._keys
                 connection = stack.enter_context(connect(self._context, address, keys))
-            except zmq.ZMQError as error:  # As while clients hold every file descriptor.
-                raise _Unfit(f"no socket could be opened for it ({error})") from None
+            except zmq.ZMQError as error:  # For example, when no file descriptor is free.
+                raise _Unusable(f"no socket could be opened for it ({error})") from None
             except UnusableFolder as error:
-                raise _Unfit(str(error).rstrip(".")) from None
+                raise _Unusable(str(error).rstrip(".")) from None
             yield connection
 
-    async def _attend(self, address: str, connection: Connection, local: bool) -> bool:
-        """Returns when the connection has ended, with whether an engine served on it."""
-        async with contextlib.aclosing(connection.messages(self._hello, self._patience)) as heard:
-            if not (welcome := await self._welcome(heard)):
+    async def _use_engine(self, address: str, connection: Connection, local: bool) -> bool:
+        """Keep the engine in the pool until the connection ends. Return whether it was added."""
+        async with contextlib.aclosing(
+            connection.messages(self._hello, self._peer_timeout)
+        ) as messages:
+            if not (welcome := await self._check_welcome(messages)):
                 return False
-            self._note_lack(address, "")
-            if welcome.boot_id in self.pool.links:  # One engine, at another of its addresses.
-                await asyncio.sleep(_AFTER_REFUSAL_SECONDS)
+            self._set_lacks_model(address, "")
+            if welcome.boot_id in self.pool.engines:  # Already connected at another address.
+                await asyncio.sleep(_RETRY_UNUSABLE_SECONDS)
                 return False
-            link = Link(address, connection, welcome)
-            self.pool.join(link)
+            engine = EngineClient(connection, welcome)
+            self.pool.add_engine(engine)
             if not local:
-                _log.info("The engine at %s is up, on %s.", address, link.model.backend)
-            farewell, alone = await self._relay(link, heard)
-        if link.flights or not local:
-            ending = connection.ending or ("left" if link.beat.draining else "crashed")
-            level = logging.INFO if link.beat.draining else logging.WARNING
-            moved = len(link.flights)
+                _log.info("The engine at %s is up, on %s.", address, engine.model.backend)
+            farewell, isolated_id = await self._relay(engine, messages)
+        if engine.requests or not local:
+            ending = connection.end_reason or ("left" if engine.heartbeat.draining else "crashed")
+            level = logging.INFO if engine.heartbeat.draining else logging.WARNING
+            moved = len(engine.requests)
             _log.log(level, "The engine at %s %s, with %d requests.", address, ending, moved)
-        self.pool.leave(link, farewell, alone)
+        self.pool.remove_engine(engine, farewell, isolated_id)
         return True
 
-    async def _welcome(self, heard: AsyncIterator[ToFrontend]) -> Welcome | None:
-        """Return the engine's answer to the greeting, if it gives one. Raises `_Unfit`."""
+    async def _check_welcome(self, messages: AsyncIterator[ToFrontend]) -> Welcome | None:
+        """Return the engine's answer to `Hello`, or None without one. Raises `_Unusable`."""
         try:
-            answer = await anext(heard, None)
-        except OtherVersions as other:
-            raise _Unfit(
+            answer = await anext(messages, None)
+        except IncompatibleVersions as other:
+            raise _Unusable(
                 f"it speaks protocol versions {other.versions} and this frontend "
                 f"{Versions()}, so upgrade the older of the two"
             ) from None
@@ -186,34 +201,40 @@ class _Membership:
                 f"Every engine has another model than this frontend ({differing}). If the model's "
                 "files changed on purpose, restart the frontend.",
             )
-        # What this frontend has no file for, such as the weights, its first engine settles.
+        # The first engine supplies the digests that the frontend lacks, such as the weights'.
         self._hello = replace(self._hello, marks=answer.marks | self._hello.marks)
         return answer
 
     async def _relay(
-        self, link: Link, heard: AsyncIterator[ToFrontend]
+        self, engine: EngineClient, messages: AsyncIterator[ToFrontend]
     ) -> tuple[Farewell | None, int | None]:
-        """The engine's last words, and the request that had it to itself at the end."""
-        alone = None
-        async for message in heard:
+        """Pass the engine's messages on until it is gone.
+
+        Return its `Farewell`, if it sent one, and the id of the request that it last ran isolated.
+        """
+        isolated_id = None
+        async for message in messages:
             match message:
                 case Tokens():
-                    link.deliver(message.outputs)
+                    engine.deliver(message.outputs)
                 case Beat():
-                    self.pool.report(link, message)
+                    self.pool.record_heartbeat(engine, message)
                 case Alone():
-                    alone = message.id
+                    isolated_id = message.id
                 case Farewell():
-                    return message, alone
-        return None, alone
+                    return message, isolated_id
+        return None, isolated_id
 
 
 @contextlib.asynccontextmanager
 async def open_pool(
-    config: Config, engines: Sequence[str], marks: dict[str, str]
+    config: Config, engines: Sequence[str], model_identity: dict[str, str]
 ) -> AsyncIterator[Pool]:
-    """It may have no engine yet: `first_model` is done once it has had one."""
-    membership = _Membership(config, engines, marks)
+    """Yield a pool at once. Await its `first_model` to wait for an engine.
+
+    `model_identity` has the digests and settings that an engine's model must match.
+    """
+    membership = _Membership(config, engines, model_identity)
     running = asyncio.create_task(membership.run())
     try:
         yield membership.pool

@@ -1,4 +1,4 @@
-"""The engines that are up, and where each request runs. A request outlives any one of them."""
+"""Assigns requests to engines, and moves them when an engine drains or dies."""
 
 import asyncio
 import itertools
@@ -6,133 +6,161 @@ import time
 from collections.abc import Collection
 
 from tokenmill_frontend.failures import CrashesEngines, GenerationFailed, NoEngine
-from tokenmill_frontend.fleet.flight import Flight
-from tokenmill_frontend.fleet.link import Link
-from tokenmill_frontend.fleet.routing import choose
+from tokenmill_frontend.fleet.engine_client import EngineClient
+from tokenmill_frontend.fleet.resumable_request import ResumableRequest
+from tokenmill_frontend.fleet.routing import choose_engine
 from tokenmill_protocol.messages import Beat, Farewell, ModelFacts
 
-_EXPIRY_SECONDS = 0.25
+_EXPIRY_CHECK_SECONDS = 0.25
+_CLOSED = "The frontend has disconnected from its engines."
 
 
 class Pool:
+    """Owns the connected engines and every unfinished request of this frontend.
+
+    A submitted request is either on exactly one engine or in `waiting`, until it finishes, is
+    aborted or fails. When its engine is lost, it resumes on one with the same fingerprint, so no
+    token is lost, repeated or changed. The pool fails it only if no such engine comes up in time,
+    if it is found to crash engines, or if the pool closes.
+
+    The pool opens no sockets: `membership` tells it which engines come and go. Call it from the
+    event loop's thread.
+    """
+
     def __init__(self, wait_seconds: float) -> None:
-        self.links: dict[str, Link] = {}
+        self.engines: dict[str, EngineClient] = {}
         """By the engine's boot id."""
-        self.waiting: dict[Flight, None] = {}
-        """Those that no engine can run just now, oldest first."""
+        self.waiting: dict[ResumableRequest, None] = {}
+        """The requests that no engine can run at the moment, oldest first."""
         self.first_model: asyncio.Future[ModelFacts] = asyncio.get_running_loop().create_future()
+        """The model of the first engine to connect."""
         self.closed = asyncio.Event()
         self.preemptions = self.dropped = self.resumes = 0
         self._wait_seconds = wait_seconds
-        self._refusal, self._refuses_begun = "", False
-        self._attempts = itertools.count()
+        self._unavailable_reason = ""
+        self._fail_started = False
+        self._attempt_ids = itertools.count()
 
     @property
-    def serving(self) -> list[Link]:
-        links = () if self.closed.is_set() else self.links.values()
-        return [link for link in links if not link.beat.draining]
+    def serving(self) -> list[EngineClient]:
+        """The engines that accept new requests."""
+        engines = () if self.closed.is_set() else self.engines.values()
+        return [engine for engine in engines if not engine.heartbeat.draining]
 
-    def submit(self, flight: Flight) -> None:
+    def submit(self, request: ResumableRequest) -> None:
+        """Start a request, or resume an aborted one after the tokens that it has."""
         if self.closed.is_set():
-            raise GenerationFailed("The frontend has left its engines.")
-        self._place(flight)
+            raise GenerationFailed(_CLOSED)
+        self._dispatch(request)
 
-    def abort(self, flights: Collection[Flight]) -> None:
-        """Stop those that still run. Nothing more is delivered for them."""
-        for flight in flights:
-            self.waiting.pop(flight, None)
-        for link in self.links.values():
-            link.abort(flights)
+    def abort(self, requests: Collection[ResumableRequest]) -> None:
+        """Stop those of the requests that are unfinished. They get no further output."""
+        for request in requests:
+            self.waiting.pop(request, None)
+        for engine in self.engines.values():
+            engine.abort(requests)
 
-    def join(self, link: Link) -> None:
-        self.links[link.beat.boot_id] = link
+    def add_engine(self, engine: EngineClient) -> None:
+        self.engines[engine.boot_id] = engine
         if not self.first_model.done():
-            self.first_model.set_result(link.model)
-        for flight in list(self.waiting):
-            self._place(flight)
-        for other in self.links.values():
-            if other.beat.draining:
-                self._hand_over(other)
+            self.first_model.set_result(engine.model)
+        for request in list(self.waiting):
+            self._dispatch(request)
+        for other in self.engines.values():
+            if other.heartbeat.draining:
+                self._drain(other)
 
-    def report(self, link: Link, beat: Beat) -> None:
-        began_draining, link.beat = beat.draining and not link.beat.draining, beat
-        self.preemptions += beat.new_preemptions
-        self.dropped += beat.new_dropped
-        link.adapters.drop_unused()
+    def record_heartbeat(self, engine: EngineClient, heartbeat: Beat) -> None:
+        began_draining = heartbeat.draining and not engine.heartbeat.draining
+        engine.heartbeat = heartbeat
+        self.preemptions += heartbeat.new_preemptions
+        self.dropped += heartbeat.new_dropped
+        engine.adapters.drop_unused()
         if began_draining:
-            self._hand_over(link)
+            self._drain(engine)
 
-    def leave(self, link: Link, farewell: Farewell | None, alone: int | None) -> None:
-        """Move a lost engine's requests, but for one that is found to have killed it."""
-        del self.links[link.beat.boot_id]
+    def remove_engine(
+        self, engine: EngineClient, farewell: Farewell | None, isolated_id: int | None
+    ) -> None:
+        """Resume a lost engine's requests elsewhere, and fail any that is found to have crashed it.
+
+        There is no `farewell` if the engine was killed or cut off. `isolated_id` is the attempt
+        that the engine was running by itself at the end.
+        """
+        del self.engines[engine.boot_id]
         suspects = set(farewell.suspects if farewell else ())
-        guilty = []
-        # The one that was alone goes last. Otherwise, in a run of kills from outside, whichever
-        # request is first in line would be the one at work each time, and take the blame.
-        for attempt, flight in sorted(link.flights.items(), key=lambda item: item[0] == alone):
-            strikes, delivered = flight.strikes, len(flight.delivered)
-            judge = strikes.crashed if farewell else strikes.vanished
-            if (not farewell or attempt in suspects) and judge(delivered, alone=attempt == alone):
-                guilty.append(flight)
+        culprits = []
+        # The isolated request is resumed last. Otherwise, when engines are killed from outside
+        # again and again, the same request would be running each time, and would take the blame.
+        for request in sorted(engine.requests.values(), key=lambda r: r.attempt_id == isolated_id):
+            history, attempt_id = request.crash_history, request.attempt_id
+            record = history.record_crash if farewell else history.record_kill
+            suspected = not farewell or attempt_id in suspects
+            if suspected and record(len(request.output_tokens), isolated=attempt_id == isolated_id):
+                culprits.append(request)
             else:
                 self.resumes += 1
-                self._place(flight)
-        # Last, because a failure aborts the request's other choices, wherever they now are.
-        for flight in guilty:
-            flight.fail(CrashesEngines("This request crashes the engines that run it."))
+                self._dispatch(request)
+        # This comes last, because a failure aborts the request's other choices, wherever they are.
+        for request in culprits:
+            request.on_failure(CrashesEngines("This request crashes the engines that run it."))
 
-    def refuse(self, reason: str, *, begun_too: bool) -> None:
-        """Say why no engine has the model, or "" once one may. Requests then need not wait.
+    def set_unavailable(self, reason: str, *, fail_started: bool) -> None:
+        """Fail waiting requests early, because no engine has the model. An empty reason ends that.
 
-        Answers that have begun do still wait, unless `begun_too`.
+        Requests that already have tokens keep waiting, unless `fail_started` is set.
         """
-        self._refusal, self._refuses_begun = reason, begun_too
+        self._unavailable_reason, self._fail_started = reason, fail_started
 
     async def expire_waiting(self) -> None:
-        """Until cancelled."""
+        """Fail the requests that have waited too long for an engine. Runs until it is cancelled."""
         while True:
-            await asyncio.sleep(_EXPIRY_SECONDS)
+            await asyncio.sleep(_EXPIRY_CHECK_SECONDS)
             now = time.monotonic()
-            for flight in [flight for flight in self.waiting if self._is_due(flight, now)]:
-                if flight not in self.waiting:  # Another choice of its request has just failed.
+            for request in [r for r in self.waiting if self._has_expired(r, now)]:
+                if request not in self.waiting:  # The failure of a sibling choice has aborted it.
                     continue
-                del self.waiting[flight]
-                flight.fail(NoEngine(self._refusal or self._why_expired(flight)))
+                del self.waiting[request]
+                request.on_failure(NoEngine(self._unavailable_reason or self._why_expired(request)))
 
     def close(self) -> None:
+        """Fail every unfinished request, and accept no more."""
         self.closed.set()
-        flights = [*self.waiting, *(f for k in self.links.values() for f in k.flights.values())]
-        self.abort(flights)
-        for flight in flights:
-            flight.fail(GenerationFailed("The frontend has left its engines."))
+        running = (r for engine in self.engines.values() for r in engine.requests.values())
+        requests = [*self.waiting, *running]
+        self.abort(requests)
+        for request in requests:
+            request.on_failure(GenerationFailed(_CLOSED))
 
-    def _is_due(self, flight: Flight, now: float) -> bool:
-        refused = bool(self._refusal) and (self._refuses_begun or not flight.delivered)
-        return refused or flight.deadline <= now
+    def _has_expired(self, request: ResumableRequest, now: float) -> bool:
+        if self._unavailable_reason and (self._fail_started or not request.output_tokens):
+            return True
+        return request.deadline <= now
 
-    def _why_expired(self, flight: Flight) -> str:
+    def _why_expired(self, request: ResumableRequest) -> str:
         which = "that gives the same answers " if self.serving else ""
-        if self.serving and flight.adapter and not flight.delivered:
+        if self.serving and request.adapter and not request.output_tokens:
             which = "that can take the adapter "
         return f"No engine {which}came up within {self._wait_seconds:g} s (--engine-wait-timeout)."
 
-    def _candidates(self, flight: Flight) -> list[Link]:
-        links = [link for link in self.serving if link.continues(flight)]
-        # If a new request fits none, any of them will tell the client its limit.
-        return [link for link in links if link.fits(flight)] or links
+    def _candidates(self, request: ResumableRequest) -> list[EngineClient]:
+        engines = [engine for engine in self.serving if engine.can_run(request)]
+        # If a new request is too long for every engine, any of them can report its limit.
+        return [engine for engine in engines if engine.fits_context(request)] or engines
 
-    def _place(self, flight: Flight) -> None:
-        if links := self._candidates(flight):
-            self.waiting.pop(flight, None)
-            choose(links, flight.request).start(flight, next(self._attempts))
-        elif flight not in self.waiting:
-            self.waiting[flight] = None
-            flight.deadline = time.monotonic() + self._wait_seconds
+    def _dispatch(self, request: ResumableRequest) -> None:
+        """Send the request to an engine, or let it wait for one."""
+        if engines := self._candidates(request):
+            self.waiting.pop(request, None)
+            choose_engine(engines, request.original).start(request, next(self._attempt_ids))
+        elif request not in self.waiting:
+            self.waiting[request] = None
+            request.deadline = time.monotonic() + self._wait_seconds
 
-    def _hand_over(self, link: Link) -> None:
-        """What no other engine can continue stays, and has the engine's grace to finish."""
-        moving = [flight for flight in link.flights.values() if self._candidates(flight)]
-        link.abort(moving)
+    def _drain(self, engine: EngineClient) -> None:
+        """Move the requests that another engine can run. The rest have the grace period to end."""
+        moving = [request for request in engine.requests.values() if self._candidates(request)]
+        engine.abort(moving)
         self.resumes += len(moving)
-        for flight in moving:
-            self._place(flight)
+        for request in moving:
+            self._dispatch(request)

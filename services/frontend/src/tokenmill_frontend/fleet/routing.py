@@ -26,8 +26,8 @@ class _Engine(Protocol):
 _Chosen = TypeVar("_Chosen", bound=_Engine)
 
 
-def choose(engines: Sequence[_Chosen], request: Generate) -> _Chosen:
-    """The engine that is likeliest to have the prefix cached, unless it is clearly the busier."""
+def choose_engine(engines: Sequence[_Chosen], request: Generate) -> _Chosen:
+    """Return the engine that most likely has the prefix cached, unless it is clearly busier."""
     if len(engines) == 1:
         return engines[0]
     limit = min(engine.load for engine in engines) * _BUSIER_BY_FACTOR + _BUSIER_BY_REQUESTS

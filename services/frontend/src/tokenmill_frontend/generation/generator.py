@@ -14,12 +14,13 @@ from tokenmill_frontend.fleet.discovery import is_local
 from tokenmill_frontend.fleet.membership import open_pool
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.generation.model_defaults import GenerationConfig, load_generation_config
-from tokenmill_frontend.generation.output_processor import Choice
+from tokenmill_frontend.generation.output_processor import OutputProcessor
 from tokenmill_frontend.generation.request_builder import RequestBuilder
-from tokenmill_frontend.generation.running_request import Generation, Strand
+from tokenmill_frontend.generation.running_request import Choice, RunningRequest
 from tokenmill_frontend.generation.sampling_params import SamplingParams
 from tokenmill_frontend.lora.catalog import Catalog, Entry, read_lora_modules
-from tokenmill_frontend.metrics import Metrics, Stopwatch
+from tokenmill_frontend.metrics.exporter import Metrics
+from tokenmill_frontend.metrics.request_stats import RequestTimer
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompt, Prompts
 from tokenmill_frontend.text.tokenizer import Tokenizer, load_tokenizer
@@ -46,8 +47,8 @@ class Generator:
     """Make prompts with `prompts`, check them with `prepare`, and run them with `start`:
 
     keep_last = generator.requests.kept_prompt_tokens(params)
-    job = generator.prepare([generator.prompts.from_text("Hi", keep_last=keep_last)], params)
-    with generator.start(job, time.monotonic()) as generation:
+    prepared = generator.prepare([generator.prompts.from_text("Hi", keep_last=keep_last)], params)
+    with generator.start(prepared, time.monotonic()) as generation:
         async for deltas in generation: ...
 
     `start` belongs to the event loop. The rest blocks, and may be called from any thread.
@@ -93,7 +94,7 @@ class Generator:
         grammar: str | None = None,
         markers: Collection[str] = (),
     ) -> PreparedRequest:
-        """Raise `InvalidRequest`, or give a job with `params.n` choices for each prompt.
+        """Raise `InvalidRequest`, or give a prepared with `params.n` choices for each prompt.
 
         A compiled `grammar` stands in for `params.structured_outputs`. `markers` are special
         tokens that stay in the text even under `skip_special_tokens`.
@@ -111,17 +112,17 @@ class Generator:
         return PreparedRequest(params, requests, hidden, size)
 
     def start(
-        self, job: PreparedRequest, arrived: float, adapter: Adapter | None = None
-    ) -> Generation:
-        """`arrived` is when the request came, by `time.monotonic`."""
-        strands = []
-        for index, request in enumerate(job.requests):
-            text = Detokenizer(self.tokenizer, hidden=job.hidden_tokens, after=request.prompt)
-            choice = Choice(index, job.params, text, self.requests.eos_ids)
-            stopwatch = Stopwatch(self.metrics, len(request.prompt), arrived)
+        self, prepared: PreparedRequest, arrived: float, adapter: Adapter | None = None
+    ) -> RunningRequest:
+        """Return the request, ready to enter. `arrived` is when it came, by `time.monotonic`."""
+        choices = []
+        for index, request in enumerate(prepared.requests):
+            text = Detokenizer(self.tokenizer, hidden=prepared.hidden_tokens, after=request.prompt)
+            processor = OutputProcessor(index, prepared.params, text, self.requests.eos_ids)
+            timer = RequestTimer(self.metrics.stats, len(request.prompt), arrived)
             adapted = replace(request, adapter=adapter.digest) if adapter else request
-            strands.append(Strand(adapted, choice, stopwatch))
-        return Generation(self._pool, strands, adapter)
+            choices.append(Choice(adapted, processor, timer))
+        return RunningRequest(self._pool, choices, adapter)
 
 
 @contextlib.asynccontextmanager

@@ -1,11 +1,11 @@
-"""One answer in the making: the engine's outputs in, deltas of text out."""
+"""Turns an engine's outputs into text: detokenizes them, and applies the stop conditions."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
-from tokenmill_frontend.generation.repetition import Repetitions
+from tokenmill_frontend.generation.repetition import RepetitionDetector
 from tokenmill_frontend.generation.sampling_params import SamplingParams
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.stop_strings import StopStrings
@@ -15,11 +15,12 @@ _Finish = Literal["stop", "length", "repetition"]
 
 
 class Delta(msgspec.Struct, gc=False):
-    """What one choice has gained. Joined in order, a choice's deltas are its answer."""
+    """The newest part of one choice. Joined in order, a choice's deltas are its answer."""
 
     index: int
-    """The prompt's place in the request times `n`, plus the choice's place among the `n`."""
+    """The choice that it belongs to: `prompt_index * n + sample_index`."""
     first: bool
+    """Whether this is the choice's first delta."""
     text: str
     tokens: list[int]
     offsets: list[int]
@@ -28,7 +29,7 @@ class Delta(msgspec.Struct, gc=False):
     prompt_logprobs: Sequence[Logprobs] | None
     """In the first delta: one for each prompt token after the first."""
     cached_tokens: int
-    """Meaningful in the first delta."""
+    """In the first delta: how many prompt tokens the prefix cache held."""
     finish_reason: _Finish | None
     stop_reason: str | int | None
     """The stop string or stop token that ended the answer. None for end-of-sequence."""
@@ -45,8 +46,11 @@ class Delta(msgspec.Struct, gc=False):
         )
 
 
-class Choice:
-    """Goes token by token, so the result does not depend on how the engine groups tokens."""
+class OutputProcessor:
+    """Owns the text of one choice.
+
+    It works token by token, so the result does not depend on how the engine groups the tokens.
+    """
 
     def __init__(
         self,
@@ -62,43 +66,45 @@ class Choice:
         self._stops = StopStrings(
             params.stop_strings, include_match=params.include_stop_str_in_output
         )
-        asked = params.repetition_detection
-        self._repetitions = Repetitions(asked) if asked and asked.max_pattern_size else None
+        detection = params.repetition_detection
+        self._repetitions = (
+            RepetitionDetector(detection) if detection and detection.max_pattern_size else None
+        )
         self._first = True
         self._token_count = 0
         self._text_length = 0
 
-    def advance(self, output: Output) -> Delta:
-        """Take an output that is not a failure. After a `finish_reason` there must be no more."""
+    def process(self, output: Output) -> Delta:
+        """Return the delta for a successful output. Do not call again after a `finish_reason`."""
         tokens, params = output.tokens, self._params
         finish: _Finish | None = None
         stop_reason: str | int | None = None
-        spoken = len(tokens)
+        visible = len(tokens)
         if output.finish == "length":
             finish = "length"
         elif output.finish == "stop":
             finish = "stop"
             stop_reason = None if tokens[-1] in self._eos_ids else tokens[-1]
-            spoken -= not params.include_stop_str_in_output
+            visible -= not params.include_stop_str_in_output
 
         text, offsets = "", []
-        for place, token in enumerate(tokens):
+        for position, token in enumerate(tokens):
             offsets.append(self._text_length)
             self._token_count += 1
-            if place == spoken:
+            if position == visible:
                 break
             piece = self._detokenizer.feed(token)
             self._text_length += len(piece)
             safe, match = self._stops.feed(piece, armed=self._token_count > params.min_tokens)
             text += safe
             if match is not None:
-                finish, stop_reason, tokens = "stop", match, tokens[: place + 1]
+                finish, stop_reason, tokens = "stop", match, tokens[: position + 1]
                 break
             if self._repetitions and self._repetitions.feed(token):
-                ends_anyway = finish and place == len(tokens) - 1
+                ends_anyway = finish and position == len(tokens) - 1
                 if self._token_count >= params.min_tokens and not ends_anyway:
                     finish, stop_reason = "repetition", "repetition_detected"
-                    tokens = tokens[: place + 1]
+                    tokens = tokens[: position + 1]
                     break
         if finish:
             text += self._stops.flush()

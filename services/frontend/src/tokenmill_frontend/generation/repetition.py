@@ -1,22 +1,22 @@
-"""Notices an answer that has begun to go round in circles."""
+"""Detects an answer that repeats one pattern of tokens again and again."""
 
 from collections import deque
 
 from tokenmill_frontend.generation.sampling_params import RepetitionDetection
 
 
-class Repetitions:
-    def __init__(self, asked: RepetitionDetection) -> None:
-        self._repeats = asked.min_count - 1
-        self._recent: deque[int] = deque(maxlen=asked.max_pattern_size)
-        """Newest first."""
+class RepetitionDetector:
+    def __init__(self, settings: RepetitionDetection) -> None:
+        self._repeats = settings.min_count - 1
+        self._recent: deque[int] = deque(maxlen=settings.max_pattern_size)
+        """The latest tokens, newest first."""
         self._runs = dict.fromkeys(
-            range(asked.min_pattern_size or 1, asked.max_pattern_size + 1), 0
+            range(settings.min_pattern_size or 1, settings.max_pattern_size + 1), 0
         )
-        """For each size, how many tokens in a row have equalled the one that far back."""
+        """For each pattern size, how many tokens in a row have equalled the one that far back."""
 
     def feed(self, token: int) -> bool:
-        """Whether the tokens now end with `min_count` copies of one pattern."""
+        """Add a token, and return whether the answer now ends with `min_count` equal patterns."""
         found = False
         for size, earlier in enumerate(self._recent, 1):
             if size in self._runs:

@@ -1,4 +1,4 @@
-"""The choices of one request, while they run."""
+"""A request while it runs: submits its choices to the pool, and collects their deltas."""
 
 import asyncio
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from functools import partial
 from typing import Self
 
 from tokenmill_frontend.failures import GenerationFailed
-from tokenmill_frontend.fleet.flight import Flight
 from tokenmill_frontend.fleet.pool import Pool
-from tokenmill_frontend.generation.output_processor import Choice, Delta
-from tokenmill_frontend.metrics import Stopwatch
+from tokenmill_frontend.fleet.resumable_request import ResumableRequest
+from tokenmill_frontend.generation.output_processor import Delta, OutputProcessor
+from tokenmill_frontend.metrics.request_stats import RequestTimer
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.messages import Generate, Output
 from tokenmill_protocol.validation import InvalidRequest
@@ -18,43 +18,47 @@ _UNREAD_DELTAS_PER_CHOICE = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Strand:
-    """One choice, from its engine request to its text."""
+class Choice:
+    """One answer to one prompt. A request has `n` for each prompt, each an engine request."""
 
     request: Generate
-    choice: Choice
-    stopwatch: Stopwatch
+    processor: OutputProcessor
+    timer: RequestTimer
 
 
-class Generation:
-    """Runs inside a `with`, whose end aborts what is left. Iterate over it for the deltas.
+class RunningRequest:
+    """Owns the choices of one request. Enter it to start them, and iterate over it for deltas.
 
-    Outputs are turned into text as they arrive, so stop strings and metrics never wait for a slow
-    reader. The reader gets all that has gathered at once, so it catches up under load. If it
-    falls far behind, the choices leave their engines, and resume when it reads again.
+    Leaving the `with` block aborts the unfinished choices, and so does a failure of any of them.
+
+    Outputs become text as they arrive, so stop strings and metrics never wait for a slow reader.
+    Each iteration returns all the deltas that have accumulated, so a reader catches up under load.
+    If it falls far behind, the choices are paused, and resume when it reads again.
     """
 
-    def __init__(self, pool: Pool, strands: list[Strand], adapter: Adapter | None) -> None:
+    def __init__(self, pool: Pool, choices: list[Choice], adapter: Adapter | None) -> None:
         self._pool = pool
-        self._strands = strands
+        self._choices = choices
         self._adapter = adapter
-        self._running: dict[Strand, Flight] = {}
+        self._unfinished: dict[Choice, ResumableRequest] = {}
         self._deltas: list[Delta] = []
-        self._most_unread = _UNREAD_DELTAS_PER_CHOICE * len(strands)
+        self._max_unread = _UNREAD_DELTAS_PER_CHOICE * len(choices)
         self._failure: Exception | None = None
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Future[None] | None = None
+        self._wakeup: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
-        for strand in self._strands:
-            flight = Flight(strand.request, partial(self._take, strand), self._fail, self._adapter)
-            self._pool.submit(flight)
-            self._running[strand] = flight
+        for choice in self._choices:
+            on_output = partial(self._on_output, choice)
+            request = ResumableRequest(choice.request, on_output, self._fail, self._adapter)
+            self._pool.submit(request)
+            self._unfinished[choice] = request
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._end_all("abort")
-        # Its traceback leads back here, and that cycle would keep an unloaded adapter in memory.
+        self._abort_all("abort")
+        # The failure's traceback refers to this object. That cycle would keep an unloaded adapter
+        # in memory until the next garbage collection.
         self._failure = None
 
     def __aiter__(self) -> Self:
@@ -65,47 +69,48 @@ class Generation:
         while not self._deltas:
             if self._failure:
                 raise self._failure
-            if not self._running:
+            if not self._unfinished:
                 raise StopAsyncIteration
-            self._news = self._loop.create_future()  # An Event would cost each token far more.
-            await self._news
+            self._wakeup = self._loop.create_future()  # An Event costs far more per token.
+            await self._wakeup
         deltas, self._deltas = self._deltas, []
-        if len(deltas) >= self._most_unread:
-            for flight in self._running.values():
-                self._pool.submit(flight)
+        if len(deltas) >= self._max_unread:  # The choices were paused, so resume them.
+            for request in self._unfinished.values():
+                self._pool.submit(request)
         return deltas
 
-    def _take(self, strand: Strand, output: Output) -> None:
-        self._wake()
+    def _on_output(self, choice: Choice, output: Output) -> None:
+        self._wake_reader()
         if output.finish in ("invalid", "error"):
             reason = output.error or "The engine gave no reason."
-            own_fault = output.finish == "invalid"
-            self._fail(InvalidRequest(None, reason) if own_fault else GenerationFailed(reason))
+            invalid = output.finish == "invalid"
+            self._fail(InvalidRequest(None, reason) if invalid else GenerationFailed(reason))
             return
         try:
-            delta = strand.choice.advance(output)
-        except Exception as error:  # It would end the connection that all requests share.
+            delta = choice.processor.process(output)
+        except Exception as error:  # If raised, it would end the connection of every request.
             self._fail(error)
             return
         self._deltas.append(delta)
-        strand.stopwatch.output(len(delta.tokens), output)
+        choice.timer.record_output(len(delta.tokens), output)
         if delta.finish_reason:
-            self._pool.abort([self._running.pop(strand)])  # After a stop string, it would go on.
-            strand.stopwatch.finish(delta.finish_reason)
-        if len(self._deltas) >= self._most_unread:
-            self._pool.abort(self._running.values())
+            # The engine does not know of stop strings, so it may still be generating.
+            self._pool.abort([self._unfinished.pop(choice)])
+            choice.timer.record_finish(delta.finish_reason)
+        if len(self._deltas) >= self._max_unread:  # Pause until the reader catches up.
+            self._pool.abort(self._unfinished.values())
 
-    def _wake(self) -> None:
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
+    def _wake_reader(self) -> None:
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _fail(self, failure: Exception) -> None:
-        self._wake()
+        self._wake_reader()
         self._failure = failure
-        self._end_all("error")
+        self._abort_all("error")
 
-    def _end_all(self, reason: str) -> None:
-        self._pool.abort(self._running.values())
-        for strand in self._running:
-            strand.stopwatch.finish(reason)
-        self._running.clear()
+    def _abort_all(self, finish_reason: str) -> None:
+        self._pool.abort(self._unfinished.values())
+        for choice in self._unfinished:
+            choice.timer.record_finish(finish_reason)
+        self._unfinished.clear()

@@ -62,7 +62,7 @@ class Catalog:
         check_added_tokens(adapter.added_tokens, self._tokenizer.backend.token_to_id)
 
     def _check_engines(self, adapter: Adapter) -> None:
-        models = [link.model for link in list(self._pool.links.values())]
+        models = [engine.model for engine in list(self._pool.engines.values())]
         first, *others = models or [self._pool.first_model.result()]
         for model in others:
             with contextlib.suppress(InvalidAdapter):

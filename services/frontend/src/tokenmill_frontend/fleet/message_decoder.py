@@ -1,6 +1,6 @@
-"""An engine's messages, with a long prompt's logprobs left packed until they are read.
+"""Decodes an engine's messages, leaving a long prompt's logprobs packed until they are read.
 
-Unpacking millions at once would pause every stream, and so would collecting and freeing them.
+Unpacking millions of logprobs at once would pause every stream, as would garbage-collecting them.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _decode_packed = msgspec.msgpack.Decoder(_PackedTokens).decode
 _unpack = msgspec.msgpack.Decoder(Logprobs).decode
 
 
-class _Positions(Sequence[Logprobs]):
+class _LazyLogprobs(Sequence[Logprobs]):
     def __init__(self, packed: list[msgspec.Raw]) -> None:
         self._packed = packed
 
@@ -38,37 +38,39 @@ class _Positions(Sequence[Logprobs]):
     def __iter__(self) -> Iterator[Logprobs]:
         return map(_unpack, self._packed)
 
-    def __getitem__(self, place: int | slice) -> Any:
-        if isinstance(place, slice):
-            return _Positions(self._packed[place])
-        return _unpack(self._packed[place])
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _LazyLogprobs(self._packed[index])
+        return _unpack(self._packed[index])
 
 
-class OtherVersions(Exception):
+class IncompatibleVersions(Exception):
     """The engine speaks only protocol versions that this frontend does not."""
 
     def __init__(self, versions: Versions) -> None:
         self.versions = versions
 
 
-class Decoder:
+class MessageDecoder:
+    """Decodes the messages of one connection, and checks the protocol version in the first."""
+
     def __init__(self) -> None:
         self._first = True
-        self._whole = sockets.to_frontend_decoder()
+        self._eager = sockets.to_frontend_decoder()
 
     def decode(self, frames: list[bytes]) -> ToFrontend | None:
         if self._first and (theirs := other_versions(frames, Welcome)):
-            raise OtherVersions(theirs)
+            raise IncompatibleVersions(theirs)
         self._first = False
         if len(frames[0]) > _LARGE_FRAME_BYTES and len(frames) == 1:
-            # What is not tokens, or is malformed, is the other decoder's to judge.
+            # Other kinds of message, and malformed ones, fall through to the eager decoder.
             with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
-                return Tokens(list(map(_readable, _decode_packed(frames[0]).outputs)))
-        return self._whole.decode(frames)
+                return Tokens(list(map(_with_lazy_logprobs, _decode_packed(frames[0]).outputs)))
+        return self._eager.decode(frames)
 
 
-def _readable(output: _PackedOutput) -> Output:
+def _with_lazy_logprobs(output: _PackedOutput) -> Output:
     if not output.prompt_logprobs:
         return output
-    positions = cast(Any, _Positions(output.prompt_logprobs))
+    positions = cast(Any, _LazyLogprobs(output.prompt_logprobs))
     return msgspec.structs.replace(output, prompt_logprobs=positions)

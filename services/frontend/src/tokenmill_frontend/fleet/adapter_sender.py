@@ -1,4 +1,4 @@
-"""Getting adapters to one engine: each goes ahead of the first request that needs it there."""
+"""Sends LoRA adapters to one engine, each just before the first request that needs it there."""
 
 import weakref
 
@@ -8,20 +8,20 @@ from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 from tokenmill_protocol.messages import DropAdapter, LoraFacts
 
 
-class Shipping:
+class AdapterSender:
     def __init__(self, connection: Connection, model: LoraFacts | None) -> None:
         self._connection = connection
         self._model = model
-        self._fitting: weakref.WeakKeyDictionary[Adapter, bool] = weakref.WeakKeyDictionary()
+        self._supported: weakref.WeakKeyDictionary[Adapter, bool] = weakref.WeakKeyDictionary()
         self._sent: dict[str, weakref.ref[Adapter]] = {}
 
-    def fits(self, adapter: Adapter) -> bool:
-        if adapter not in self._fitting:
+    def is_supported(self, adapter: Adapter) -> bool:
+        if adapter not in self._supported:
             try:
-                self._fitting[adapter] = bool(fit_adapter(adapter, self._model))
+                self._supported[adapter] = bool(fit_adapter(adapter, self._model))
             except InvalidAdapter:
-                self._fitting[adapter] = False
-        return self._fitting[adapter]
+                self._supported[adapter] = False
+        return self._supported[adapter]
 
     def send(self, adapter: Adapter) -> None:
         if adapter.digest not in self._sent:
@@ -30,7 +30,7 @@ class Shipping:
         self._sent[adapter.digest] = weakref.ref(adapter)
 
     def drop_unused(self) -> None:
-        """Those that neither a name nor a request holds any longer."""
+        """Tell the engine to forget adapters that are unloaded and that no request still uses."""
         for digest in [digest for digest, adapter in self._sent.items() if adapter() is None]:
             del self._sent[digest]
             self._connection.send(DropAdapter(digest))

@@ -1,0 +1,46 @@
+"""One engine request, with everything that another engine needs to resume it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from tokenmill_frontend.failures import GenerationFailed
+from tokenmill_frontend.fleet.crash_history import CrashHistory
+from tokenmill_protocol.adapters import Adapter
+from tokenmill_protocol.messages import Generate, Output
+
+
+@dataclass(slots=True, eq=False)
+class ResumableRequest:
+    """Each time it is sent to an engine is an attempt. Neither callback may block or raise."""
+
+    original: Generate
+    on_output: Callable[[Output], None]
+    on_failure: Callable[[GenerationFailed], None]
+    adapter: Adapter | None = None
+    """The LoRA adapter whose digest is in `original`."""
+    attempt_id: int = -1
+    """The request id of the latest attempt. Every attempt has a new one."""
+    fingerprint: str = ""
+    """The model fingerprint of the engine that ran the latest attempt."""
+    deadline: float = math.inf
+    """When to stop waiting for an engine, by `time.monotonic`."""
+    output_tokens: list[int] = field(default_factory=list)
+    """The tokens that all attempts have generated so far."""
+    crash_history: CrashHistory = field(default_factory=CrashHistory)
+
+    def message(self) -> Generate:
+        """Return the message that starts the latest attempt, after the tokens so far."""
+        sampling = self.original.sampling
+        if self.output_tokens:
+            # Prompt logprobs came with the first token. Asking again would bypass the prefix cache.
+            sampling = replace(sampling, prompt_logprobs=None)
+        return replace(
+            self.original,
+            id=self.attempt_id,
+            sampling=sampling,
+            output=self.output_tokens,
+            apart_until=self.crash_history.isolate_until,
+        )

@@ -1,0 +1,4 @@
+"""Prometheus metrics, under the names that vLLM's dashboards and autoscalers read.
+
+A frontend counts only its own requests, so the sum over all frontends describes the fleet.
+"""
