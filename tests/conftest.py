@@ -11,9 +11,10 @@ import urllib.request
 
 import openai
 import pytest
-from fault_rig import brake, expected, finishes, fleet  # noqa: F401
 from prometheus_client.parser import text_string_to_metric_families
-from tiny_llama import SMOL, save_tiny_llama
+
+from tests.support.fault_rig import brake, expected, finishes, fleet  # noqa: F401
+from tests.support.tiny_llama import SMOL, save_tiny_llama
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)

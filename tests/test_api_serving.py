@@ -5,8 +5,9 @@ import socket
 
 import httpx
 import pytest
-from local_fleet import wait_until
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.fleet import wait_until
 
 PROMPT = "It was the best of times, it was the worst of times, it was the age of wisdom, it was the"
 

@@ -3,7 +3,6 @@
 import codecs
 import fcntl
 import json
-import runpy
 import shutil
 import subprocess
 import sys
@@ -12,10 +11,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lora_throughput import write_adapter
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from tests.support import ROOT
+from tests.support.adapters import write_adapter
+from tests.support.faulty_worker import CRASH
 from tokenmill import batch
 from tokenmill.cli import main
 from tokenmill_frontend.failures import NoEngine
@@ -440,13 +441,16 @@ def test_a_wrong_path_gets_one_message_and_makes_no_file(unbroken, run, tmp_path
 def test_a_line_that_crashes_engines_gets_an_error_record_and_the_run_goes_on(
     run, tmp_path, monkeypatch
 ):
-    here = Path(__file__).parent
-    monkeypatch.syspath_prepend(here)
-    monkeypatch.setenv("PYTHONPATH", str(here), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     monkeypatch.setenv("BRAKE_FILE", str(tmp_path / "absent"))
-    crash = request("crash", prompt="a", seed=runpy.run_path(here / "faulty_worker.py")["CRASH"])
+    crash = request("crash", prompt="a", seed=CRASH)
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n".join([crash, LINES[1]]))
-    flags = ["--cpu-threads", "1", "--distributed-executor-backend", "faulty_worker.FaultyExecutor"]
+    flags = [
+        "--cpu-threads",
+        "1",
+        "--distributed-executor-backend",
+        "tests.support.faulty_worker.FaultyExecutor",
+    ]
     assert run(source, target, *flags) == 0
     assert [record["response"]["status_code"] for record in records(target)] == [500, 200]

@@ -4,7 +4,8 @@ import json
 
 import httpx
 import pytest
-from tiny_llama import SMOL
+
+from tests.support.tiny_llama import SMOL
 
 IM_END = 2
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

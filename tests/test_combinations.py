@@ -8,13 +8,22 @@ import contextlib
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from local_fleet import Fleet, wait_until
-from mixed_traffic import CONFIG, HTTP, PLAIN, ask, crowded, draw_request, route, write_model
 
+from tests.support import ROOT
+from tests.support.fleet import Fleet, wait_until
+from tests.support.mixed_traffic import (
+    CONFIG,
+    HTTP,
+    PLAIN,
+    ask,
+    crowded,
+    draw_request,
+    route,
+    write_model,
+)
 from tokenmill_kernels.cpu import instruction_sets
 from tokenmill_worker.models.describe import describe
 
@@ -40,9 +49,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(folder):
-    here = Path(__file__).parent
     with pytest.MonkeyPatch.context() as patch, Fleet(*write_model(folder)) as fleet:
-        patch.setenv("PYTHONPATH", f"{here}{os.pathsep}{here.parent / 'tools'}", prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         patch.setenv("DYING_FILE", str(folder / "die"))
         yield fleet
         assert not any("Traceback" in service.log() for service in fleet.services)
@@ -64,7 +72,7 @@ def plain(servers):
 
 @pytest.fixture(scope="module")
 def busy(servers, plain):
-    dying = ("--distributed-executor-backend", "dying_worker.DyingExecutor")
+    dying = ("--distributed-executor-backend", "tests.support.dying_worker.DyingExecutor")
     return started(servers, *crowded({"method": "ngram"}, BLOCKS), *dying)
 
 

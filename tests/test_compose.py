@@ -12,13 +12,14 @@ import sys
 import threading
 import time
 import uuid
-from pathlib import Path
 
 import httpx
 import pytest
 import yaml
-from fault_rig import HTTP
-from snapshot import SKIP_COMPILING, snapshot
+
+from tests.support import ROOT
+from tests.support.fault_rig import HTTP
+from tests.support.snapshot import SKIP_COMPILING, snapshot
 
 SUITE = "bookworm"
 SETTINGS = """
@@ -111,7 +112,7 @@ class Stack:
         }
         (self._folder / "deploy/settings.env").write_text(SETTINGS)
         model = shutil.copytree(model, folder / "model")
-        shutil.copy(Path(__file__).with_name("faulty_worker.py"), model)
+        shutil.copy(ROOT / "tests/support/faulty_worker.py", model)
         self.brake = model / "brake"
         self.brake.write_text("0")
         run("chmod", "-R", "a+rX", model)

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 import yaml
-from workspace import ROOT
+
+from tests.support import ROOT
 
 
 def test_the_shell_dot_env_and_the_settings_file_each_reach_the_services(tmp_path):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import httpx
 import pytest
-from local_fleet import Fleet
-from lora_throughput import write_adapter
 
+from tests.support.adapters import write_adapter
+from tests.support.fleet import Fleet
 from tokenmill import cli
 from tokenmill_config.sources.command_line import parse_config
 from tokenmill_config.sources.flag_parser import FlagParser
@@ -127,9 +127,11 @@ def test_a_servers_flags_parse(words, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("words", commands(r"(python )?tools/\w+"))
+@pytest.mark.parametrize("words", commands(r"(python |--\w+ \w+ )?-m tools"))
 def test_a_tool_has_the_flags_that_it_is_given(words):
-    source = (ROOT / next(word for word in words if word.startswith("tools/"))).read_text()
+    module, *words = words[words.index("-m") + 1 :]
+    path = ROOT / module.replace(".", "/")
+    source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
     flags = [word[2:] for word in words if re.fullmatch(r"--[\w-]+", word)]
     assert [flag for flag in flags if not re.search(rf'"(--)?{flag}"', source)] == []
 

@@ -8,17 +8,18 @@ import threading
 
 import httpx
 import pytest
-from fault_rig import (
+
+from tests.support import faulty_worker
+from tests.support.fault_rig import (
     EVERY_KIND,
     PLAIN_CHOICES,
-    SEEDS,
     Streams,
     alive,
     busy_engine_and_a_spare,
     descendants,
     post,
 )
-from local_fleet import Fleet, wait_until
+from tests.support.fleet import Fleet, wait_until
 
 
 def test_streams_of_every_kind_outlive_a_killed_engine(fleet, finishes):
@@ -32,7 +33,7 @@ def test_streams_of_every_kind_outlive_a_killed_engine(fleet, finishes):
 def test_serve_restarts_its_only_engine_after_it_or_its_worker_is_killed(fleet, finishes):
     server = fleet.server().sees(1)
     streams = Streams(server).under_way()
-    for kills, module in enumerate(["tokenmill_engine", "faulty_worker"], 1):
+    for kills, module in enumerate(["tokenmill_engine", "tests.support.faulty_worker"], 1):
         descendants(server, module)[0].kill()
         wait_until(lambda n=kills: server.metric("tokenmill:resumes_total") == n * PLAIN_CHOICES)
         wait_until(lambda: server.metric("vllm:num_requests_running") == PLAIN_CHOICES)
@@ -115,9 +116,9 @@ def test_streams_wait_for_an_engine_that_is_cut_off_and_comes_back(fleet, finish
 def test_a_hung_worker_is_replaced_but_a_slow_one_is_not(fleet, finishes):
     server = fleet.server("--step-timeout", 2).sees(1)
     streams = Streams(server).under_way()
-    assert post(server, seed=SEEDS["SLOW"], max_tokens=1).status_code == 200
+    assert post(server, seed=faulty_worker.SLOW, max_tokens=1).status_code == 200
     assert server.metric("tokenmill:resumes_total") == 0
-    descendants(server, "faulty_worker")[0].suspend()
+    descendants(server, "tests.support.faulty_worker")[0].suspend()
     server.says("made no progress for 2 s.*--step-timeout.*Starting the engine again")
     finishes(streams)
 
@@ -125,7 +126,7 @@ def test_a_hung_worker_is_replaced_but_a_slow_one_is_not(fleet, finishes):
 def test_a_worker_that_spins_in_a_step_ends_its_engine_at_last(fleet):
     engine = fleet.engine("--step-timeout", 1)
     frontend = fleet.frontend([engine.port], "--engine-wait-timeout", 0).sees(1)
-    assert post(frontend, seed=SEEDS["SPIN"]).status_code == 503
+    assert post(frontend, seed=faulty_worker.SPIN).status_code == 503
     assert engine.process.wait(60) == 1
     assert "--step-timeout" in engine.log()
 
@@ -134,7 +135,7 @@ def test_a_worker_that_spins_in_a_step_ends_its_engine_at_last(fleet):
 def test_a_request_that_takes_engines_down_fails_alone_on_its_second_strike(fleet, finishes, fault):
     server = fleet.server("--step-timeout", 2).sees(1)
     streams = Streams(server).under_way()
-    reply = post(server, seed=SEEDS[fault])
+    reply = post(server, seed=getattr(faulty_worker, fault))
     assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
     finishes(streams)
     assert server.log().count("Starting the engine again") == 2
@@ -151,7 +152,9 @@ def test_a_request_with_an_error_of_its_own_fails_alone(tiny_model, tmp_path, ex
     weights = safetensors.torch.load_file(tiny_model / "model.safetensors")
     weights["model.embed_tokens.weight"][poison] = float("nan")
     safetensors.torch.save_file(weights, model / "model.safetensors")
-    with Fleet(model, "--distributed-executor-backend", "faulty_worker.FaultyExecutor") as fleet:
+    with Fleet(
+        model, "--distributed-executor-backend", "tests.support.faulty_worker.FaultyExecutor"
+    ) as fleet:
         server = fleet.server().sees(1)
         streams = Streams(server).under_way()
         error = post(server, prompt=[poison] * 40).json()["error"]

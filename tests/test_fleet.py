@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
-from fault_rig import CHAT, HTTP, PLAIN_CHOICES, Streams, alive, descendants, post
-from local_fleet import Fleet, free_port, wait_until
 
+from tests.support.fault_rig import CHAT, HTTP, PLAIN_CHOICES, Streams, alive, descendants, post
+from tests.support.fleet import Fleet, free_port, wait_until
 from tokenmill.local_core import open_local_core
 from tokenmill_config import Config, ConfigError, FleetConfig, with_settings
 from tokenmill_engine.port import Port, listening_address
@@ -54,7 +54,7 @@ def test_a_frontend_that_starts_first_follows_a_name_as_engines_come_and_go(
     records.write_text("127.0.0.2 127.0.0.3")
     frontend.sees(2)
     records.write_text("127.0.0.3")
-    (worker,) = descendants(first, "faulty_worker")
+    (worker,) = descendants(first, "tests.support.faulty_worker")
     first.kill()
     finishes(streams)
     assert frontend.sees(1).health() == 200

@@ -1,6 +1,6 @@
 """The real GPT-2, from its name to its text, against transformers."""
 
-from check_model import compare
+from tests.support.against_transformers import compare
 
 
 def test_gpt2_agrees_with_transformers():

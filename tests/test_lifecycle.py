@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fault_rig import alive, ask
-from local_fleet import wait_until
+
+from tests.support.fault_rig import alive, ask
+from tests.support.fleet import wait_until
 
 
 @pytest.fixture

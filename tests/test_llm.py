@@ -12,10 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from fault_rig import alive
-from local_fleet import wait_until
 
 import tokenmill
+from tests.support.fault_rig import alive
+from tests.support.fleet import wait_until
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams, TokensPrompt
 from tokenmill.loop_thread import LoopThread
 from tokenmill.sampling_params import RepetitionDetectionParams

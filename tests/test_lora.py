@@ -6,16 +6,16 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
-from local_fleet import Fleet, free_port, wait_until
-from lora_throughput import write_adapter
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file, save_file
 
+from tests.support import ROOT
+from tests.support.adapters import write_adapter
+from tests.support.fleet import Fleet, free_port, wait_until
 from tokenmill import LLM, SamplingParams
 from tokenmill.lora.request import LoRARequest
 
@@ -248,9 +248,13 @@ def test_a_stream_outlives_its_adapter_its_folder_and_its_engine(
                     logprobs += logprobs_of(json.loads(line.removeprefix("data: ")))
 
     monkeypatch.setenv("BRAKE_FILE", str(brake := tmp_path / "brake"))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     brake.touch()
-    lora = ["--enable-lora", "--distributed-executor-backend", "faulty_worker.FaultyExecutor"]
+    lora = [
+        "--enable-lora",
+        "--distributed-executor-backend",
+        "tests.support.faulty_worker.FaultyExecutor",
+    ]
     with Fleet(tiny_model, *SMALL) as fleet, ThreadPoolExecutor(2) as threads:
         first, plain, later = fleet.engine(*lora, "--max-loras", 2), fleet.engine(), free_port()
         frontend = fleet.frontend([first.port, plain.port, later], *updating(tmp_path))

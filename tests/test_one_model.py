@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fault_rig import descendants, post
-from local_fleet import Fleet, wait_until
-from tiny_llama import save_tiny_llama
 
+from tests.support.fault_rig import descendants, post
+from tests.support.fleet import Fleet, wait_until
+from tests.support.tiny_llama import save_tiny_llama
 from tokenmill import LLM, SamplingParams
 from tokenmill.local_core import open_local_core
 from tokenmill_config import Config, ConfigError, with_settings

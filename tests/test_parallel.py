@@ -12,15 +12,15 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
-from fault_rig import alive, ask
-from tiny_llama import save_tiny_llama
 
+from tests.support import ROOT
+from tests.support.fault_rig import alive, ask
+from tests.support.tiny_llama import save_tiny_llama
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
 from tokenmill_config import Config, ConfigError
 from tokenmill_worker.host import usable_cores
@@ -190,7 +190,7 @@ def ray_environment():
 def two_nodes(ray_environment):
     for _ in range(RAY_STARTS):
         with subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("ray_cluster.py")],
+            [sys.executable, ROOT / "tests/support/ray_cluster.py"],
             env={**os.environ, **ray_environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

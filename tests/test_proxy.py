@@ -12,7 +12,8 @@ from pathlib import Path
 
 import httpx
 import pytest
-from local_fleet import Service, free_port, wait_until
+
+from tests.support.fleet import Service, free_port, wait_until
 
 CONFIG = Path(__file__).parents[1] / "deploy/haproxy.cfg"
 

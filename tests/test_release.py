@@ -1,15 +1,37 @@
-"""tools/release.py, in throwaway repositories."""
+"""tools/release, in throwaway repositories."""
 
 import os
-import subprocess
-import sys
+import re
+import tomllib
 import zipfile
 
 import pytest
-from changelog import Changelog
 from packaging.requirements import Requirement
-from snapshot import SKIP_COMPILING, git, snapshot
-from workspace import ROOT, read_packages
+from packaging.version import Version
+
+from tests.support import ROOT
+from tests.support.snapshot import SKIP_COMPILING, git, snapshot
+from tests.support.tools import run_tool
+
+
+class Package:
+    def __init__(self, folder):
+        project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        self.folder, self.name, self.version = folder, project["name"], Version(project["version"])
+        self.changelog = folder / "CHANGELOG.md"
+        groups = [project["dependencies"], *project.get("optional-dependencies", {}).values()]
+        self._requirements = [line for lines in groups for line in lines]
+
+    def requirements_on(self, other):
+        return [line for line in self._requirements if Requirement(line).name == other.name]
+
+    def newest_changes(self):
+        return self.changelog.read_text().split("\n## ")[1]
+
+
+def read_packages(root=ROOT):
+    folders = [root / "kernels", *root.glob("packages/*"), *root.glob("services/*")]
+    return {package.name: package for package in map(Package, sorted(folders))}
 
 
 class Repository:
@@ -18,11 +40,7 @@ class Repository:
         self.packages = read_packages(folder)
 
     def release(self, *arguments):
-        command = [sys.executable, "tools/release.py", *arguments]
-        variables = os.environ | SKIP_COMPILING
-        return subprocess.run(
-            command, cwd=self.folder, env=variables, capture_output=True, text=True
-        )
+        return run_tool("release", *arguments, cwd=self.folder, env=os.environ | SKIP_COMPILING)
 
     def git(self, *arguments):
         return git(self.folder, *arguments).strip()
@@ -32,7 +50,8 @@ class Repository:
             self.git("tag", f"{name}-v{package.version}")
 
     def change(self, name, entry="A change."):
-        Changelog(self.packages[name].folder).add(entry)
+        file, section = self.packages[name].changelog, f"\n## Unreleased\n\n- {entry}\n"
+        file.write_text(re.sub(r"\n## Unreleased\n|(?=\n## )", section, file.read_text(), count=1))
         self.git("commit", "--all", "--message", entry)
 
     def refusal(self, *arguments):
@@ -66,7 +85,7 @@ def test_a_release_bumps_dates_builds_and_tags_one_package(repository):
         "packages/protocol/CHANGELOG.md",
         "packages/protocol/pyproject.toml",
     ]
-    newest = (package.folder / "CHANGELOG.md").read_text().split("\n## ")[1]
+    newest = package.newest_changes()
     assert newest.startswith(f"{new} (") and "- Beats are shorter." in newest
     assert (repository.folder / f"dist/tokenmill_protocol-{new}.tar.gz").is_file()
     wheel = zipfile.Path(repository.folder / f"dist/tokenmill_protocol-{new}-py3-none-any.whl")
@@ -89,7 +108,8 @@ def test_dependants_follow_a_version_outside_their_range(repository, name, wante
     assert dependants
     for each in dependants:
         assert each.requirements_on(packages[name]) == [name + wanted]
-        assert name + wanted in Changelog(each.folder).unreleased()
+        assert each.newest_changes().startswith("Unreleased")
+        assert name + wanted in each.newest_changes()
     listed = {line.split()[0] for line in repository.release().stdout.splitlines()}
     assert listed == {each.name for each in dependants}
 

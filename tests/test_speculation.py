@@ -4,11 +4,11 @@ import json
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from llguidance import LLMatcher
 
+from tests.support import ROOT
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_protocol.messages import Generate, Sampling
@@ -159,8 +159,8 @@ def test_a_draft_model_with_another_vocabulary_is_refused(local, tiny_model, tmp
 @pytest.fixture
 def serve_guessing(serve, monkeypatch):
     """Step times that were measured on a busy machine could say that no guess pays."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "tools"), prepend=":")
-    executor = ["--distributed-executor-backend", "guessing_worker.GuessingExecutor"]
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    executor = ["--distributed-executor-backend", "tests.support.drafting_worker.DraftingExecutor"]
     return lambda *arguments: serve(*arguments, *executor)
 
 

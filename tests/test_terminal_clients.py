@@ -8,7 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from local_fleet import wait_until
+
+from tests.support.fleet import wait_until
 
 COMMAND = [sys.executable, "-m", "tokenmill"]
 # A sampled token can be the end of the answer, a line break or a part of a character.

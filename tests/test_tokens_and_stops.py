@@ -6,7 +6,8 @@ import shutil
 
 import sentencepiece
 import transformers
-from tiny_llama import save_tiny_llama
+
+from tests.support.tiny_llama import save_tiny_llama
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 

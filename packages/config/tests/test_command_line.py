@@ -1,10 +1,10 @@
 import os
-import runpy
 import shlex
 from pathlib import Path
 
 import pytest
 
+from tests.support.tools import run_tool
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.errors import flag
 from tokenmill_config.settings.catalog import SETTINGS
@@ -267,5 +267,5 @@ def test_a_setting_is_not_also_listed_as_ignored_or_unsupported():
 
 
 def test_the_configuration_page_is_current():
-    tool = runpy.run_path(str(Path(__file__).parents[3] / "tools" / "configuration_docs.py"))
-    assert tool["PAGE"].read_text() == tool["render"](), "Run python tools/configuration_docs.py"
+    done = run_tool("release.configuration_docs", "--check")
+    assert done.returncode == 0, done.stderr

@@ -4,8 +4,9 @@ import typing
 
 import msgspec
 import pytest
-from protocol_fixtures import DIRECTIONS, fixture_file, named, read_fixtures, unrecorded
 
+from tests.support.protocol_fixtures import DIRECTIONS, fixture_file, named, read_fixtures
+from tests.support.tools import run_tool
 from tokenmill_protocol import greetings, messages
 
 VERSIONS = range(messages.MIN_VERSION, messages.MAX_VERSION + 1)
@@ -68,8 +69,8 @@ def test_the_welcome_for_any_version_is_a_start_of_each_versions_own(version):
 
 
 def test_every_message_and_field_has_a_fixture():
-    missing = {fixture["type"] for fixture in unrecorded()}
-    assert not missing, "Run `python tools/protocol_fixtures.py`, and commit what it adds."
+    done = run_tool("release.protocol_fixtures", "--check")
+    assert done.returncode == 0, done.stderr
 
 
 def test_every_tagged_message_travels_in_a_recorded_direction():

@@ -15,8 +15,8 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from schema_oracle import ByteModel, Oracle
 
+from tests.support.schema_oracle import ByteModel, Oracle
 from tokenmill_protocol.validation import InvalidRequest
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}

@@ -14,7 +14,7 @@ try:
 except ImportError:
     if not count_gpus():
         raise
-    instruction_sets = list  # tools/check_gpu.py runs from a checkout in which nothing is built.
+    instruction_sets = list  # tools/check/gpu.py runs from a checkout in which nothing is built.
 
 CUDA = ["cuda-bfloat16", "cuda-float16"] if sys.platform == "linux" else []
 

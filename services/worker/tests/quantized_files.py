@@ -1,7 +1,7 @@
 """Writers of quantised checkpoints. Each returns the weights that its files mean.
 
 compressed-tensors writes its own. The other layouts are written here, a field at a time, and
-tools/check_quantized_formats.py holds the readers to the libraries that define them.
+tools/check/quantized_formats.py holds the readers to the libraries that define them.
 """
 
 import json
@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 def coarseness():
     """How much further this machine's 8-bit activations may move a random model than VNNI's."""
-    from tokenmill_kernels.cpu import instruction_sets  # Not built where tools/check_gpu.py runs.
+    from tokenmill_kernels.cpu import instruction_sets  # Not built where tools/check/gpu.py runs.
 
     return 2.5 if instruction_sets()[0] == "avx2" else 1
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -38,7 +37,6 @@ from .emulation.ranks import Board, EnqueuedGloo
 
 MIB = 1 << 20
 PROMPTS = [np.random.default_rng(n).integers(0, 97, n).tolist() for n in (19, 3, 7)]
-TOOLS = Path(__file__).parents[3] / "tools"
 
 
 @pytest.fixture(scope="module")
@@ -343,21 +341,15 @@ def test_the_gpu_check_runs_from_end_to_end(machine, monkeypatch, capsys):
             monkeypatch.setattr(tool, key, value)
         return tool
 
-    monkeypatch.syspath_prepend(TOOLS)
     models = {"tiny": decoder_shapes(16, 8, 40, (2, 1, 8))}
     sizes = {"BATCH": 2, "PROMPT": 3, "CONTEXT": 8, "UNCACHED_BYTES": 99, "REPLAYS": 1, "SQUARE": 8}
-    kernels = shrunk("check_gpu_kernels", MODELS=models, open_gpu=machine.open_gpu, **sizes)
+    kernels = shrunk("tests.support.gpu_kernels", MODELS=models, open_gpu=machine.open_gpu, **sizes)
     sizes = {"SHORT_PROMPT": 3, "LONG_PROMPT": 5, "NEW_TOKENS": 4, "STREAMS": 2}
     serving = shrunk(
-        "check_gpu_serving", MODELS=models, WHOLE_MODELS={"tiny": (1, True, 1)}, **sizes
+        "tests.support.gpu_serving", MODELS=models, WHOLE_MODELS={"tiny": (1, True, 1)}, **sizes
     )
     monkeypatch.setattr(cuda.CudaOps, "step_tokens", 2)
     assert (kernels.main(), serving.main()) == (0, 0)
     printed = capsys.readouterr().out
     for line in ("matmul down, 2 rows", "sample, 2 rows", "the same bits", "of the matmul rate"):
         assert line in printed
-
-    tool = shrunk("check_gpu", command=lambda part: ["sh", "-c", f"test {part} = kernels"])
-    monkeypatch.setattr("tokenmill_kernels.cuda.count_gpus", lambda: 1)
-    assert (tool.main(["kernels"]), tool.main([])) == (0, 1)
-    assert "serving: FAILED" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""Tests that cross packages and processes."""

@@ -1,0 +1,1 @@
+"""Commands for developers. Run each from the repository's root, as `python -m tools.check.gpu`."""

@@ -1,0 +1,182 @@
+"""Measure tokenmill beside other servers, one at a time, and beside this machine's limits.
+
+    python -m tools.bench.compare_servers \\
+        --peer 'llama.cpp=llama-server -m model.gguf -t 2 -np 16 -c 65536 --port {port}' \\
+        --peer other=8001 --ours 'tokenmill int8=--quantization int8'
+
+A peer is a command, or the port of a server that is already running.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tokenmill_worker.host import usable_cores
+from tools.bench.kernel_clock import KINDS
+from tools.bench.workloads import WARM_UP, WORKLOADS, Running, Workload, clocked, drive, started
+
+START = ("ready, s", "memory at start, GiB", "memory at end, GiB")
+Workloads = dict[str, Workload]
+
+
+@dataclass
+class Result:
+    name: str
+    figures: dict[str, float] = field(default_factory=dict)
+    kernels: dict[str, Any] = field(default_factory=dict)
+    """For each workload, the kernel clock's totals for each second that it ran."""
+
+
+def machine_limits() -> tuple[float, float]:
+    """Bytes and operations a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("machine_limits.c"), Path(folder, "limits")
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["cc", *flags, source, "-o", program], check=True)
+        bandwidth, arithmetic = subprocess.check_output([program, str(usable_cores())]).split()
+    return float(bandwidth) * 1e9, float(arithmetic) * 1e9
+
+
+@dataclass
+class Contender:
+    result: Result
+    url: str
+    server: Running | None = None
+    totals: Any = None
+
+
+@contextlib.contextmanager
+def enter(entry: str, ours: bool) -> Iterator[Contender]:
+    name, _, how = entry.partition("=")
+    if not ours and how.isdigit():
+        yield Contender(Result(name), f"http://127.0.0.1:{how}")
+        return
+    with clocked(how) if ours else started(how) as running:
+        server, totals = running if ours else (running, None)
+        figures = {START[0]: server.ready_seconds, START[1]: server.memory_gib()}
+        yield Contender(Result(name, figures), server.url, server, totals)
+
+
+def take_turns(contenders: list[Contender], name: str, work: Workload, least: float) -> None:
+    """Whoever has run for the shortest time goes next, so that all meet the same conditions."""
+    tokens, seconds = [0] * len(contenders), [0.0] * len(contenders)
+    before = [None if each.totals is None else each.totals.copy() for each in contenders]
+    while not all(tokens) or min(seconds) < least:
+        turn = seconds.index(min(seconds))
+        run = asyncio.run(drive(contenders[turn].url, work))
+        tokens[turn] += sum((reply.usage or {})[work.counted] for reply in run.replies)
+        seconds[turn] += run.seconds
+    for each, count, spent, earlier in zip(contenders, tokens, seconds, before, strict=True):
+        each.result.figures[name] = count / spent
+        if earlier is not None:
+            each.result.kernels[name] = (each.totals - earlier) / spent
+
+
+def measure(entries: list[tuple[str, bool]], workloads: Workloads, least: float) -> list[Result]:
+    with contextlib.ExitStack() as stack:
+        contenders = [stack.enter_context(enter(*entry)) for entry in entries]
+        for each in contenders:
+            asyncio.run(drive(each.url, WARM_UP))
+        for name, work in workloads.items():
+            take_turns(contenders, name, work, least)
+            so_far = (f"{each.result.name} {each.result.figures[name]:.1f}" for each in contenders)
+            print(f"{name}: {', '.join(so_far)}", file=sys.stderr, flush=True)
+        for each in contenders:
+            if each.server:
+                each.result.figures[START[2]] = each.server.memory_gib()
+    return [each.result for each in contenders]
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_figures(result: Result, columns: Iterable[str]) -> Result:
+    values = map(result.figures.get, columns)
+    print_row(result.name, *("" if v is None else f"{v:.{1 if v >= 10 else 2}f}" for v in values))
+    return result
+
+
+def draw_chart(results: list[Result], workloads: Workloads, path: str) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams["svg.fonttype"] = "none"
+    figure = Figure((2.4 * len(workloads) + 1.4, 0.3 * len(results) + 0.9), layout="constrained")
+    (panels,) = figure.subplots(1, len(workloads), sharey=True, squeeze=False)
+    colours = ["#1f6fb2" if result.kernels else "#a8a8a8" for result in results]
+    for panel, name in zip(panels, workloads, strict=True):
+        bars = panel.barh(
+            [r.name for r in results], [r.figures[name] for r in results], color=colours
+        )
+        panel.bar_label(bars, fmt="%.0f", padding=2)
+        panel.set(title=f"{name}, tokens/s", xticks=[], xmargin=0.2, frame_on=False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.endswith("svg") else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND_OR_PORT")
+    parser.add_argument("--ours", action="append", metavar="NAME=FLAGS", help="of tokenmill serve")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--one-wave", action="store_true", help="only the requests that run at once"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="repeat a workload until it has run this long"
+    )
+    parser.add_argument(
+        "--in-turns", action="store_true", help="keep all servers up, and load one at a time"
+    )
+    parser.add_argument("--chart", metavar="FILE")
+    arguments = parser.parse_args()
+    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
+    if arguments.one_wave:
+        workloads = {name: replace(work, requests=work.at_once) for name, work in workloads.items()}
+
+    bandwidth, arithmetic = machine_limits()
+    print(f"This machine reads {bandwidth / 1e9:.1f} GB/s and does {arithmetic / 1e9:.0f} GFLOP/s.")
+    columns = [*workloads, *START]
+    print_head("server", *columns)
+    entries = [(entry, True) for entry in arguments.ours or ["tokenmill="]]
+    entries += [(entry, False) for entry in arguments.peer]
+    results = [
+        print_figures(result, columns)
+        for group in ([entries] if arguments.in_turns else [[entry] for entry in entries])
+        for result in measure(group, workloads, arguments.seconds)
+    ]
+    ours, peers = [r for r in results if r.kernels], [r for r in results if not r.kernels]
+
+    if peers:
+        print_head("ratio", *workloads)
+    for own in ours:
+        for peer in peers:
+            ratios = (f"{own.figures[name] / peer.figures[name]:.2f}" for name in workloads)
+            print_row(f"{own.name} to {peer.name}", *ratios)
+    print_head(
+        "share", "of bandwidth", "of arithmetic", *(f"time in {k}" for k in KINDS), "outside"
+    )
+    for own in ours:
+        for name, (*times, read, flops, counting) in own.kernels.items():
+            shares = (read / bandwidth, flops / arithmetic, *times, 1 - sum(times) - counting)
+            print_row(f"{own.name}, {name}", *(f"{share:.1%}" for share in shares))
+    if arguments.chart:
+        draw_chart(ours + peers, workloads, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

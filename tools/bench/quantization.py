@@ -1,0 +1,142 @@
+"""KL divergence from bf16, perplexity and weight memory of int8 and int4, beside llama.cpp's.
+
+    python -m tools.bench.quantization text.txt \\
+        --llama-perplexity build/bin/llama-perplexity --gguf bf16.gguf q8_0.gguf q4_0.gguf
+
+As in llama-perplexity, the text is cut into chunks and the second half of each is scored, over the
+whole vocabulary. Each program is compared with its own bf16, on the same tokens.
+"""
+
+import argparse
+import gc
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import tokenizers
+from scipy.special import log_softmax
+
+from tokenmill_config import Config, with_settings
+from tokenmill_hub.model_files import locate, locate_tokenizer
+from tokenmill_worker.models.describe import describe
+from tokenmill_worker.models.hf_config import read_config_json
+from tokenmill_worker.models.loader import allocate_attention, load_decoder
+from tokenmill_worker.models.shard import cut_shards
+from tokenmill_worker.models.weight_plan import open_quantizer, open_weights, take_scheme
+from tokenmill_worker.ops.interface import Batch
+from tokenmill_worker.startup.backend import open_backend
+from tokenmill_worker.weights.checkpoint import Safetensors
+
+CHUNK = 512
+SCORED = range(CHUNK // 2, CHUNK - 1)
+
+
+def our_logprobs(config, chunks):
+    """With the bytes of weights that were planned, and those by which the process grew."""
+    folder = locate(config.model, weights=True)
+    written, checkpoint = read_config_json(folder, {}), Safetensors(folder)
+    quantizer = open_quantizer(config, take_scheme(written), checkpoint)
+    (shard,) = cut_shards(describe(written, None), config.parallel)
+    shard, weights = open_weights(shard, checkpoint, quantizer, config.model.dtype)
+    ops, _ = open_backend(config, shard)
+    gc.collect()
+    before = psutil.Process().memory_info().rss
+    decoder = load_decoder(shard, weights, ops)
+    grown = psutil.Process().memory_info().rss - before
+    attention = allocate_attention(shard.spec, ops, CHUNK, 1, CHUNK)
+    positions, zeros = np.arange(CHUNK, dtype=np.int32), np.zeros(CHUNK, np.int32)
+    logprobs = []
+    for tokens in chunks:
+        batch = Batch(*map(ops.upload, (tokens, positions, zeros, zeros[:1])))
+        logits = decoder.logits(ops.take(decoder.forward(attention, batch), SCORED))
+        logprobs.append(log_softmax(ops.download(logits), axis=1))
+    return np.stack(logprobs), shard.spec.packed_bytes(2), grown
+
+
+def our_rows(arguments, chunks):
+    following, exact = chunks[:, SCORED.start + 1 :, None], None
+    for name in (None, "int8", "int4"):
+        settings = {
+            "model": arguments.model,
+            "quantization": name,
+            "cpu_threads": arguments.threads,
+            "cpu_isa": arguments.cpu_isa,
+        }
+        logprobs, planned, grown = our_logprobs(with_settings(Config(), settings), chunks)
+        exact = logprobs if exact is None else exact
+        kl = (np.exp(exact) * (exact - logprobs)).sum(2, dtype=np.float64)
+        yield (
+            f"tokenmill {name or 'bf16'}",
+            f"{planned / 2**20:.0f} (grew by {grown / 2**20:.0f})",
+            f"{np.exp(-np.take_along_axis(logprobs, following, 2).mean()):.3f}",
+            f"{kl.mean():.5f} ± {kl.std() / kl.size**0.5:.5f}",
+            f"{100 * (logprobs.argmax(2) == exact.argmax(2)).mean():.1f}",
+        )
+
+
+def llama_rows(arguments):
+    """With the tokens, which llama-perplexity keeps beside the first model's logits."""
+    with tempfile.NamedTemporaryFile() as kept:
+
+        def run(model, *flags):
+            command = [arguments.llama_perplexity, "-m", model, "--kl-divergence-base", kept.name]
+            command += ["-c", CHUNK, "-b", CHUNK, "-t", arguments.threads, *flags]
+            done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(done.stderr)
+            size = f"{model.stat().st_size / 2**20:.0f} (file)"
+            return (f"llama.cpp {model.stem}", size), done.stdout + done.stderr
+
+        def figures(output, label):
+            return list(map(float, re.search(rf"{label}\s*([\d.]+)\D+([\d.]+)", output).groups()))
+
+        head, output = run(arguments.gguf[0], "-f", arguments.text, "--chunks", arguments.chunks)
+        rows = [(*head, f"{figures(output, 'Final estimate: PPL =')[0]:.3f}", "0", "100")]
+        for model in arguments.gguf[1:]:
+            head, output = run(model, "--kl-divergence")
+            perplexity = figures(output, r"Mean PPL\(Q\)\s+:")[0]
+            kl = "{:.5f} ± {:.5f}".format(*figures(output, r"Mean\s+KLD:"))
+            rows.append((*head, f"{perplexity:.3f}", kl, f"{figures(output, 'top p:')[0]:.1f}"))
+        # After a magic word come the chunk's size, the vocabulary's, and the number of chunks.
+        tokens = np.fromfile(kept.name, np.int32, arguments.chunks * CHUNK, offset=20)
+    return rows, tokens
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=Config().model.model)
+    parser.add_argument("--chunks", type=int, default=6, help=f"of {CHUNK} tokens")
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count())
+    parser.add_argument("--cpu-isa", default="auto")
+    parser.add_argument("--llama-perplexity", default="llama-perplexity")
+    parser.add_argument("--gguf", type=Path, nargs="+", help="the same model, in bf16 first")
+    arguments = parser.parse_args()
+
+    folder = locate_tokenizer(with_settings(Config(), {"model": arguments.model}).model)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    wanted = arguments.chunks * CHUNK
+    tokens = np.array(tokenizer.encode(arguments.text.read_text()).ids[:wanted], np.int32)
+    if len(tokens) < wanted:
+        parser.error(f"the text has {len(tokens)} tokens, and --chunks needs {wanted}")
+    theirs = []
+    if arguments.gguf:
+        theirs, tokens = llama_rows(arguments)
+    chunks = tokens.reshape(-1, CHUNK)
+    if (start := tokenizer.encode("").ids) and len(start) == 1:
+        chunks[:, 0] = start[0]
+
+    print(f"{wanted} tokens, of which {len(chunks) * len(SCORED)} are scored.\n")
+    print("| weights | MiB | perplexity | KL divergence | same top token, % |")
+    print("| --- " * 5 + "|")
+    for rows in (theirs, our_rows(arguments, chunks)):
+        for row in rows:
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Building and releasing the packages, and writing the generated files that they are held to."""

@@ -1,0 +1,60 @@
+"""The packages of the workspace, as their pyproject.toml files describe them."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Package:
+    folder: Path
+    project: dict[str, Any]
+    """The [project] table."""
+
+    @property
+    def name(self) -> str:
+        return str(self.project["name"])
+
+    @property
+    def version(self) -> Version:
+        return Version(self.project["version"])
+
+    @property
+    def extras(self) -> dict[str, list[str]]:
+        return dict(self.project.get("optional-dependencies", {}))
+
+    def requirements_on(self, other: "Package") -> list[str]:
+        """As they are written, with those of the extras."""
+        groups = [self.project["dependencies"], *self.extras.values()]
+        return [line for lines in groups for line in lines if Requirement(line).name == other.name]
+
+
+def read_packages(root: Path = ROOT) -> dict[str, Package]:
+    patterns = _read(root)["tool"]["uv"]["workspace"]["members"]
+    files = sorted(file for pattern in patterns for file in root.glob(f"{pattern}/pyproject.toml"))
+    packages = (Package(file.parent, _read(file.parent)["project"]) for file in files)
+    return {package.name: package for package in packages}
+
+
+def outside(lines: Iterable[str], packages: Mapping[str, Package]) -> list[str]:
+    """The requirements on other projects, with those that our own packages' extras stand for."""
+    found = set()
+    for line in lines:
+        requirement = Requirement(line)
+        if requirement.name not in packages:
+            found.add(line)
+            continue
+        for extra in requirement.extras:
+            found.update(outside(packages[requirement.name].extras[extra], packages))
+    return sorted(found)
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    return tomllib.loads((folder / "pyproject.toml").read_text())
