@@ -43,7 +43,9 @@ def test_serve_restarts_its_only_engine_after_it_or_its_worker_is_killed(fleet, 
 
 def test_serve_gives_up_on_an_engine_that_no_longer_starts(tiny_model, tmp_path):
     module = tmp_path / "vanishing.py"
-    module.write_text("from tokenmill_engine.executor import MultiprocExecutor as Executor")
+    module.write_text(
+        "from tokenmill_engine.executors.executor import MultiprocExecutor as Executor"
+    )
     executor = "--distributed-executor-backend", f"{tmp_path}:vanishing.Executor"
     with Fleet(tiny_model, *executor, "--max-engine-restarts", 1) as fleet:
         server = fleet.server().sees(1)

@@ -237,7 +237,7 @@ def test_a_ray_cluster_that_is_too_small_is_named(tiny_model, ray_cluster):
 
 
 def test_ray_address_auto_with_no_cluster_gets_one_message(tmp_path, monkeypatch):
-    from tokenmill_engine.ray_executor import RayExecutor
+    from tokenmill_engine.executors.ray import RayExecutor
 
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))

@@ -53,7 +53,7 @@ def test_uni_refuses_several_workers():
 
 def test_ray_names_its_extra_when_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "tokenmill_engine.ray_executor", raising=False)
+    monkeypatch.delitem(sys.modules, "tokenmill_engine.executors.ray", raising=False)
     with pytest.raises(ConfigError, match=r"Install tokenmill\[ray\]"):
         Executor.get_class(configured("ray"))
 
@@ -77,7 +77,7 @@ def test_a_ray_that_lacks_the_switch_for_loopback_starts_no_private_cluster(monk
     monkeypatch.setenv("RAY_ADDRESS", "local")
     # In a process of its own, since importing Ray changes sys.path and the environment.
     script = (
-        "import ray, tokenmill_config, tokenmill_engine.ray_executor as executor\n"
+        "import ray, tokenmill_config, tokenmill_engine.executors.ray as executor\n"
         "del ray.init, ray._private.ray_constants.ENABLE_RAY_CLUSTER\n"
         "executor.RayExecutor(tokenmill_config.Config())"
     )

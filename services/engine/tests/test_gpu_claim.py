@@ -3,7 +3,7 @@
 import os
 
 from tokenmill_config import Config, replace
-from tokenmill_engine.gpu_claim import claim_gpus
+from tokenmill_engine.executors.gpu_claim import claim_gpus
 
 
 def test_engines_take_free_gpus_and_say_so_when_none_is_left(tmp_path, monkeypatch, caplog):

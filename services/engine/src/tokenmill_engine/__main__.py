@@ -5,7 +5,7 @@ import contextlib
 from tokenmill_config import ConfigError, from_json, replace
 from tokenmill_config.logs import configure_logging
 from tokenmill_engine.changed_files import wait_for_files
-from tokenmill_engine.gpu_claim import claim_gpus
+from tokenmill_engine.executors.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine

@@ -14,7 +14,7 @@ from tokenmill_config.fleet_secret import fleet_secret
 from tokenmill_config.logs import configure_logging
 from tokenmill_config.sources.command_line import parse_config
 from tokenmill_config.sources.flag_parser import FlagParser
-from tokenmill_engine.gpu_claim import claim_gpus
+from tokenmill_engine.executors.gpu_claim import claim_gpus
 from tokenmill_engine.port import Port, listening_address
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine

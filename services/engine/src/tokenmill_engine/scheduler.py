@@ -13,7 +13,7 @@ from collections import deque
 
 from tokenmill_config import Config
 from tokenmill_engine.adapter_slots import AdapterSlots
-from tokenmill_engine.block_pool import BlockPool
+from tokenmill_engine.cache.block_pool import BlockPool
 from tokenmill_engine.request import Request
 from tokenmill_protocol.messages import (
     Admission,

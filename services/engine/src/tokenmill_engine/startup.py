@@ -6,7 +6,7 @@ import zmq
 
 from tokenmill_config import Config
 from tokenmill_engine.engine import Engine
-from tokenmill_engine.executor import Executor
+from tokenmill_engine.executors.executor import Executor
 from tokenmill_engine.port import Port
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_engine.shutdown import Shutdown

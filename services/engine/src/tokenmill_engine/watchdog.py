@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from tokenmill_engine.executor import Worker
+from tokenmill_engine.executors.executor import Worker
 from tokenmill_protocol.process import Child, ChildFailed
 
 # A hang can also spin, as a wait for a GPU does.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import zmq
 
 from tokenmill_config import ConfigError, to_json
-from tokenmill_engine.executor import Executor, Worker
+from tokenmill_engine.executors.executor import Executor, Worker
 from tokenmill_hub.model_identity import ResolvedModel
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.curve import Authenticator, Keys

@@ -10,9 +10,9 @@ from tokenmill_config import Config, ConfigError
 from tokenmill_protocol.process import Child, Launch
 
 _BUILT_IN = {
-    "uni": "tokenmill_engine.executor.UniExecutor",
-    "mp": "tokenmill_engine.executor.MultiprocExecutor",
-    "ray": "tokenmill_engine.ray_executor.RayExecutor",
+    "uni": "tokenmill_engine.executors.executor.UniExecutor",
+    "mp": "tokenmill_engine.executors.executor.MultiprocExecutor",
+    "ray": "tokenmill_engine.executors.ray.RayExecutor",
 }
 
 

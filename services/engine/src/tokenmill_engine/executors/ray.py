@@ -18,7 +18,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tokenmill_config import Config, ConfigError
-from tokenmill_engine.executor import Executor, Worker, start_local_worker
+from tokenmill_engine.executors.executor import Executor, Worker, start_local_worker
 from tokenmill_protocol.process import ChildFailed, ChildKilled, Launch
 
 _log = logging.getLogger(__name__)

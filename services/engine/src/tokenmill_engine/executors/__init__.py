@@ -1,0 +1,1 @@
+"""Where workers run: local processes or Ray actors, and the GPUs that they may use."""
