@@ -33,7 +33,7 @@ NB_MODULE(cpu, m) {
       .def("pack", bindings::pack, exact("packed"), exact("source"), exact("columns"))
       .def("pack_floats", bindings::pack_floats, exact("packed"), exact("source"), exact("columns"),
            "format"_a)
-      .def("squeeze", bindings::squeeze, exact("packed"))
+      .def("pack_to_12_bits", bindings::squeeze, exact("packed"))
       .def("quantize", bindings::quantize, exact("levels"), exact("scales"), exact("zeros"),
            exact("source"), "bits"_a, "group"_a)
       .def("pack_levels", bindings::pack_levels, exact("packed"), exact("levels"), exact("scales"),
@@ -55,7 +55,7 @@ NB_MODULE(cpu, m) {
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "head_dim"_a,
            "scale"_a, "soft_cap"_a, "window"_a, "format"_a)
       .def("touch", bindings::touch, exact("caches"), exact("blocks"))
-      .def("sample", bindings::sample, exact("logits"), "draws"_a)
+      .def("sample", bindings::sample, exact("logits"), "params"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),
            exact("top_logprobs"), exact("logits"), exact("tokens"));
 }

@@ -16,8 +16,8 @@ VARIABLE = "KERNEL_CLOCK_FILE"
 KINDS = ("matrices", "attention", "sampling", "other kernels")
 COUNTS = ("bytes", "flops", "seconds spent counting")
 _KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "touch": 1, "sample": 2, "score": 2}
-# What is read of each squeezed matrix, by its address.
-_SQUEEZED_BYTES: dict[int, int] = {}
+# What is read of each matrix that is packed to 12 bits, by its address.
+_PACKED_BYTES: dict[int, int] = {}
 
 
 class ClockedExecutor(Executor):
@@ -35,7 +35,7 @@ def _work(name: str, arguments: tuple[Any, ...], rows: int) -> tuple[int, int]:
     if name == "linear":
         _, x, matrix, *_ = arguments
         strips, _, strip = matrix.words.shape
-        read = _SQUEEZED_BYTES.get(matrix.words.ctypes.data, matrix.words.nbytes)
+        read = _PACKED_BYTES.get(matrix.words.ctypes.data, matrix.words.nbytes)
         return read, 2 * rows * x.shape[1] * strips * strip
     if name == "attention":
         out, _, _, _, positions, *_ = arguments
@@ -64,8 +64,8 @@ class _ClockedCpu:
 
         return call
 
-    def squeeze(self, words: Any) -> None:
-        _SQUEEZED_BYTES[words.ctypes.data] = self._cpu.squeeze(words)
+    def pack_to_12_bits(self, words: Any) -> None:
+        _PACKED_BYTES[words.ctypes.data] = self._cpu.pack_to_12_bits(words)
 
     def record(self, calls: Callable[[], object]) -> Any:
         noted = self._noted = []

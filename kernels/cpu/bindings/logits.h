@@ -10,7 +10,7 @@ using DrawFields = std::tuple<uint64_t, int, float, int, float, float, std::opti
 
 inline std::vector<int32_t> sample(Cpu& cpu, Rows logits, const std::vector<DrawFields>& rows) {
   const int vocab = size(logits, 1);
-  require(vocab > 0 && rows.size() == logits.shape(0), "each row needs one draw");
+  require(vocab > 0 && rows.size() == logits.shape(0), "each row needs its sampling parameters");
   std::vector<Draw> draws;
   for (const auto& [seed, position, temperature, top_k, top_p, min_p, tokens, edits, allowed] :
        rows) {

@@ -20,7 +20,7 @@ _Matrix: TypeAlias = tuple[_Words, str, int, _Ints | None]
 # Each row's slot, the highest rank, and each projection's down, up, ranks and first panel.
 _Lora: TypeAlias = tuple[_Ints, int, Sequence[tuple[_Words, _Words, _Ints, int]]]
 # Seed, position, temperature, top-k, top-p, min-p, edited tokens, their edits, allowed bits.
-_Draw: TypeAlias = tuple[
+_SamplingParams: TypeAlias = tuple[
     int, int, float, int, float, float, _Ints | None, _Floats | None, _Words | None
 ]
 
@@ -57,7 +57,7 @@ class Cpu:
     def pack_floats(self, packed: _Words, source: _Bytes, columns: _Ints, format: str) -> None:
         """As `pack`, for the bytes of float16 or float32 rows. The second has a word per input."""
 
-    def squeeze(self, packed: _Words) -> int:
+    def pack_to_12_bits(self, packed: _Words) -> int:
         """Recode a finished bf16 matrix in place, so that a product reads a quarter less of it.
 
         No result changes. Returns the bytes that are still in use. The portable kernels neither
@@ -150,7 +150,7 @@ class Cpu:
     def touch(self, caches: Sequence[_Words], blocks: _Ints) -> None:
         """Have the system supply the memory of these blocks of each cache. No value changes."""
 
-    def sample(self, logits: _Floats, draws: Sequence[_Draw]) -> list[int]: ...
+    def sample(self, logits: _Floats, params: Sequence[_SamplingParams]) -> list[int]: ...
     def score(
         self,
         logprobs: _Floats,

@@ -44,7 +44,7 @@ def test_products_keep_their_bits(isa, inputs):
     # Zeros, a tiny weight and two huge ones.
     plain = packed(cpu, weights(192, inputs, [0, 0x8000, 0x2012, 0x4780, 0xC7A5], 0.001))
     squeezed = plain.copy()
-    assert cpu.squeeze(squeezed) < 0.76 * plain.nbytes
+    assert cpu.pack_to_12_bits(squeezed) < 0.76 * plain.nbytes
     x = np.random.default_rng(0).normal(size=(101, inputs)).astype(np.float32)
     expected = product(cpu, plain, x)
     for count in (1, 2, 3, 4, 5, 6, 7, 16, 49, 101):
@@ -54,7 +54,7 @@ def test_products_keep_their_bits(isa, inputs):
 def test_any_weight_comes_back(isa):
     cpu, bits = kernels.Cpu(isa, 2), weights(512, 1000, np.arange(1 << 16))
     words = packed(cpu, bits)
-    assert cpu.squeeze(words) < 0.76 * words.nbytes
+    assert cpu.pack_to_12_bits(words) < 0.76 * words.nbytes
     assert_array_equal(rows(cpu, words, 1000), bits)
 
 
@@ -63,7 +63,7 @@ def test_a_panel_full_of_zeros_stays_plain_beside_squeezed_ones(isa):
     bits[70:100] = 0
     plain, x = packed(cpu, bits), np.ones((8, 300), np.float32)
     words = plain.copy()
-    assert cpu.squeeze(words) / plain.nbytes == pytest.approx(2.5 / 3, abs=0.01)
+    assert cpu.pack_to_12_bits(words) / plain.nbytes == pytest.approx(2.5 / 3, abs=0.01)
     assert_array_equal(rows(cpu, words, 300), bits)
     assert_array_equal(product(cpu, words, x), product(cpu, plain, x))
 
@@ -92,4 +92,4 @@ def test_a_matrix_with_no_columns_is_refused(isa):
 
 def test_part_of_a_panel_is_refused(isa):
     with pytest.raises(ValueError, match="whole panels"):
-        kernels.Cpu(isa, 1).squeeze(np.zeros((3, 16, kernels.STRIP), np.uint32))
+        kernels.Cpu(isa, 1).pack_to_12_bits(np.zeros((3, 16, kernels.STRIP), np.uint32))

@@ -67,5 +67,5 @@ def _pack(
         if own_bias is not None:
             bias[where] = own_bias
     if format == "bfloat16":
-        cpu.squeeze(words)
+        cpu.pack_to_12_bits(words)
     return PackedMatrix(words, format, group, order), bias if bias.any() else None
