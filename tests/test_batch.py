@@ -17,7 +17,7 @@ from openai.types.chat import ChatCompletion
 from tests.support import ROOT
 from tests.support.adapters import write_adapter
 from tests.support.faulty_worker import CRASH
-from tokenmill import batch
+from tokenmill.batch import command as batch
 from tokenmill.cli import main
 from tokenmill_frontend.failures import NoEngine
 

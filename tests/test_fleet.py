@@ -16,7 +16,7 @@ import zmq
 
 from tests.support.fault_rig import CHAT, HTTP, PLAIN_CHOICES, Streams, alive, descendants, post
 from tests.support.fleet import Fleet, free_port, wait_until
-from tokenmill.local_core import open_local_core
+from tokenmill.launch.in_process import open_local_core
 from tokenmill_config import Config, ConfigError, FleetConfig, with_settings
 from tokenmill_engine.port import Port, listening_address
 from tokenmill_protocol import sockets

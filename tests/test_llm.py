@@ -17,7 +17,7 @@ import tokenmill
 from tests.support.fault_rig import alive
 from tests.support.fleet import wait_until
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams, TokensPrompt
-from tokenmill.loop_thread import LoopThread
+from tokenmill.launch.loop_thread import LoopThread
 from tokenmill.sampling_params import RepetitionDetectionParams
 
 FLAGS = {"kv_cache_memory_bytes": "16M", "max_num_seqs": 16}

@@ -15,7 +15,7 @@ from tests.support.fault_rig import descendants, post
 from tests.support.fleet import Fleet, wait_until
 from tests.support.tiny_llama import save_tiny_llama
 from tokenmill import LLM, SamplingParams
-from tokenmill.local_core import open_local_core
+from tokenmill.launch.in_process import open_local_core
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_frontend.failures import NoEngine
 from tokenmill_hub import file_digests
@@ -148,7 +148,7 @@ def test_large_weights_are_read_while_the_engine_starts(tmp_path, monkeypatch):
 
 
 def test_the_launcher_starts_the_services_before_any_slow_import():
-    script = "import sys, tokenmill.launcher; print(*sys.modules)"
+    script = "import sys, tokenmill.launch.services; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"zmq", "numpy", "huggingface_hub.hf_api"}.intersection(imported)
 

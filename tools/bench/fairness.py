@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 
-from tokenmill.api_client import Client, Server
+from tokenmill.client.api import Client, Server
 from tools.bench.workloads import OURS, started
 
 STREAMS = 4

@@ -16,7 +16,7 @@ import psutil
 import uvloop
 
 from tests.support.fleet import Fleet, Service, allow_many_connections
-from tokenmill.api_client import ApiError, Client, Server, choices
+from tokenmill.client.api import ApiError, Client, Server, choices
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Real kernels and sampling over random weights, so small that two cores run 1,000 streams.

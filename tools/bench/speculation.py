@@ -11,7 +11,7 @@ import time
 from typing import NamedTuple
 
 from tests.support import ROOT
-from tokenmill.api_client import Server, choices
+from tokenmill.client.api import Server, choices
 from tools.bench.workloads import OURS, started
 
 _LICENSE = (ROOT / "LICENSE").read_text()

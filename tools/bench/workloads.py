@@ -21,8 +21,8 @@ import psutil
 
 from tests.support import ROOT
 from tests.support.fleet import Service, free_port, wait_until
-from tokenmill.api_client import Server
 from tokenmill.bench.load import Run, run_load
+from tokenmill.client.api import Server
 from tools.bench import kernel_clock
 
 OURS = f"{shlex.quote(sys.executable)} -m tokenmill serve --port {{port}}"

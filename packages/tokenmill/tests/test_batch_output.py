@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokenmill import batch_output
-from tokenmill.batch_input import Line
-from tokenmill.batch_output import open_output
-from tokenmill.batch_records import answer_record, error_record
-from tokenmill.batch_run import Run
+from tokenmill.batch import output as batch_output
+from tokenmill.batch.identity import Run
+from tokenmill.batch.input import Line
+from tokenmill.batch.output import open_output
+from tokenmill.batch.records import answer_record, error_record
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_frontend.failures import NoEngine
 

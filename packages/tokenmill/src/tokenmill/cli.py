@@ -20,9 +20,9 @@ def serve(argv: Sequence[str]) -> None:
     parser = FlagParser("tokenmill serve", _SUMMARIES["serve"], "%(prog)s [MODEL] [flags]")
     config, _ = parse_config(parser, argv)
     configure_logging(config.log, "tokenmill")
-    from tokenmill import launcher
+    from tokenmill.launch import services
 
-    launcher.serve(config)
+    services.serve(config)
 
 
 def run_batch(argv: Sequence[str]) -> None:
@@ -35,19 +35,19 @@ def run_batch(argv: Sequence[str]) -> None:
         parser.add_argument(short, name, type=Path, required=True, metavar="FILE", help=meaning)
     config, arguments = parse_config(parser, argv)
     configure_logging(config.log, "tokenmill")
-    from tokenmill import batch
+    from tokenmill.batch import command
 
-    batch.run_batch(config, arguments.input_file, arguments.output_file)
+    command.run_batch(config, arguments.input_file, arguments.output_file)
 
 
 def chat(argv: Sequence[str]) -> None:
-    from tokenmill import terminal
+    from tokenmill.client import terminal
 
     terminal.chat(FlagParser("tokenmill chat", _SUMMARIES["chat"]), argv)
 
 
 def complete(argv: Sequence[str]) -> None:
-    from tokenmill import terminal
+    from tokenmill.client import terminal
 
     terminal.complete(FlagParser("tokenmill complete", _SUMMARIES["complete"]), argv)
 

@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 import tokenmill_frontend as frontend
 from tokenmill import inputs
 from tokenmill.inputs import AnyPrompt, Conversation
-from tokenmill.local_core import open_local_core
-from tokenmill.loop_thread import Tasks
+from tokenmill.launch.in_process import open_local_core
+from tokenmill.launch.loop_thread import Tasks
 from tokenmill.lora.finder import AdapterFinder
 from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput, fold

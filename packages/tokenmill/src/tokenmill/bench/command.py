@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenmill.api_client import ApiError, Server
 from tokenmill.bench.flags import BACKENDS, SAMPLING, parse_flags
 from tokenmill.bench.load import run_load, send
 from tokenmill.bench.report import summarize, table
 from tokenmill.bench.workload import Workload, arrival_times
+from tokenmill.client.api import ApiError, Server
 from tokenmill_config import ConfigError
 from tokenmill_config.sources.environment import client_api_key
 from tokenmill_config.sources.flag_parser import FlagParser

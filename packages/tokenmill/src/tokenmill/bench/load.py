@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tokenmill.api_client import ApiError, Client, choices, reasoning_of, text_of
+from tokenmill.client.api import ApiError, Client, choices, reasoning_of, text_of
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`tokenmill run-batch`: a file of requests in, a file of replies out."""
+"""Answers the lines that the output still lacks, many at once, and reports how it went."""
 
 import itertools
 import logging
@@ -10,12 +10,12 @@ from typing import Never
 
 from tqdm import tqdm
 
-from tokenmill.batch_input import Entry, Line, count_lines, open_lines, read_entry
-from tokenmill.batch_output import Output, open_output
-from tokenmill.batch_records import Record, answer_record, error_record
-from tokenmill.batch_run import Run
-from tokenmill.local_core import LocalCore, open_local_core
-from tokenmill.loop_thread import Tasks
+from tokenmill.batch.identity import Run
+from tokenmill.batch.input import Entry, Line, count_lines, open_lines, read_entry
+from tokenmill.batch.output import Output, open_output
+from tokenmill.batch.records import Record, answer_record, error_record
+from tokenmill.launch.in_process import LocalCore, open_local_core
+from tokenmill.launch.loop_thread import Tasks
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.folders import user_path
 from tokenmill_frontend import Api

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenmill.batch_input import Line
+from tokenmill.batch.input import Line
 from tokenmill_frontend import error_reply
 
 _ID_PREFIX = "batch_req_"

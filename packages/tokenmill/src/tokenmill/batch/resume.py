@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from tokenmill.batch_input import Line
-from tokenmill.batch_records import Record, begins_a_record, key_in, read_record
-from tokenmill.batch_run import Run, is_key, names_no_content
+from tokenmill.batch.identity import Run, is_key, names_no_content
+from tokenmill.batch.input import Line
+from tokenmill.batch.records import Record, begins_a_record, key_in, read_record
 from tokenmill_config import ConfigError
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from tokenmill.batch_input import Line
-from tokenmill.batch_records import Failure, Record, read_record
-from tokenmill.batch_resume import Resumption
-from tokenmill.batch_run import Run
+from tokenmill.batch.identity import Run
+from tokenmill.batch.input import Line
+from tokenmill.batch.records import Failure, Record, read_record
+from tokenmill.batch.resume import Resumption
 from tokenmill_config import ConfigError
 
 _SPOOLED_IN_MEMORY = 16 * 2**20

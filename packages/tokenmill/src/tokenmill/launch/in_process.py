@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from tokenmill.launcher import LocalEngine, start_engine
-from tokenmill.loop_thread import LoopThread
+from tokenmill.launch.loop_thread import LoopThread
+from tokenmill.launch.services import LocalEngine, start_engine
 from tokenmill_config import Config
 from tokenmill_frontend import Generator, open_generator
 from tokenmill_hub.model_identity import ResolvedModel

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenmill.supervisor import Supervisor
+from tokenmill.launch.supervisor import Supervisor
 from tokenmill_config import Config, replace, to_json
 from tokenmill_hub.model_identity import ResolvedModel, resolve_model
 from tokenmill_protocol.process import Child, Launch

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from tokenmill.api_client import ApiError, Server, choices, reasoning_of, text_of
+from tokenmill.client.api import ApiError, Server, choices, reasoning_of, text_of
 from tokenmill_config.sources.environment import client_api_key
 from tokenmill_config.sources.flag_parser import FlagParser
 

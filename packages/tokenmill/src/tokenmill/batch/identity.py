@@ -10,7 +10,7 @@ import re
 import secrets
 from pathlib import Path
 
-from tokenmill.batch_input import Line
+from tokenmill.batch.input import Line
 from tokenmill_config import Config, ConfigError, digest
 from tokenmill_config.errors import flag
 from tokenmill_config.folders import user_path

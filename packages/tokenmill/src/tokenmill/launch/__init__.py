@@ -1,0 +1,1 @@
+"""Starting the services on this machine, keeping them running, and stopping them."""
