@@ -12,13 +12,13 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support import ROOT
 from tests.support.adapters import write_adapter
 from tests.support.fleet import Fleet
 from tokenmill import cli
 from tokenmill_config.sources.command_line import parse_config
 from tokenmill_config.sources.flag_parser import FlagParser
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 SERVERS = r"tokenmill serve|tokenmill-engine|tokenmill-frontend"

@@ -8,14 +8,14 @@ import struct
 import threading
 import time
 from http.server import BaseHTTPRequestHandler
-from pathlib import Path
 
 import httpx
 import pytest
 
+from tests.support import ROOT
 from tests.support.fleet import Service, free_port, wait_until
 
-CONFIG = Path(__file__).parents[1] / "deploy/haproxy.cfg"
+CONFIG = ROOT / "deploy/haproxy.cfg"
 
 pytestmark = pytest.mark.skipif(not shutil.which("haproxy"), reason="It needs haproxy.")
 
