@@ -8,7 +8,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, processors
 
-from tokenmill_frontend.generation.repetition import Repetitions
+from tokenmill_frontend.generation.repetition import RepetitionDetector
 from tokenmill_frontend.generation.sampling_params import RepetitionDetection
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -217,7 +217,7 @@ def test_repetitions_are_found_exactly_where_the_tokens_end_in_copies():
     for _ in range(300):
         most, count = rng.randint(1, 5), rng.randint(2, 4)
         least = rng.randint(0, most)
-        finder, tokens = Repetitions(RepetitionDetection(most, least, count)), []
+        finder, tokens = RepetitionDetector(RepetitionDetection(most, least, count)), []
         for _ in range(30):
             tokens.append(rng.randrange(2))
             sizes = range(least or 1, most + 1)

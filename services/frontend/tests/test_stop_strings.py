@@ -27,7 +27,7 @@ def by_brute_force(stops, pieces, unarmed, include_match):
 def test_the_text_sent_is_all_that_precedes_the_first_match(stops, pieces, unarmed, include_match):
     finder, sent, match = StopStrings(stops, include_match=include_match), "", None
     for place, piece in enumerate(pieces):
-        safe, match = finder.feed(piece, armed=place >= unarmed)
+        safe, match = finder.feed(piece, may_stop=place >= unarmed)
         sent += safe
         if match:
             break

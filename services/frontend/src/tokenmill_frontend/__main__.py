@@ -1,4 +1,4 @@
-"""The frontend as a child of the launcher."""
+"""The frontend's entry point when the launcher starts it as a child process."""
 
 from tokenmill_config import ConfigError, from_json
 from tokenmill_config.logs import configure_logging
@@ -7,7 +7,7 @@ from tokenmill_protocol.process import Launch, run_child
 
 
 def main(launch: Launch) -> None:
-    """The launch's address has a line for each engine."""
+    """Serve the engines in `launch.address`, which has one address on each line."""
     config = from_json(launch.config)
     configure_logging(config.log, "frontend")
     serve(config, launch.address.split("\n"))

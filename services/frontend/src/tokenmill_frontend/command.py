@@ -1,4 +1,4 @@
-"""The `tokenmill-frontend` command: the API, in front of engines that it reaches over TCP."""
+"""The `tokenmill-frontend` command: serves the API from engines that it reaches over TCP."""
 
 import sys
 from collections.abc import Sequence

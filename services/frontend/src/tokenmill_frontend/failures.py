@@ -1,4 +1,4 @@
-"""The ways in which a valid request can fail."""
+"""The errors that a valid request can end with. An invalid one raises `InvalidRequest`."""
 
 
 class GenerationFailed(RuntimeError):

@@ -1,4 +1,4 @@
-"""The limits on a request that have no flag, and the one wording of a refusal."""
+"""The fixed limits on a request, which no flag changes, and the error for exceeding one."""
 
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -7,20 +7,20 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 2048
 MAX_TEMPLATE_STEPS = 3_000_000
 MAX_TEMPLATE_CHARS = 1 << 26
-"""Of any one value that a chat template makes, its output included."""
+"""The size of any one value that a chat template computes, including its output."""
 MAX_SPELLED_TOKENS = 262_144
-"""Places where a chat's own text spells a control token."""
+"""How often a chat's own text may spell out a control token."""
 MAX_STOP_TOKENS = 1024
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORDS_CHARS = 131_072
 MAX_PHRASE_CHARS = 1024
 MAX_CONSTRAINT_CHARS = 1_000_000
 MAX_COPIED_BYTES = 32 << 20
-"""Each choice is a request of its own, which an engine holds at about ten times its size."""
+"""The size of all of a request's choices. In an engine they take about ten times as much."""
 MAX_SCORED_TOKENS = 131_072
-"""Of prompts, at the most alternatives that the server allows. With fewer there is more room."""
+"""Prompt tokens with logprobs, at `--max-logprobs` each. Fewer alternatives allow more tokens."""
 MAX_COUNTED_CHARS = 2 << 20
-"""For /tokenize, which takes text that does not fit the context."""
+"""The length of a text that is only tokenized, and so need not fit the context."""
 
 
 def check_echo(characters: int) -> None:
@@ -31,8 +31,8 @@ def check_constraint_size(field: str, characters: int) -> None:
     check_limit(field, characters, "characters", MAX_CONSTRAINT_CHARS, "Make it smaller.")
 
 
-def check_limit(field: str, count: int, unit: str, most: int, way_out: str) -> None:
-    if count > most:
+def check_limit(field: str, count: int, unit: str, limit: int, way_out: str) -> None:
+    if count > limit:
         raise InvalidRequest(
-            field, f"{field} has {count} {unit}, and the limit is {most}. {way_out}"
+            field, f"{field} has {count} {unit}, and the limit is {limit}. {way_out}"
         )

@@ -95,7 +95,7 @@ class OutputProcessor:
                 break
             piece = self._detokenizer.feed(token)
             self._text_length += len(piece)
-            safe, match = self._stops.feed(piece, armed=self._token_count > params.min_tokens)
+            safe, match = self._stops.feed(piece, may_stop=self._token_count > params.min_tokens)
             text += safe
             if match is not None:
                 finish, stop_reason, tokens = "stop", match, tokens[: position + 1]

@@ -1,4 +1,4 @@
-"""A caller's parameters as checked engine requests, one for each choice."""
+"""Validates sampling parameters, and builds one engine request for each choice."""
 
 import math
 import random
@@ -19,17 +19,23 @@ from tokenmill_protocol.messages import Generate, ModelFacts, Sampling
 from tokenmill_protocol.sockets import encode
 from tokenmill_protocol.validation import InvalidRequest, check_length, check_request
 
-_SEEDS = 2**64
+_SEED_MODULUS = 2**64
 _GREEDY_BELOW = 1e-5
 _BYTES_PER_TOKEN = 3
 _USUAL_MAX_LOGPROBS = 20
 
 
 class RequestBuilder:
+    """Owns the model's sampling defaults and the random source of seeds.
+
+    Every request that it builds is valid for the model, has all its defaults filled in, and has a
+    seed, so any engine with that model gives the same answer to it.
+    """
+
     def __init__(
         self, config: Config, tokenizer: Tokenizer, defaults: GenerationConfig, model: ModelFacts
     ) -> None:
-        self._limits = config.frontend
+        self._config = config.frontend
         self._tokenizer = tokenizer
         self.defaults = defaults
         self._model = model
@@ -41,29 +47,29 @@ class RequestBuilder:
         )
 
     def check_size(self, params: SamplingOptions, prompts: int) -> None:
-        """The refusals that cost nothing, to be made before any prompt is tokenized."""
+        """Make the checks that are cheap enough to run before any prompt is tokenized."""
         refuse_unsupported(params)
-        most = self._limits.max_choices
-        if not 1 <= params.n <= most:
+        limit = self._config.max_choices
+        if not 1 <= params.n <= limit:
             raise InvalidRequest(
-                "n", f"n must be from 1 to {most} (--max-choices), but is {params.n}."
+                "n", f"n must be from 1 to {limit} (--max-choices), but is {params.n}."
             )
-        if params.n * prompts > most:
+        if params.n * prompts > limit:
             raise InvalidRequest(
                 "prompt",
                 f"{prompts} prompts with n={params.n} make {params.n * prompts} choices, and the "
-                f"limit is {most} (--max-choices). Split the request.",
+                f"limit is {limit} (--max-choices). Split the request.",
             )
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         vocab, by_flag = self._model.vocab_size, "Send fewer, or raise --max-stop-strings."
-        for field, entries, most, way_out in (
-            ("stop", stops, self._limits.max_stop_strings, by_flag),
+        for field, entries, limit, way_out in (
+            ("stop", stops, self._config.max_stop_strings, by_flag),
             ("stop_token_ids", params.stop_token_ids, limits.MAX_STOP_TOKENS, "Send fewer."),
             ("bad_words", params.bad_words, limits.MAX_BAD_WORDS, "Send fewer."),
             ("logit_bias", params.logit_bias, vocab, "The model has no more tokens."),
             ("allowed_token_ids", params.allowed_token_ids, vocab, "Name each token once."),
         ):
-            check_limit(field, len(entries or ()), "entries", most, way_out)
+            check_limit(field, len(entries or ()), "entries", limit, way_out)
         words, salts = params.bad_words or (), [params.cache_salt or ""]
         for field, phrases in (("stop", stops or ()), ("bad_words", words), ("cache_salt", salts)):
             longest = max(map(len, phrases), default=0)
@@ -74,11 +80,11 @@ class RequestBuilder:
         check_limit("bad_words", total, "characters", limits.MAX_BAD_WORDS_CHARS, "Send fewer.")
 
     def check_room(self, prompt: list[int], params: SamplingParams) -> None:
-        """For a caller with more prompts to tokenize, which need not if this one is refused."""
+        """Refuse a prompt that is too long, before the caller tokenizes any more prompts."""
         check_length(len(prompt), self._max_tokens(params.max_tokens, len(prompt)), self._model)
 
     def kept_prompt_tokens(self, params: SamplingParams) -> int | None:
-        """What `truncate_prompt_tokens` comes to. -1 keeps all that leaves room for the answer."""
+        """Resolve `truncate_prompt_tokens`. -1 keeps as many as leave room for the answer."""
         keep, limit = params.truncate_prompt_tokens, self._model.max_model_len
         if keep == -1:
             return max(1, limit - (1 if params.max_tokens is None else params.max_tokens))
@@ -90,26 +96,26 @@ class RequestBuilder:
         return keep
 
     def alternatives(self, field: str, count: int | None) -> int | None:
-        """How many logprobs a field asks for at each position."""
+        """Return how many top logprobs `count` asks for at each position. -1 means all."""
         if count is None:
             return None
-        vocab, most = self._model.vocab_size, self._limits.max_logprobs
-        wanted, most = (vocab if count == -1 else count), (vocab if most == -1 else most)
-        if not 0 <= wanted <= most:
+        vocab, limit = self._model.vocab_size, self._config.max_logprobs
+        wanted, limit = (vocab if count == -1 else count), (vocab if limit == -1 else limit)
+        if not 0 <= wanted <= limit:
             raise InvalidRequest(
-                field, f"{field} must be from 0 to {most} (--max-logprobs), but is {count}."
+                field, f"{field} must be from 0 to {limit} (--max-logprobs), but is {count}."
             )
         return wanted
 
     def build(
         self, prompts: Sequence[list[int]], params: SamplingParams, grammar: str | None
     ) -> tuple[list[Generate], int]:
-        """The requests, prompt by prompt and choice by choice, and about their bytes together.
+        """Return the requests in the order of `Delta.index`, and their approximate size in bytes.
 
-        The link gives them their ids.
+        Their ids are set later, when they are sent to an engine.
         """
         sampling = self._sampling(params, grammar)
-        alone = params.skip_reading_prefix_cache
+        bypass_cache = params.skip_reading_prefix_cache
         requests: list[Generate] = []
         size = 0
         for prompt in prompts:
@@ -119,16 +125,16 @@ class RequestBuilder:
                 max_tokens=self._max_tokens(params.max_tokens, len(prompt)),
                 sampling=sampling,
                 priority=params.priority,
-                cache_salt=secrets.token_hex() if alone else params.cache_salt or "",
+                cache_salt=secrets.token_hex() if bypass_cache else params.cache_salt or "",
             )
             check_request(request, self._model)
             size = size or self._checked_size(request, prompts, params.n)
-            # Chat clients send -1 to mean "any", and vLLM takes it so.
+            # Chat clients send -1 to mean "any", and vLLM reads it that way.
             first = params.seed
             if first is None or first == -1:
                 first = self._seeds.getrandbits(64)
             for seed in range(first, first + params.n):
-                seeded = msgspec.structs.replace(sampling, seed=seed % _SEEDS)
+                seeded = msgspec.structs.replace(sampling, seed=seed % _SEED_MODULUS)
                 requests.append(msgspec.structs.replace(request, sampling=seeded))
         return requests, size
 
@@ -143,20 +149,20 @@ class RequestBuilder:
                 f"have {size} bytes, and the limit is {limits.MAX_COPIED_BYTES}. "
                 "Split the request.",
             )
-        if (top := first.sampling.prompt_logprobs) is not None and self._limits.max_logprobs >= 0:
+        if (top := first.sampling.prompt_logprobs) is not None and self._config.max_logprobs >= 0:
             check_limit(
                 "prompt_logprobs",
                 tokens * (top + 1),
                 "logprobs to report, over all choices",
                 limits.MAX_SCORED_TOKENS
-                * (max(self._limits.max_logprobs, _USUAL_MAX_LOGPROBS) + 1),
+                * (max(self._config.max_logprobs, _USUAL_MAX_LOGPROBS) + 1),
                 "Ask for fewer alternatives, split the request, or raise --max-logprobs.",
             )
         return size
 
-    def _max_tokens(self, asked: int | None, prompt_length: int) -> int:
-        if asked is not None:
-            return min(asked, self.defaults.max_tokens_ceiling or asked)
+    def _max_tokens(self, requested: int | None, prompt_length: int) -> int:
+        if requested is not None:
+            return min(requested, self.defaults.max_tokens_ceiling or requested)
         # At least one, so that a prompt which leaves no room is refused as too long.
         room = max(1, self._model.max_model_len - prompt_length)
         return min(room, self.defaults.max_new_tokens or room)
@@ -167,12 +173,14 @@ class RequestBuilder:
             return getattr(self.defaults, name) if given is None else given
 
         temperature, top_k = setting("temperature"), setting("top_k")
-        # A grammar that is complete allows only stop tokens, so it cannot do without them.
+        # A finished grammar allows only stop tokens, so it needs them even with `ignore_eos`.
         eos_ids = () if params.ignore_eos and grammar is None else self.eos_ids
         biases = params.logit_bias or {}
-        # A bias stops at -100, which a constraint or a high temperature could overcome.
+        # Biases are clamped to -100, which a grammar or a high temperature could overcome.
         banned = [[token] for token, bias in biases.items() if bias == -math.inf]
-        banned += [tokens for word in params.bad_words or () for tokens in self._forms(word)]
+        banned += [
+            tokens for word in params.bad_words or () for tokens in self._tokenizations(word)
+        ]
         return Sampling(
             temperature=0.0 if 0 < temperature < _GREEDY_BELOW else temperature,
             top_k=0 if top_k == -1 else top_k,
@@ -191,8 +199,8 @@ class RequestBuilder:
             grammar=grammar,
         )
 
-    def _forms(self, word: str) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line."""
+    def _tokenizations(self, word: str) -> list[list[int]]:
+        """Tokenize a word both with and without a leading space, since the tokens differ."""
         bare, spaced = (
             self._tokenizer.encode(
                 space + word.lstrip(), add_special_tokens=False, field="bad_words"

@@ -1,4 +1,4 @@
-"""What a caller may ask of a generation, under vLLM's names."""
+"""The sampling parameters of a request, under the names of vLLM's `SamplingParams`."""
 
 from typing import Annotated, Any
 
@@ -6,14 +6,14 @@ import msgspec
 
 from tokenmill_frontend.constraints.compiler import Constraint
 from tokenmill_frontend.constraints.schema_wrappers import bare_schema
-from tokenmill_frontend.generation.unsupported import Unsupported, refuse_unsupported
+from tokenmill_frontend.generation.unsupported import refuse_unsupported, unsupported
 from tokenmill_protocol.validation import InvalidRequest
 
 NotNegative = Annotated[int, msgspec.Meta(ge=0)]
 AllOrCount = Annotated[int, msgspec.Meta(ge=-1)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
-# Each size costs the frontend a comparison for each token.
+# Each pattern size costs the frontend a comparison for each token.
 _PatternSize = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 
 
@@ -28,10 +28,11 @@ class StructuredOutputs(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
-    """Only the empty one, which means `disable_any_whitespace`, and ` ?`, which is the default."""
-    structural_tag: Unsupported = None
+    """Either empty, which means `disable_any_whitespace`, or ` ?`, which is the default."""
+    structural_tag: Annotated[Any, unsupported("Use tools, or a Lark grammar.", but=[""])] = None
 
     def constraint(self, field: str = "structured_outputs") -> Constraint:
+        """Return the one constraint that is set. Errors name `field`."""
         refuse_unsupported(self, within=field)
         if self.whitespace_pattern not in (None, "", " ?", "[ ]?"):
             raise InvalidRequest(
@@ -58,7 +59,7 @@ class StructuredOutputs(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
 
 
 class RepetitionDetection(msgspec.Struct, forbid_unknown_fields=True):
-    """Ends an answer once a pattern of tokens has come `min_count` times in a row."""
+    """Ends an answer once a pattern of tokens has appeared `min_count` times in a row."""
 
     max_pattern_size: _PatternSize = 0
     """0 turns this off."""
@@ -73,7 +74,7 @@ class RepetitionDetection(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class SamplingOptions(msgspec.Struct, kw_only=True):
-    """The fields that mean the same in every API. None takes the model's default."""
+    """The parameters that mean the same in every API. None selects the model's default."""
 
     n: int = 1
     seed: int | None = None
@@ -101,29 +102,44 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     repetition_detection: RepetitionDetection | None = None
     stream_interval: Positive | None = None
     spaces_between_special_tokens: bool = True
-    """Either way none are added, as in vLLM with a tokenizer.json."""
-    logits_processors: Unsupported = None
-    logprob_token_ids: Unsupported = None
-    thinking_token_budget: Unsupported = None
-    watermarking: Unsupported = None
+    """Has no effect: as in vLLM with a tokenizer.json, no spaces are added."""
+    logits_processors: Annotated[Any, unsupported("There are no plugins to read it.", but=[[]])] = (
+        None
+    )
+    logprob_token_ids: Annotated[
+        Any,
+        unsupported("Ask for more alternatives, or score each token in a prompt.", but=[[]]),
+    ] = None
+    thinking_token_budget: Annotated[
+        Any, unsupported("Limit the whole reply with max_tokens.", but=[-1])
+    ] = None
+    watermarking: Annotated[Any, unsupported(but=[False])] = None
 
     @property
     def stop_strings(self) -> list[str]:
-        """An empty string is no stop string: clients send one to mean none."""
+        """`stop` as a list, without empty strings, which clients send to mean none."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [stop for stop in stops if stop]
 
 
 class SamplingParams(SamplingOptions, kw_only=True):
+    """Adds the parameters that each API spells in its own way, and translates to these."""
+
     max_tokens: int | None = 16
-    """None allows all the room that the prompt leaves."""
+    """None allows as many as fit in the context after the prompt."""
     logprobs: int | None = None
     """How many alternatives to report beside each token; -1 is the whole vocabulary."""
     detokenize: bool = True
-    """Without it, answers have tokens and no text."""
+    """If false, answers have tokens but no text."""
     skip_reading_prefix_cache: bool | None = None
-    extra_args: Unsupported = None
-    flat_logprobs: Unsupported = None
-    prompt_logprob_start: Unsupported = None
-    prompt_logprob_token_ids: Unsupported = None
-    trace_decode_token_ids: Unsupported = None
+    extra_args: Annotated[Any, unsupported("There are no plugins to read it.", but=[{}])] = None
+    flat_logprobs: Annotated[Any, unsupported(but=[False])] = None
+    prompt_logprob_start: Annotated[
+        Any, unsupported("Use prompt_logprobs, which scores the whole prompt.", but=[0])
+    ] = None
+    prompt_logprob_token_ids: Annotated[
+        Any, unsupported("Use prompt_logprobs, which scores the whole prompt.", but=[[]])
+    ] = None
+    trace_decode_token_ids: Annotated[
+        Any, unsupported("Put the tokens in the prompt, and use prompt_logprobs.", but=[[]])
+    ] = None

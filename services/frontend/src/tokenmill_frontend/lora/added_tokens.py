@@ -1,4 +1,4 @@
-"""The tokens that were added for an adapter, by the tokenizer that was saved beside it."""
+"""Reads the tokens that were added in an adapter's training, and checks the server has them."""
 
 from collections.abc import Callable, Mapping
 
@@ -21,7 +21,7 @@ class _TokenizerConfig(msgspec.Struct):
 
 
 def read_added_tokens(tokenizer: bytes, tokenizer_config: bytes) -> dict[str, int]:
-    """From the contents of those JSON files. Padding, which no text has, is left out."""
+    """Parse the two JSON files. The padding token is left out, since it never appears in text."""
     try:
         added = msgspec.json.decode(tokenizer, type=_Tokenizer).added_tokens
         pad = msgspec.json.decode(tokenizer_config, type=_TokenizerConfig).pad_token
@@ -32,7 +32,7 @@ def read_added_tokens(tokenizer: bytes, tokenizer_config: bytes) -> dict[str, in
 
 
 def check_added_tokens(added: Mapping[str, int], token_to_id: Callable[[str], int | None]) -> None:
-    """The server's tokenizer would split them up, and could not spell them in an answer."""
+    """Refuse tokens that the server's tokenizer lacks: it could neither encode nor decode them."""
     for text, token in added.items():
         if token_to_id(text) != token:
             raise InvalidAdapter(

@@ -1,7 +1,7 @@
 """The adapters that this frontend serves, by name.
 
-It alone knows the names, and holds each adapter's bytes for the engines that come to need them. A
-request keeps the adapter that its name stood for when it arrived.
+Only the frontend knows the names; engines know an adapter by its digest. A request keeps the
+adapter that its name stood for when it arrived.
 """
 
 import contextlib
@@ -30,26 +30,31 @@ class Entry(NamedTuple):
 def read_lora_modules(config: Config) -> list[Entry]:
     entries = []
     for module in config.lora.modules:
-        with _at_start(module):
+        with _as_config_error(module):
             entries.append(Entry(module, read_adapter(locate_adapter(module.path, config.model))))
     return entries
 
 
 class Catalog:
+    """Owns the weights of every served adapter, so that any engine can be sent them at any time.
+
+    An adapter is added only if it suits the tokenizer and at least one engine.
+    """
+
     def __init__(
         self, pool: Pool, tokenizer: Tokenizer, model_names: Sequence[str], entries: Sequence[Entry]
     ) -> None:
-        """The pool must have had an engine."""
+        """Add the adapters of `--lora-modules`. The pool's `first_model` must be known."""
         self.entries: dict[str, Entry] = {}
         self._pool = pool
         self._tokenizer = tokenizer
         self._model_names = model_names
         for entry in entries:
-            with _at_start(entry.module):
+            with _as_config_error(entry.module):
                 self.add(entry)
 
     def add(self, entry: Entry) -> None:
-        """In place of any that has its name. Raises `InvalidAdapter`."""
+        """Serve an adapter, replacing any of the same name. Raises `InvalidAdapter`."""
         if entry.module.name in self._model_names:
             raise InvalidAdapter("that is the name of the model itself")
         self.check(entry.adapter)
@@ -72,7 +77,7 @@ class Catalog:
 
 
 @contextlib.contextmanager
-def _at_start(module: LoraModule) -> Iterator[None]:
+def _as_config_error(module: LoraModule) -> Iterator[None]:
     try:
         yield
     except (InvalidAdapter, ConfigError) as error:

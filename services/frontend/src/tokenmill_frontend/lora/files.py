@@ -1,4 +1,4 @@
-"""Reading a PEFT adapter's folder."""
+"""Reads a PEFT adapter's folder."""
 
 import contextlib
 import os
@@ -16,22 +16,22 @@ from tokenmill_frontend.lora.tensors import make_adapter
 from tokenmill_hub.model_files import ADAPTER_FILES, ADAPTER_TOKENIZER_FILES
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
-_MOST_CONFIG_BYTES = 4 << 20
-# Where the system has O_PATH, a folder on the way need not be readable.
+_MAX_CONFIG_BYTES = 4 << 20
+# With O_PATH, where the system has it, the parent folders need not be readable.
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 
 
 class OutOfBounds(InvalidAdapter):
-    pass
+    """An adapter is outside the folders that the server may read."""
 
 
 def read_adapter(folder: Path, within: Sequence[str] | None = None) -> Adapter:
-    """Raises `InvalidAdapter`. No file is opened that is not `within` one of those folders."""
+    """Read an adapter, or raise `InvalidAdapter`. Only files `within` those folders are opened."""
     try:
         config_file, weights_file = _find_files(folder, within)
         before = stamps(folder)
-        if config_file.stat().st_size > _MOST_CONFIG_BYTES:
-            raise InvalidAdapter(f"its {ADAPTER_FILES[0]} is over {_MOST_CONFIG_BYTES >> 20} MiB")
+        if config_file.stat().st_size > _MAX_CONFIG_BYTES:
+            raise InvalidAdapter(f"its {ADAPTER_FILES[0]} is over {_MAX_CONFIG_BYTES >> 20} MiB")
         config = read_peft_config(_read(config_file))
         tensors = safetensors.deserialize(_read(weights_file))  # type: ignore[no-untyped-call]
     except OSError as error:
@@ -41,20 +41,20 @@ def read_adapter(folder: Path, within: Sequence[str] | None = None) -> Adapter:
     if stamps(folder) != before:
         raise InvalidAdapter("its files changed while they were read. Try again once it is saved")
     adapter = make_adapter(config, tensors)
-    matrices = [own.module for own in adapter.saved if len(own.shape) > 1]
-    # Without a change to a table it has learnt no token.
-    if all(map(is_in_layer, [*matrices, *(own.module for own in adapter.factors)])):
+    matrices = [part.module for part in adapter.saved if len(part.shape) > 1]
+    # It can have learned new tokens only if it changes the embedding or the LM head.
+    if all(map(is_in_layer, [*matrices, *(part.module for part in adapter.factors)])):
         return adapter
     return replace(adapter, added_tokens=_added_tokens(folder, within))
 
 
 def stamps(folder: Path) -> list[tuple[int, ...]]:
-    """They change whenever the adapter's files do."""
+    """Return file metadata that changes whenever one of the adapter's files does."""
     found: list[tuple[int, ...]] = []
     for name in (*ADAPTER_FILES, *ADAPTER_TOKENIZER_FILES):
         with contextlib.suppress(OSError):  # Reading it will say why.
-            facts = (folder / name).stat()
-            found.append((facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns))
+            status = (folder / name).stat()
+            found.append((status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
     return found
 
 
@@ -79,7 +79,7 @@ def _resolve(folder: Path, names: Sequence[str], within: Sequence[str] | None) -
     if "\0" in str(folder):
         raise InvalidAdapter("its path has a null character")
     paths = [Path(os.path.realpath(folder / name)) for name in names]
-    # Before any other answer, which would tell what exists elsewhere.
+    # This check comes first, because any other error would reveal what exists elsewhere.
     if within is not None:
         roots = [os.path.realpath(user_path(root)) for root in within]
         # At a loop of links `realpath` gives up, and leaves the links after it as they are.
@@ -90,7 +90,7 @@ def _resolve(folder: Path, names: Sequence[str], within: Sequence[str] | None) -
 
 
 def _read(path: Path) -> bytes:
-    """The path had no links when it was checked, and none that has appeared since is followed."""
+    """Read a resolved path, without following any symlink that has appeared in it since."""
     with contextlib.ExitStack() as opened:
         folder = None
         for name in path.parent.parts:

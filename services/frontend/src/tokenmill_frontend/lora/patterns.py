@@ -1,7 +1,7 @@
-"""Matching an adapter's regular expressions against its modules' names, in bounded time.
+"""Matches an adapter's regular expressions against its modules' names, in bounded time.
 
-They mean what they do in Python's `re`, which nothing can interrupt and which holds up every other
-thread. So they run in a process of their own, as this module's main, with few imports.
+PEFT matches them with Python's `re`, which cannot be interrupted and holds the GIL. So the matching
+runs in a child process, which runs this file as a script. Keep its imports few.
 """
 
 import json
@@ -11,8 +11,8 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 
-# Processor time, so that a busy machine refuses nothing.
-_MOST_SECONDS = 0.7
+# This is CPU time, so a busy machine does not cause a refusal.
+_MAX_SECONDS = 0.7
 _PLAIN = re.compile(r"\(\.\*\\\.\)\?\([\w.]*?(\w*)\)")
 
 
@@ -21,24 +21,24 @@ class BadPattern(ValueError):
 
 
 def ending_with(pattern: str) -> str:
-    """For the names whose last components match it."""
+    """Return a pattern for the names whose last components match `pattern`."""
     return rf"(.*\.)?({pattern})"
 
 
 def match_all(patterns: Iterable[str], names: Iterable[str]) -> Mapping[str, set[str]]:
-    """The names that each pattern matches in full."""
+    """Return the names that each pattern matches in full."""
     if not (distinct := list(dict.fromkeys(patterns))):
         return {}
-    command, question = [sys.executable, "-I", "-S", __file__], json.dumps([distinct, list(names)])
-    answer = subprocess.run(command, input=question, capture_output=True, text=True, check=False)
-    if answer.returncode == -signal.SIGPROF:
+    command, request = [sys.executable, "-I", "-S", __file__], json.dumps([distinct, list(names)])
+    result = subprocess.run(command, input=request, capture_output=True, text=True, check=False)
+    if result.returncode == -signal.SIGPROF:
         raise BadPattern(
-            f"patterns that take over {_MOST_SECONDS} seconds to match. List the modules by name"
+            f"patterns that take over {_MAX_SECONDS} seconds to match. List the modules by name"
         )
-    if answer.returncode != 0:
-        cause = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
+    if result.returncode != 0:
+        cause = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
         raise BadPattern(f"a malformed pattern: {cause}")
-    return dict(zip(distinct, map(set, json.loads(answer.stdout)), strict=True))
+    return dict(zip(distinct, map(set, json.loads(result.stdout)), strict=True))
 
 
 def _matches(pattern: str, names: list[str]) -> list[str]:
@@ -51,7 +51,7 @@ def _matches(pattern: str, names: list[str]) -> list[str]:
 
 def _main() -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
     patterns, names = json.load(sys.stdin)
     try:
         print(json.dumps([_matches(pattern, names) for pattern in patterns]))

@@ -1,4 +1,4 @@
-"""What adapter_config.json says about the arithmetic. An option that is not known is refused."""
+"""Reads adapter_config.json. Unknown options are refused, since they may change the result."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -51,20 +51,20 @@ class PeftConfig(msgspec.Struct):
         if isinstance(tokens, list):
             return tokens
         named = (tokens[name] for name in _endings(module) if name in tokens)
-        # A table that is not named is tied to the one that is.
+        # Of a tied embedding and LM head, the config names only one.
         return next(named, next(iter(tokens.values()), []))
 
 
 class Targets:
-    """What the config says of each module that has factors."""
+    """Tells which modules the config targets, and the rank and scale of each."""
 
     def __init__(self, config: PeftConfig, modules: Collection[str]) -> None:
         self._config = config
-        whole = [own for own in (config.target_modules, config.exclude_modules) if type(own) is str]
+        regexes = [p for p in (config.target_modules, config.exclude_modules) if type(p) is str]
         keys = map(ending_with, (*config.rank_pattern, *config.alpha_pattern))
         layers = self._layer_patterns()
         try:
-            patterns = [*(own for own in whole if own != _ALL_LINEAR), *keys, *layers]
+            patterns = [*(p for p in regexes if p != _ALL_LINEAR), *keys, *layers]
             self._matches = match_all(patterns, modules)
         except BadPattern as error:
             raise InvalidAdapter(f"its adapter_config.json has {error}") from None
@@ -78,9 +78,9 @@ class Targets:
         return rank, alpha / (math.sqrt(rank) if self._config.use_rslora else rank)
 
     def __contains__(self, module: str) -> bool:
-        """Whether peft would load the module's factors."""
+        """Whether peft would load the module's lora_A and lora_B."""
         config, targets = self._config, self._config.target_modules
-        # peft names only the embedding, and gives the layer that is tied to it factors too.
+        # peft names only the embedding, and adapts the LM head that is tied to it too.
         if config.ensure_weight_tying and not is_in_layer(module):
             return True
         if self._has(config.exclude_modules, module) or config.saves(module):
@@ -93,13 +93,13 @@ class Targets:
         return in_layers and self._has(targets, module)
 
     def _layer_patterns(self) -> list[str]:
-        """For the modules of `layers_to_transform`."""
+        """Return patterns for the modules in `layers_to_transform`."""
         layers, lists = self._config.layers_to_transform, self._config.layers_pattern
         if layers == set():
             return []
         numbers = "|".join(map(str, layers if isinstance(layers, set) else [layers]))
         names = [lists] if isinstance(lists, str) else lists
-        # Without the name of their list, a layer's number is the first in a module's name.
+        # Without `layers_pattern`, the layer index is the first number in a module's name.
         starts = [rf"(?:.*\.)?{name}" for name in names] if lists else [r"(?:(?!\.\d+\.).)*"]
         return [rf"{start}\.(?:{numbers})\..*" for start in starts]
 
@@ -109,9 +109,9 @@ class Targets:
         return _is_named(module, modules)
 
     def _by_module(self, values: Mapping[str, _Value]) -> dict[str, _Value]:
-        """The first pattern that matches a module counts."""
+        """Give each module the value of the first pattern that matches it."""
         pairs = reversed(list(values.items()))
-        return {module: own for key, own in pairs for module in self._matches[ending_with(key)]}
+        return {module: value for key, value in pairs for module in self._matches[ending_with(key)]}
 
 
 def read_peft_config(text: bytes) -> PeftConfig:

@@ -1,4 +1,4 @@
-"""From the tensors in a PEFT adapter's file to what the adapter does to each module."""
+"""Sorts the tensors of a PEFT adapter's file by module, and checks them against its config."""
 
 import re
 from collections import defaultdict
@@ -14,14 +14,14 @@ from tokenmill_protocol.messages import Factors, SavedTensor
 Stored = dict[str, Any]
 """A tensor's dtype, shape and data, as safetensors gives them."""
 
-# What each ending of a tensor's name stands for. The first that fits counts.
-_ENDINGS = {
+# The first suffix that matches a tensor's name decides.
+_KIND_BY_SUFFIX = {
     ".lora_A.weight": "down",
     ".lora_B.weight": "up",
     ".lora_embedding_A": "down",
     ".lora_embedding_B": "up",
     ".token_adapter.trainable_tokens_delta": "rows",
-    # save_embedding_layers writes all that the wrappers of a table hold.
+    # save_embedding_layers writes every tensor in PEFT's wrappers of the embedding and LM head.
     ".modules_to_save.weight": "copy's weight",
     ".modules_to_save.bias": "copy's bias",
     ".base_layer.weight": "base",
@@ -32,7 +32,7 @@ _ENDINGS = {
     ".bias": "bias",
 }
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(?:base_layer|token_adapter)(?=\.|$)")
-_LONGEST_NAME = 256
+_MAX_NAME_CHARS = 256
 # A value's last byte holds the top of its exponent. With all of those bits set it is infinite, not
 # a number, or above 1e38.
 _FINITE = {
@@ -42,18 +42,22 @@ _FINITE = {
 _CHECKED_BYTES = 4 << 20
 
 
-def make_adapter(config: PeftConfig, tensors: Iterable[tuple[str, Stored]]) -> Adapter:
+def make_adapter(config: PeftConfig, stored: Iterable[tuple[str, Stored]]) -> Adapter:
     """Raises `InvalidAdapter`."""
     modules: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
-    for name, tensor in sorted(tensors, key=lambda named: named[0]):
-        module, kind = _place_of(name)
+    for name, tensor in sorted(stored, key=lambda named: named[0]):
+        module, kind = _module_and_kind(name)
         _check_values(module, tensor)
         if modules[module].setdefault(kind, tensor) is not tensor:
             raise InvalidAdapter(f"it changes {module} twice")
-    factored = {module: own for module, own in modules.items() if own.keys() & {"down", "up"}}
+    factored = {
+        module: tensors for module, tensors in modules.items() if tensors.keys() & {"down", "up"}
+    }
     targets = Targets(config, factored)
-    factors = [_factors(targets, module, own) for module, own in factored.items()]
-    saved = [tensor for module, own in modules.items() for tensor in _saved(config, module, own)]
+    factors = [_factors(targets, module, tensors) for module, tensors in factored.items()]
+    saved = [
+        tensor for module, tensors in modules.items() for tensor in _saved(config, module, tensors)
+    ]
     if config.trainable_token_indices and not any(tensor.role == "rows" for tensor in saved):
         raise InvalidAdapter("it lacks the rows of its trainable_token_indices")
     present = {name for tensor in saved for name in names_within(tensor.module)}
@@ -61,11 +65,13 @@ def make_adapter(config: PeftConfig, tensors: Iterable[tuple[str, Stored]]) -> A
     return replace(Adapter.of(factors, _without_hidden_bases(saved)), absent=absent)
 
 
-def _place_of(name: str) -> tuple[str, str]:
-    if len(name) > _LONGEST_NAME:
-        raise InvalidAdapter(f"it has a tensor whose name is over {_LONGEST_NAME} characters long")
-    for ending, kind in _ENDINGS.items():
-        if name.endswith(ending) and ".lora_" not in (module := name.removesuffix(ending)):
+def _module_and_kind(name: str) -> tuple[str, str]:
+    if len(name) > _MAX_NAME_CHARS:
+        raise InvalidAdapter(
+            f"it has a tensor whose name is over {_MAX_NAME_CHARS} characters long"
+        )
+    for suffix, kind in _KIND_BY_SUFFIX.items():
+        if name.endswith(suffix) and ".lora_" not in (module := name.removesuffix(suffix)):
             return _WRAPPERS.sub("", module), kind
     raise InvalidAdapter(
         f"it holds {name}, which is neither a factor, a weight nor a bias of a module. {MERGE}"
@@ -78,20 +84,20 @@ def _check_values(module: str, tensor: Stored) -> None:
             f"its {module} is stored as {dtype}. Save it in one of {', '.join(VALUE_BYTES)}"
         )
     size, data = VALUE_BYTES[dtype], tensor["data"]
-    # In pieces, between which the threads that serve requests get a turn.
+    # Check in pieces, so that the threads that serve requests get the GIL in between.
     for start in range(0, len(data), _CHECKED_BYTES):
         if data[start + size - 1 : start + _CHECKED_BYTES : size].translate(None, _FINITE[dtype]):
             raise InvalidAdapter(f"its {module} has values that are not finite")
 
 
-def _factors(targets: Targets, module: str, own: dict[str, Stored]) -> Factors:
-    if not own.keys() >= {"down", "up"}:
+def _factors(targets: Targets, module: str, tensors: dict[str, Stored]) -> Factors:
+    if not tensors.keys() >= {"down", "up"}:
         raise InvalidAdapter(f"it has only one of lora_A and lora_B for {module}")
     if module not in targets:
         raise InvalidAdapter(f"it has tensors for {module}, which adapter_config.json leaves out")
-    if "weight" in own:
+    if "weight" in tensors:
         raise InvalidAdapter(f"it has both factors and {module}.weight, which peft would not load")
-    down, up, (rank, scale) = own["down"], own["up"], targets.rank_and_scale(module)
+    down, up, (rank, scale) = tensors["down"], tensors["up"], targets.rank_and_scale(module)
     if (down["shape"][:-1], up["shape"][1:]) != ([rank], [rank]):
         raise InvalidAdapter(
             f"adapter_config.json gives {module} the rank {rank}, but its tensors have the shapes "
@@ -102,15 +108,15 @@ def _factors(targets: Targets, module: str, own: dict[str, Stored]) -> Factors:
     return Factors(module, rank, scale, dtype, bytes(down["data"]), bytes(up["data"]))
 
 
-def _saved(config: PeftConfig, module: str, own: dict[str, Stored]) -> Iterator[SavedTensor]:
-    # peft loads any other weight into the model itself, and so into the table that is tied to it.
-    own = {kind.removeprefix("copy's "): tensor for kind, tensor in own.items()}
-    copied = config.saves(module) or "base" in own
+def _saved(config: PeftConfig, module: str, tensors: dict[str, Stored]) -> Iterator[SavedTensor]:
+    # peft loads any other weight into the model itself, and so into any weight tied to it.
+    tensors = {kind.removeprefix("copy's "): tensor for kind, tensor in tensors.items()}
+    copied = config.saves(module) or "base" in tensors
     roles: dict[Literal["weight", "bias", "base", "rows"], Stored | None] = {
-        "weight": own.get("weight") if copied else None,
-        "base": own.get("base" if copied else "weight"),
-        "bias": own.get("bias") or own.get("base bias"),
-        "rows": own.get("rows"),
+        "weight": tensors.get("weight") if copied else None,
+        "base": tensors.get("base" if copied else "weight"),
+        "bias": tensors.get("bias") or tensors.get("base bias"),
+        "rows": tensors.get("rows"),
     }
     for role, tensor in roles.items():
         if tensor:
@@ -126,10 +132,10 @@ def _saved(config: PeftConfig, module: str, own: dict[str, Stored]) -> Iterator[
 
 
 def _without_hidden_bases(saved: list[SavedTensor]) -> list[SavedTensor]:
-    """peft writes both of a resized model's tables, even if the adapter has its own of each."""
+    """Drop a resized model's base embedding and LM head if the adapter's copies replace both."""
     based = {tensor.module for tensor in saved if tensor.role == "base"}
     copied = {tensor.module for tensor in saved if tensor.role == "weight"}
-    # A base alone could be that of a tied table too.
+    # A single base weight may also stand for the weight that is tied to it.
     if len(based) > 1 and based <= copied:
         return [tensor for tensor in saved if tensor.role != "base"]
     return saved

@@ -1,1 +1,1 @@
-"""Text to tokens and back. Nothing here knows of engines or requests in flight."""
+"""Converts text to tokens and back. It knows nothing of engines or running requests."""

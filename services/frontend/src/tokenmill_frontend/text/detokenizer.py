@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time."""
+"""Incremental detokenization: tokens to text, one at a time."""
 
 import codecs
 from collections.abc import Container, Sequence
@@ -7,7 +7,10 @@ from tokenmill_frontend.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of a character until it is whole. One that never is, is dropped."""
+    """Holds back the bytes of a character until it is complete, so one cut off at the end is lost.
+
+    Tokens in `hidden` add no text. `after` is the prompt that the tokens follow.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, *, hidden: Container[int] = (), after: Sequence[int] = ()

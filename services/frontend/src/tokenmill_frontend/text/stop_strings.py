@@ -12,17 +12,17 @@ class StopStrings:
         self._include_match = include_match
         self._held = ""
 
-    def feed(self, piece: str, *, armed: bool = True) -> tuple[str, str | None]:
-        """The text that can be sent, and the stop string that ends it, if one does.
+    def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, str | None]:
+        """Return the text that is safe to send, and the stop string that ends it, if any.
 
-        A match that is completed while not `armed` is ordinary text.
+        Unless `may_stop` is set, a stop string that this piece completes is ordinary text.
         """
         if not self._stops:
             return piece, None
         text, seen = self._held + piece, len(self._held)
         if self._first_letters.isdisjoint(text):
             return text, None
-        if armed and (match := self._first_match(text, seen)):
+        if may_stop and (match := self._first_match(text, seen)):
             start, end = match
             self._held = ""
             return text[: end if self._include_match else start], text[start:end]
@@ -31,7 +31,7 @@ class StopStrings:
         return text[:cut], None
 
     def flush(self) -> str:
-        """The text held back, once no more can come."""
+        """Return the text that was held back, once no more can come."""
         held, self._held = self._held, ""
         return held
 

@@ -31,7 +31,7 @@ def _decodes_with(backend: tokenizers.Tokenizer, step: str) -> bool:
 
 
 def utf8_size(text: str, field: str) -> int:
-    """Raises `InvalidRequest` for text that has none."""
+    """Return the text's size in bytes, or raise `InvalidRequest` if it is not valid Unicode."""
     try:
         return len(text.encode())
     except UnicodeEncodeError as error:
@@ -41,7 +41,7 @@ def utf8_size(text: str, field: str) -> int:
 
 
 class TokenBytes(dict[int, bytes]):
-    """What each token adds to the middle of a text. Filled on demand, to keep start-up short."""
+    """The bytes that each token adds in mid-text, computed on demand to keep start-up short."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
@@ -65,18 +65,20 @@ class TokenBytes(dict[int, bytes]):
             return bytes.fromhex(byte[1])
         if self._backend.decoder is None:
             return f" {piece}".encode()
-        # Decoders treat a text's first and last token apart, so this one goes between two others.
+        # Decoders treat the first and last token specially, so this one goes between two others.
         decode = self._backend.decoder.decode
         text: str = decode(["a", piece, "a"])
         return text[1:].removesuffix(decode(["a", "a"])[1:]).encode()
 
 
 class Tokenizer:
+    """Gives the same token ids as transformers, without importing it. Threads can share it."""
+
     def __init__(self, resolved: ResolvedTokenizer) -> None:
         self.backend = backend = tokenizers.Tokenizer.from_str(resolved.backend_json)
         backend.encode_special_tokens = resolved.split_special_tokens
         self.named_tokens = resolved.named_tokens
-        """`bos_token` and its kin, as a chat template gets them."""
+        """`bos_token`, `eos_token` and the like, as a chat template gets them."""
         self.chat_templates = resolved.chat_templates
         """By name. The main one is `default`."""
         self._fill_token = resolved.fill_token
@@ -97,18 +99,18 @@ class Tokenizer:
                 f"{field} holds {self._fill_token}, around which CodeLlamaTokenizer rearranges a "
                 "text. Write the prompt as `<PRE> {prefix} <SUF>{suffix} <MID>` instead.",
             )
-        # Unlike `encode`, the batch call lets go of the GIL, so streams flow meanwhile.
+        # Unlike `encode`, the batch call releases the GIL, so streams keep flowing.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
 
     def decode(self, tokens: list[int]) -> str:
-        """The whole text, special tokens included."""
+        """Return the whole text, including special tokens."""
         text: str = self.backend.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
     def label(self, token: int) -> str:
-        """A token as text, with `\\xNN` for the bytes of a character that it holds in part."""
+        """Return a token as text, with `\\xNN` for each byte of an incomplete character."""
         return self.token_bytes[token].decode(errors="backslashreplace")
 
 

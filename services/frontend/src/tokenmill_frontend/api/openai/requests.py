@@ -16,7 +16,7 @@ from tokenmill_frontend.generation.sampling_params import (
     SamplingParams,
     StructuredOutputs,
 )
-from tokenmill_frontend.generation.unsupported import Unsupported
+from tokenmill_frontend.generation.unsupported import unsupported
 from tokenmill_frontend.text.prompts import ChatOptions
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -93,12 +93,14 @@ class GenerationRequest(SamplingOptions, kw_only=True):
     request_id: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     best_of: int | None = None
     truncation_side: Literal["left", "right"] = "left"
-    ec_transfer_params: Unsupported = None
-    kv_transfer_params: Unsupported = None
-    return_weight_versions: Unsupported = None
-    structural_tag: Unsupported = None
-    use_beam_search: Unsupported = None
-    vllm_xargs: Unsupported = None
+    ec_transfer_params: Annotated[Any, unsupported(but=[{}])] = None
+    kv_transfer_params: Annotated[Any, unsupported(but=[{}])] = None
+    return_weight_versions: Annotated[
+        Any, unsupported("A server has one version of its weights for life.", but=[False])
+    ] = None
+    structural_tag: Annotated[Any, unsupported("Use tools, or a Lark grammar.", but=[""])] = None
+    use_beam_search: Annotated[Any, unsupported("Use n, and pick a choice.", but=[False])] = None
+    vllm_xargs: Annotated[Any, unsupported("There are no plugins to read it.", but=[{}])] = None
 
     @property
     def prompt_count(self) -> int:
@@ -140,8 +142,10 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     max_tokens: NotNegative = 16
     logprobs: AllOrCount | bool | None = None
     add_special_tokens: bool = True
-    suffix: Unsupported = None
-    prompt_embeds: Unsupported = None
+    suffix: Annotated[
+        Any, unsupported("Write the model's fill-in-the-middle tokens in the prompt.", but=[""])
+    ] = None
+    prompt_embeds: Annotated[Any, unsupported("Send text or token ids.", but=["", []])] = None
 
     @property
     def alternatives(self) -> int | None:
@@ -174,12 +178,16 @@ class ChatRequest(GenerationRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     chat_template: str | None = None
     return_prompt_text: bool = False
-    audio: Unsupported = None
-    function_call: Unsupported = None
-    functions: Unsupported = None
-    modalities: Unsupported = None
-    moderation: Unsupported = None
-    web_search_options: Unsupported = None
+    audio: Annotated[Any, unsupported(but=[{}])] = None
+    function_call: Annotated[
+        Any, unsupported("Use tools and tool_choice.", but=["none", "auto"])
+    ] = None
+    functions: Annotated[Any, unsupported("Use tools and tool_choice.", but=[[]])] = None
+    modalities: Annotated[Any, unsupported("Only text can be generated.", but=[[], ["text"]])] = (
+        None
+    )
+    moderation: Annotated[Any, unsupported(but=[{}, False])] = None
+    web_search_options: Annotated[Any, unsupported()] = None
 
 
 class TokenizeRequest(msgspec.Struct, kw_only=True):
