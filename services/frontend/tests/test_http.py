@@ -16,7 +16,9 @@ import jsonschema
 import pytest
 import trustme
 
+from tokenmill_frontend.api.dialect import EventStream
 from tokenmill_frontend.http.exchange import Exchange
+from tokenmill_frontend.http.server import DIALECTS
 from tokenmill_protocol.messages import Output
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -254,7 +256,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(start_frontend):
 
 
 @pytest.mark.parametrize("reads", [False, True])
-def test_only_a_client_that_stops_reading_runs_out_of_patience(reads):
+def test_only_a_client_that_stops_reading_is_timed_out(reads):
     seen = []
 
     async def send(message):
@@ -270,8 +272,9 @@ def test_only_a_client_that_stops_reading_runs_out_of_patience(reads):
             seen.append("closed")
 
     async def main():
-        exchange = Exchange({"type": "http"}, asyncio.Event().wait, send)
-        await exchange.while_attended(exchange.send_events(batches()), patience_seconds=0.01)
+        exchange = Exchange({"type": "http", "path": "/"}, asyncio.Event().wait, send, DIALECTS)
+        sending = exchange.send_reply(EventStream(batches()))
+        await exchange.while_client_is_there(sending, write_timeout_seconds=0.01)
 
     asyncio.run(main())
     assert seen == ["finished"] * reads + ["closed"]

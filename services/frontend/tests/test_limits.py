@@ -16,7 +16,6 @@ from tokenmill_frontend.api.admission import Lane
 from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.http import server
-from tokenmill_frontend.http.app import App
 from tokenmill_frontend.http.exchange import Exchange
 from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_protocol.messages import Output
@@ -115,9 +114,11 @@ def test_headers_that_never_end_are_refused(frontend):
 
 
 def test_a_body_that_never_arrives_gets_a_408():
-    exchange = Exchange({"type": "http", "headers": []}, asyncio.Event().wait, None)
+    exchange = Exchange(
+        {"type": "http", "path": "/", "headers": []}, asyncio.Event().wait, None, server.DIALECTS
+    )
     with pytest.raises(Refusal) as refusal:
-        asyncio.run(exchange.read_body(10, print, patience_seconds=0))
+        asyncio.run(exchange.read_body(10, print, timeout_seconds=0))
     assert refusal.value.status == 408
 
 
@@ -209,7 +210,7 @@ def with_app(engine, smol_folder):
 
         async def main():
             async with open_generator(config, engine.address) as generator:
-                await test(App(Api(generator), config.http))
+                await test(server.build_app(Api(generator)))
 
         engine.ending = None
         asyncio.run(main())

@@ -8,6 +8,7 @@ import pytest
 
 from tokenmill_config import ConfigError, HttpConfig
 from tokenmill_frontend.http.origins import OriginGuard
+from tokenmill_frontend.http.server import DIALECTS
 
 PREFLIGHT = {
     "Access-Control-Request-Method": "POST",
@@ -26,8 +27,8 @@ def passes(headers, bound="127.0.0.1", **settings):
         sent.append(message)
 
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-    scope = {"type": "http", "method": "GET", "headers": encoded}
-    asyncio.run(OriginGuard(app, HttpConfig(**settings), bound)(scope, None, send))
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": encoded}
+    asyncio.run(OriginGuard(app, DIALECTS, HttpConfig(**settings), bound)(scope, None, send))
     assert reached or sent[0]["status"] == 403
     return bool(reached)
 

@@ -7,10 +7,12 @@ import json
 import msgspec
 import pytest
 
+from tokenmill_frontend.api.dialect import EventStream, JsonReply
 from tokenmill_frontend.api.openai import replies
 from tokenmill_frontend.fleet import message_decoder
-from tokenmill_frontend.http import _slices
+from tokenmill_frontend.http import json_slices
 from tokenmill_frontend.http.exchange import Exchange
+from tokenmill_frontend.http.server import DIALECTS
 from tokenmill_protocol import sockets
 from tokenmill_protocol.messages import Logprobs, Output, Tokens
 
@@ -44,7 +46,7 @@ def test_a_large_malformed_message_is_dropped():
 @pytest.mark.parametrize("positions", [0, 127, 128, 300])
 def test_the_parts_join_to_the_plain_encoding(positions):
     reply = scored(positions)
-    assert b"".join(_slices.json_parts(reply)) == msgspec.json.encode(reply)
+    assert b"".join(json_slices.json_parts(reply)) == msgspec.json.encode(reply)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -63,18 +65,18 @@ def test_the_loop_gets_a_turn_between_slices(stream, monkeypatch):
         yield [reply]
 
     async def main():
-        exchange = Exchange({"type": "http", "headers": []}, None, send)
+        exchange = Exchange({"type": "http", "path": "/"}, None, send, DIALECTS)
         sending = asyncio.create_task(
-            exchange.send_events(batches(), sliced=True)
+            exchange.send_reply(EventStream(batches(), sliced=True))
             if stream
-            else exchange.send_json(reply, sliced=True)
+            else exchange.send_reply(JsonReply(reply, sliced=True))
         )
         while not sending.done():
             turns[0] += 1
             await asyncio.sleep(0)
         await sending
 
-    monkeypatch.setattr(_slices, "_encode", encode)
+    monkeypatch.setattr(json_slices, "_encode", encode)
     asyncio.run(main())
     by_turn = itertools.groupby(work, lambda done: done[0])
     assert max(sum(size for _, size in turn) for _, turn in by_turn) < 1_000_000

@@ -1,4 +1,7 @@
-"""Accepts connections, and lets go of those that hold a file descriptor and ask for nothing."""
+"""Accepts connections, and closes those that hold a file descriptor but send no request.
+
+"Head" is HTTP's word for a request's first line and its headers.
+"""
 
 import asyncio
 import contextlib
@@ -9,50 +12,56 @@ import resource
 import socket
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
 from uvicorn.server import ServerState
 
+from tokenmill_frontend.api.dialect import Dialect
 from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.http.exchange import Exchange
 from tokenmill_frontend.http.protocol import Http11
 
 _log = logging.getLogger(__name__)
 
-# A turn of the loop that writes to a thousand streams is long, so one accept a turn is too few.
+# With a thousand streams to write, each turn of the event loop is long, so it accepts several.
 _ACCEPTS_PER_TURN = 32
-# For the sockets to engines, the event loop and adapters' files.
+# File descriptors kept for the sockets to engines, the event loop and adapters' files.
 _RESERVED_FILES = 128
-# Connections that no POST may occupy, so that /health and /metrics find one.
+# Connections that no POST may occupy, so that /health and /metrics can always be reached.
 _RESERVED_CONNECTIONS = 16
-# A connection that has waited for less may have a request on its way, or one not yet read.
-_SHED_AFTER_SECONDS = 0.25
+# A connection that has been quiet for less time may have a request on its way, so it is not closed.
+_MIN_QUIET_SECONDS = 0.25
 _RETRY_SECONDS = 0.01
 _SECONDS_BETWEEN_WARNINGS = 60
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Connections:
-    """Owns the listener and knows every connection, from before its TLS handshake.
+    """Owns the listening socket, and tracks every connection from before its TLS handshake.
 
-    A connection is busy with a request, or in `awaited`, or in `idle`. At the limit on open files,
-    the one that has waited longest in those two makes room for a new one. A busy one is never cut.
+    A connection is in `awaiting_head`, or in `idle`, or busy with a request. At the limit on open
+    files, the one that has been longest in the first two is closed to make room for a new one. A
+    busy one is never closed.
     """
 
-    def __init__(self, listener: socket.socket, head_seconds: float) -> None:
-        self.awaited: OrderedDict[Connection, float] = OrderedDict()
-        """Those that owe a handshake, a head or the rest of a refused body, and since when."""
+    def __init__(
+        self, listener: socket.socket, dialects: Sequence[Dialect], head_seconds: float
+    ) -> None:
+        self.awaiting_head: OrderedDict[Connection, float] = OrderedDict()
+        """Those yet to send a handshake, a head or the rest of a refused body, and since when."""
         self.idle: OrderedDict[Connection, float] = OrderedDict()
         """Those that are kept alive between requests, or are closing, and since when."""
         self._open: set[Connection] = set()
         self._starting: set[asyncio.Task[None]] = set()
         self._listener = listener
+        self._dialects = dialects
         self._head_seconds = head_seconds
         self._loop = asyncio.get_running_loop()
-        self._most = _most_connections()
-        self._warned = -math.inf
+        self._limit = _connection_limit()
+        self._last_warning = -math.inf
 
     def start(self, config: uvicorn.Config, state: ServerState) -> None:
         self._config, self._state = config, state
@@ -60,19 +69,20 @@ class Connections:
         self._listen()
 
     def stop_listening(self) -> None:
-        """Takes those that wait to be accepted first, since closing the listener resets them."""
+        """Accept the queued connections first, since closing the listener would reset them."""
         self._accept(self._config.backlog)
         self._loop.remove_reader(self._listener)
         self._listener.close()
 
     @property
     def crowded(self) -> bool:
-        busy = len(self._open) - len(self.awaited) - len(self.idle)
-        return busy > self._most - min(_RESERVED_CONNECTIONS, self._most // 2)
+        """Whether busy connections leave only the reserved ones free."""
+        busy = len(self._open) - len(self.awaiting_head) - len(self.idle)
+        return busy > self._limit - min(_RESERVED_CONNECTIONS, self._limit // 2)
 
     def move(self, connection: "Connection", to: "OrderedDict[Connection, float] | None") -> None:
-        """None is for a connection that is busy."""
-        self.awaited.pop(connection, None)
+        """Put a connection in `awaiting_head` or `idle`. With None, mark it as busy."""
+        self.awaiting_head.pop(connection, None)
         self.idle.pop(connection, None)
         if to is not None and connection in self._open:
             to[connection] = time.monotonic()
@@ -83,16 +93,16 @@ class Connections:
 
     def time_out_heads(self) -> None:
         overdue = time.monotonic() - self._head_seconds
-        while self.awaited:
-            connection, since = next(iter(self.awaited.items()))
+        while self.awaiting_head:
+            connection, since = next(iter(self.awaiting_head.items()))
             if since > overdue:
                 break
             self.move(connection, self.idle)
             connection.time_out(self._head_seconds)
 
     def warn_of_limit(self) -> None:
-        if time.monotonic() - self._warned > _SECONDS_BETWEEN_WARNINGS:
-            self._warned = time.monotonic()
+        if time.monotonic() - self._last_warning > _SECONDS_BETWEEN_WARNINGS:
+            self._last_warning = time.monotonic()
             _log.warning(
                 "%d connections are open, and the limit of %d open files leaves room for no more. "
                 "Idle ones are closed, and requests may get a 503. Raise the hard limit with "
@@ -101,27 +111,33 @@ class Connections:
                 resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             )
 
+    async def refuse_at_limit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The ASGI application for a POST that arrives while the server is `crowded`."""
+        message = "The server is at its limit on open files (`ulimit -n`). Try again shortly."
+        exchange = Exchange(scope, receive, send, self._dialects)
+        await exchange.send_error(Refusal(503, message), [(b"connection", b"close")])
+
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
             self._loop.add_reader(self._listener, self._accept, _ACCEPTS_PER_TURN)
 
     def _accept(self, count: int) -> None:
-        self._most = _most_connections()  # `prlimit` can change it while the server runs.
+        self._limit = _connection_limit()  # `prlimit` can change it while the server runs.
         for _ in range(count):
-            if len(self._open) >= self._most and not self._shed():
+            if len(self._open) >= self._limit and not self._make_room():
                 return self._pause()
             try:
                 accepted, _ = self._listener.accept()
             except BlockingIOError:
                 return None
-            except OSError as error:  # Any other kind concerns that one connection.
-                if error.errno in _EXHAUSTED:
-                    self._shed()
+            except OSError as error:  # Other errors concern only that one connection.
+                if error.errno in _OUT_OF_RESOURCES:
+                    self._make_room()
                     return self._pause()
                 continue
             connection = Connection(self, accepted, self._config, self._state, {}, self._loop)
             self._open.add(connection)
-            self.awaited[connection] = time.monotonic()
+            self.awaiting_head[connection] = time.monotonic()
             task = self._loop.create_task(self._connect(connection, accepted))
             self._starting.add(task)
             task.add_done_callback(self._starting.discard)
@@ -136,30 +152,34 @@ class Connections:
             self.forget(connection)
 
     def _pause(self) -> None:
-        """New clients wait in the listener's queue meanwhile."""
+        """Stop accepting for a moment. New clients wait in the listener's queue."""
         self._loop.remove_reader(self._listener)
         self._loop.call_later(_RETRY_SECONDS, self._listen)
 
-    def _shed(self) -> bool:
+    def _make_room(self) -> bool:
+        """Close the connection that has been quiet longest. Return whether there was one."""
         self.warn_of_limit()
         oldest = [
             next((item for item in waiting.items() if not item[0].sending), None)
-            for waiting in (self.awaited, self.idle)
+            for waiting in (self.awaiting_head, self.idle)
         ]
         found = min(filter(None, oldest), key=lambda item: item[1], default=None)
-        if found is None or time.monotonic() - found[1] < _SHED_AFTER_SECONDS:
+        if found is None or time.monotonic() - found[1] < _MIN_QUIET_SECONDS:
             return False
         self.forget(found[0])
-        found[0].cut()
+        found[0].abort()
         return True
 
 
 class Connection(Http11):
-    """Tells `Connections` what it waits for. More bytes of a head win it no more time."""
+    """One connection, which tells `Connections` of each change in its state.
 
-    def __init__(self, all: Connections, accepted: socket.socket, *arguments: Any) -> None:
+    A head must arrive whole within --head-timeout. Sending it slowly does not extend that.
+    """
+
+    def __init__(self, owner: Connections, accepted: socket.socket, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._all = all
+        self._owner = owner
         self._socket = accepted
         self._in_head = False
 
@@ -168,14 +188,14 @@ class Connection(Http11):
         """Whether the client has yet to read the end of a reply."""
         return self.transport is not None and self.transport.get_write_buffer_size() > 0
 
-    def cut(self) -> None:
-        """Works during a TLS handshake too, when there is no transport yet."""
+    def abort(self) -> None:
+        """Close at once. This also works during a TLS handshake, before there is a transport."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def time_out(self, seconds: float) -> None:
         if self.transport is None:
-            self.cut()
+            self.abort()
         elif not self.transport.is_closing():
             if self._in_head:
                 text = b"The URL and headers did not arrive within %g s (--head-timeout)." % seconds
@@ -187,8 +207,8 @@ class Connection(Http11):
 
     def data_received(self, data: bytes) -> None:
         # Any byte stops uvicorn's keep-alive timer, even a line break that begins no request.
-        if self in self._all.idle:
-            self._all.move(self, self._all.awaited)
+        if self in self._owner.idle:
+            self._owner.move(self, self._owner.awaiting_head)
         super().data_received(data)
 
     def on_message_begin(self) -> None:
@@ -197,11 +217,11 @@ class Connection(Http11):
 
     def on_request(self) -> None:
         self._in_head = False
-        self._all.move(self, None)
+        self._owner.move(self, None)
         self._unset_keepalive_if_required()
-        if self._all.crowded and self.parser.get_method() == b"POST":
-            self._all.warn_of_limit()
-            self.app = _refuse_for_want_of_files
+        if self._owner.crowded and self.parser.get_method() == b"POST":
+            self._owner.warn_of_limit()
+            self.app = self._owner.refuse_at_limit
         else:
             self.app = self.config.loaded_app
         super().on_request()
@@ -209,29 +229,23 @@ class Connection(Http11):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         if not self._in_head and self.cycle.response_complete:  # It was refused before its body.
-            self._all.move(self, self._all.idle)
+            self._owner.move(self, self._owner.idle)
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
     def on_response_complete(self) -> None:
         if not self.pipeline:
-            self._all.move(self, self._all.awaited if self._in_head else self._all.idle)
+            self._owner.move(self, self._owner.awaiting_head if self._in_head else self._owner.idle)
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._all.forget(self)
+        self._owner.forget(self)
         super().connection_lost(exc)
 
 
-def _most_connections() -> int:
+def _connection_limit() -> int:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if files == resource.RLIM_INFINITY:
         return 2**31
     return max(files - _RESERVED_FILES, files // 2)
-
-
-async def _refuse_for_want_of_files(scope: Scope, receive: Receive, send: Send) -> None:
-    message = "The server is at its limit on open files (`ulimit -n`). Try again shortly."
-    refusal = Refusal(503, message)
-    await Exchange(scope, receive, send).send_error(refusal, [(b"connection", b"close")])

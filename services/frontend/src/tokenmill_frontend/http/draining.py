@@ -1,7 +1,7 @@
-"""uvicorn's server, with a shutdown that answers new connections and begun requests too.
+"""uvicorn's server, with a shutdown that also answers the requests that are still on their way.
 
-uvicorn resets the connections that wait to be accepted, and closes those whose request it has not
-read yet. A proxy cannot send such a request elsewhere if it was too large to keep.
+uvicorn would reset the connections that wait to be accepted, and close those whose request it has
+not read yet. A proxy cannot retry such a request elsewhere if it was too large to buffer.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ import uvicorn
 
 from tokenmill_frontend.http.connections import Connections
 
-# How long a shutdown lets a head take, from its first byte or from the connection's start.
+# How long a shutdown waits for a request's head, from its first byte or the connection's start.
 _HEAD_SECONDS = 3.0
 _POLL_SECONDS = 0.01
 
@@ -38,13 +38,15 @@ class DrainingServer(uvicorn.Server):
         await super().shutdown()
 
     async def _await_heads(self) -> None:
-        """The time counts towards the shutdown's grace."""
+        """Wait for heads on their way, and close idle connections. Uses up --shutdown-timeout."""
         started, grace = time.monotonic(), self.config.timeout_graceful_shutdown or 0
         while not self.force_exit and time.monotonic() - started < min(_HEAD_SECONDS, grace):
-            # First, so that the loop reads what has arrived.
+            # Sleep first, so that the event loop reads what has already arrived.
             await asyncio.sleep(_POLL_SECONDS)
             recent = time.monotonic() - _HEAD_SECONDS
-            awaited = {each for each, since in self._connections.awaited.items() if since > recent}
+            awaited = {
+                each for each, since in self._connections.awaiting_head.items() if since > recent
+            }
             for connection in self.server_state.connections - awaited:
                 connection.shutdown()
             if not awaited:

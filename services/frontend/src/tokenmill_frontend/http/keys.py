@@ -3,46 +3,44 @@
 import asyncio
 import hashlib
 import hmac
+from collections.abc import Mapping
 
 from tokenmill_config import Config
 from tokenmill_config.fleet_secret import fleet_secret
+from tokenmill_frontend.api.dialect import Dialect
 from tokenmill_frontend.api.errors import Refusal
 
-# Engines get salts that derive from keys. This makes it slow to test a guessed key against one.
-_ROUNDS = 50_000
+# Engines see cache salts that are derived from the keys. A slow hash makes it costly to work out a
+# key from its salt.
+_PBKDF2_ROUNDS = 50_000
 
 
 class ApiKeys:
     def __init__(self, config: Config) -> None:
         self._keys = [key.encode() for key in config.http.api_key]
-        self._separate = bool(self._keys) and not config.http.share_prefix_cache
-        secret = fleet_secret(config.fleet) if self._separate else None
+        self._cache_per_key = bool(self._keys) and not config.http.share_prefix_cache
+        secret = fleet_secret(config.fleet) if self._cache_per_key else None
         self._salt = f"tokenmill prefix cache {secret or ''}".encode()
         self._tenants: dict[bytes, asyncio.Future[bytes]] = {}
 
-    @property
-    def required(self) -> bool:
-        return bool(self._keys)
-
-    def authenticate(self, authorization: str) -> bytes:
-        """Return the request's key, which is empty on a server that has none, or refuse."""
+    def authenticate(self, headers: Mapping[str, str], dialect: Dialect) -> bytes:
+        """Return the request's key, or refuse it. On a server with no keys, the key is empty."""
         if not self._keys:
             return b""
-        scheme, _, token = authorization.encode("latin-1").partition(b" ")
-        key = token.strip()
-        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(key, k) for k in self._keys):
-            raise Refusal(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        key = dialect.read_key(headers)
+        if key is None or not any(hmac.compare_digest(key, known) for known in self._keys):
+            raise Refusal(401, f"The API key is missing or wrong. {dialect.key_hint}")
         return key
 
     async def tenant(self, key: bytes) -> bytes | None:
-        """The secret that sets a key's prefix cache apart, or None if the cache is shared.
+        """Return the secret that sets a key's prefix cache apart, or None if the cache is shared.
 
         It depends on the key and the fleet's secret alone, so all frontends of a fleet agree on it.
         """
-        if not self._separate:
+        if not self._cache_per_key:
             return None
         if key not in self._tenants:
             self._tenants[key] = asyncio.get_running_loop().run_in_executor(
-                None, hashlib.pbkdf2_hmac, "sha256", key, self._salt, _ROUNDS
+                None, hashlib.pbkdf2_hmac, "sha256", key, self._salt, _PBKDF2_ROUNDS
             )
         return await asyncio.shield(self._tenants[key])

@@ -1,4 +1,4 @@
-"""The listening socket, opened before anything slow so that a mistake shows at once."""
+"""The listening socket, opened before anything slow so that a bad setting shows at once."""
 
 import contextlib
 import errno
@@ -11,7 +11,7 @@ from typing import NoReturn
 from tokenmill_config import ConfigError, HttpConfig
 
 BACKLOG = 4096
-_UNREAD_MILLISECONDS = 180_000
+_UNREAD_TIMEOUT_MS = 180_000
 
 
 def open_listener(config: HttpConfig) -> socket.socket:
@@ -34,10 +34,11 @@ def open_listener(config: HttpConfig) -> socket.socket:
             f"Cannot listen on {config.host} port {config.port}: {error}. "
             "Give --host an address of this machine, and --port a port that you may use."
         ) from error
-    # A closed connection keeps its unsent reply for as long as the client stays and does not read.
+    # Without a timeout, a closed connection keeps its unsent reply in memory for as long as the
+    # client stays connected and does not read.
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # Some sandboxes lack the option.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
     return listener
 
 
@@ -48,9 +49,9 @@ def base_url(config: HttpConfig, listener: socket.socket) -> str:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is less than the queue holds."""
+    """Raise the soft limit on open files. The usual 1,024 is fewer than the request queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit that it does not tell.
+    with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it reports.
         wanted = 2**16 if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 

@@ -1,92 +1,72 @@
 """The OpenAPI document, made from the types that the routes parse and return."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from tokenmill_frontend.api.openai.errors import ErrorReply
+from tokenmill_frontend.api.dialect import Dialect, Route, dialect_for
 
 _REFERENCE = "#/components/schemas/{name}"
 
-
-@dataclass(frozen=True)
-class Operation:
-    summary: str
-    request: type | None = None
-    reply: type | None = None
-    """None is plain text."""
-    chunk: type | None = None
-    """The data of each event, if the reply can be a stream."""
-    public: bool = False
-    """Needs no API key."""
-
-    @property
-    def method(self) -> str:
-        return "GET" if self.request is None else "POST"
-
-
-def _event(*payloads: dict[str, Any]) -> dict[str, Any]:
-    """A stream's schema is that of one event, whose `data` is a string."""
-    encoded = {"contentMediaType": "application/json", "contentSchema": {"anyOf": list(payloads)}}
-    data = {"type": "string", "anyOf": [{"const": "[DONE]"}, encoded]}
-    return {"type": "object", "required": ["data"], "properties": {"data": data}}
+_Json = dict[str, Any]
 
 
 def openapi_document(
-    operations: dict[str, Operation], version: str, *, keyed: bool
-) -> dict[str, Any]:
-    types = [ErrorReply] + [
-        kind
-        for operation in operations.values()
-        for kind in (operation.request, operation.reply, operation.chunk)
-        if kind is not None
+    routes: Sequence[Route], dialects: Sequence[Dialect], version: str, *, needs_key: bool
+) -> _Json:
+    types = [dialect.error_type for dialect in dialects]
+    types += [
+        kind for route in routes for kind in (route.request, route.reply, route.event) if kind
     ]
     references, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schemas = dict(zip(types, references, strict=True))
-
-    def content(media_type: str, kind: type) -> dict[str, Any]:
-        return {media_type: {"schema": schemas[kind]}}
-
-    def describe(path: str, operation: Operation) -> dict[str, Any]:
-        success: dict[str, Any] = {"text/plain": {}}
-        if operation.reply:
-            success = content("application/json", operation.reply)
-        if operation.chunk:
-            event = _event(schemas[operation.chunk], schemas[ErrorReply])
-            success["text/event-stream"] = {"schema": event}
-        described: dict[str, Any] = {
-            "summary": operation.summary,
-            "responses": {
-                "200": {"description": "Success", "content": success},
-                "default": {
-                    "description": "Error",
-                    "content": content("application/json", ErrorReply),
-                },
-            },
-        }
-        if names := re.findall(r"{(\w+)}", path):
-            described["parameters"] = [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in names
-            ]
-        if operation.request:
-            body = content("application/json", operation.request)
-            described["requestBody"] = {"required": True, "content": body}
-        if keyed and not operation.public:
-            described["security"] = [{"apiKey": []}]
-        return described
-
+    paths: dict[str, _Json] = {}
+    for route in routes:
+        dialect = dialect_for(route.path, dialects)
+        operation = _operation(route, dialect, schemas)
+        if needs_key and not route.public:
+            operation["security"] = [{name: []} for name in dialect.security_schemes]
+        paths.setdefault(route.documented_path, {})[route.method.lower()] = operation
+    security_schemes = {
+        name: scheme for dialect in dialects for name, scheme in dialect.security_schemes.items()
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenmill", "version": version},
-        "paths": {
-            path: {operation.method.lower(): describe(path, operation)}
-            for path, operation in operations.items()
-        },
-        "components": {
-            "schemas": components,
-            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": security_schemes},
+    }
+
+
+def _operation(route: Route, dialect: Dialect, schemas: Mapping[type, _Json]) -> _Json:
+    def content(kind: type) -> _Json:
+        return {"application/json": {"schema": schemas[kind]}}
+
+    success = content(route.reply) if route.reply else {"text/plain": {}}
+    if route.event:
+        payloads = [schemas[route.event], schemas[dialect.error_type]]
+        success["text/event-stream"] = {"schema": _event_schema(payloads, dialect.closing_data)}
+    operation: _Json = {
+        "summary": route.summary,
+        "responses": {
+            "200": {"description": "Success", "content": success},
+            "default": {"description": "Error", "content": content(dialect.error_type)},
         },
     }
+    if names := re.findall(r"{(\w+)}", route.documented_path):
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in names
+        ]
+    if route.request:
+        operation["requestBody"] = {"required": True, "content": content(route.request)}
+    return operation
+
+
+def _event_schema(payloads: list[_Json], closing_data: Sequence[str]) -> _Json:
+    """OpenAPI describes a stream by one of its events, whose `data` is a string."""
+    encoded = {"contentMediaType": "application/json", "contentSchema": {"anyOf": payloads}}
+    data = {"type": "string", "anyOf": [*({"const": text} for text in closing_data), encoded]}
+    return {"type": "object", "required": ["data"], "properties": {"data": data}}

@@ -1,15 +1,15 @@
-"""Keeps web pages of other origins from reading from the server, and from spending it.
+"""Stops web pages of other origins from reading the server's replies or making it do work.
 
 CORS alone would only hide the reply: a form's POST needs no preflight, and would still run. So a
-foreign `Origin` is refused. A page whose own name has been pointed at this machine (DNS rebinding)
-sends no `Origin` with a GET, but its name is in `Host`.
+request with an `Origin` that is not allowed is refused. `Host` is checked too, against DNS
+rebinding: a page whose own name now points at this machine sends no `Origin` with a GET.
 """
 
 import ipaddress
 import logging
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill_config import ConfigError, HttpConfig
+from tokenmill_frontend.api.dialect import Dialect
 from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.http.exchange import Exchange
 
@@ -28,18 +29,19 @@ _ADDRESS = re.compile(
     r"(?:\[(?P<ipv6>[\da-f:.]+)\]|(?P<name>[\w.*-]*))(?::(?P<port>\d*|\*))?"
 )
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
-# Those of Electron, Tauri and VS Code. No web page can have one.
+# The schemes of Electron, Tauri and VS Code apps. No web page can have one.
 _DESKTOP_SCHEMES = {"app", "file", "tauri", "vscode-file", "vscode-webview"}
-# Names that nobody can register: loopback's in /etc/hosts, and a host's in its containers and VMs.
+# Names that nobody can register: those of loopback in /etc/hosts, and those by which containers and
+# VMs reach their host.
 _LOCAL_NAMES = re.compile(
     r"localhost6?\.localdomain6?|localhost[46]|ip6-(localhost|loopback)"
     r"|(host|gateway)\.[\w-]+\.internal"
 )
-_LOGGED_REFUSALS = 16
+_MAX_LOGGED_REFUSALS = 16
 
 
 class _Address(NamedTuple):
-    """An origin, a `Host`, or a pattern of origins. What is left out is empty."""
+    """An origin, a `Host`, or a pattern of origins. A part that was left out is empty."""
 
     scheme: str
     host: str
@@ -54,7 +56,7 @@ def _parse(text: str) -> _Address | None:
 
 
 def _patterns(entries: tuple[str, ...]) -> Iterator[_Address]:
-    """Takes origins as people type them: with a path, with no scheme, or joined by commas."""
+    """Parse --allowed-origins as people type it: with paths, no scheme, or commas between."""
     for entry in re.findall(r"[^,\s]+", ",".join(entries)):
         pattern = _parse(re.sub(r"(?<![:/])/.*", "", entry))
         if pattern is None or not entry.isascii() or not (pattern.scheme or pattern.host):
@@ -80,18 +82,25 @@ def _is_loopback(host: str) -> bool:
 
 
 class OriginGuard:
-    """The outermost layer: a browser's preflight carries no key, and a 401 must be readable too."""
+    """Middleware that refuses other origins, and passes allowed ones to Starlette's CORS.
 
-    def __init__(self, app: ASGIApp, config: HttpConfig, bound_address: str) -> None:
+    It is the outermost layer, because a browser's preflight carries no API key, and a page must be
+    able to read a 401 too.
+    """
+
+    def __init__(
+        self, app: ASGIApp, dialects: Sequence[Dialect], config: HttpConfig, bound_address: str
+    ) -> None:
         self._app = app
+        self._dialects = dialects
         self._patterns = list(_patterns(config.allowed_origins))
         self._with_cors = CORSMiddleware(
             app,
             allow_origins=["*"] if _Address("*", "*", "*") in self._patterns else [],
-            allow_origin_regex=".*",  # It sees only origins that have passed.
+            allow_origin_regex=".*",  # Only origins that this guard allows get there.
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "x-should-retry"],
+            expose_headers=sorted({name for each in dialects for name in each.exposed_headers}),
         )
         self._own_names = {config.host.lower(), socket.gethostname().lower()}
         self._in_container = config.published_at is not None
@@ -99,7 +108,7 @@ class OriginGuard:
             self._checks_host = _is_loopback(bound_address)
         else:
             self._checks_host = _is_loopback(config.published_at.rsplit(":", 1)[0].strip("[]"))
-        self._objection = lru_cache(maxsize=64)(self._find_objection)
+        self._reason_to_refuse = lru_cache(maxsize=64)(self._find_reason_to_refuse)
         self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -109,13 +118,14 @@ class OriginGuard:
                 app = self._with_cors
             elif name != b"host":
                 continue
-            if objection := self._objection(name, value):
-                self._log_once(objection)
-                await Exchange(scope, receive, send).send_error(Refusal(403, objection))
+            if reason := self._reason_to_refuse(name, value):
+                self._log_once(reason)
+                exchange = Exchange(scope, receive, send, self._dialects)
+                await exchange.send_error(Refusal(403, reason))
                 return
         await app(scope, receive, send)
 
-    def _find_objection(self, header: bytes, value: bytes) -> str | None:
+    def _find_reason_to_refuse(self, header: bytes, value: bytes) -> str | None:
         text = value.decode("latin-1")
         address, shown = _parse(text), text[:200]
         if header == b"origin":
@@ -139,7 +149,7 @@ class OriginGuard:
         )
 
     def _allows_origin(self, origin: _Address) -> bool:
-        """An origin that equals `Host` gets no favour, since it does under DNS rebinding too."""
+        """It is not enough for an origin to equal `Host`, since it does under DNS rebinding."""
         return (
             origin.scheme in _DESKTOP_SCHEMES
             or _is_loopback(origin.host)
@@ -153,7 +163,7 @@ class OriginGuard:
             or host in self._own_names
             or _LOCAL_NAMES.fullmatch(host) is not None
             or _ip_address(host) is not None  # Only a name can be rebound.
-            or (self._in_container and "." not in host)  # Containers call each other so.
+            or (self._in_container and "." not in host)  # As containers name each other.
             or any(
                 fnmatchcase(host, pattern.host)
                 for pattern in self._patterns
@@ -161,8 +171,8 @@ class OriginGuard:
             )
         )
 
-    def _log_once(self, objection: str) -> None:
-        """A browser hides the refusal from the page, so its author looks here."""
-        if objection not in self._logged and len(self._logged) < _LOGGED_REFUSALS:
-            self._logged.add(objection)
-            _log.warning("Refused a request. %s", objection)
+    def _log_once(self, reason: str) -> None:
+        """A browser hides the refusal from the page, so the page's author needs the log."""
+        if reason not in self._logged and len(self._logged) < _MAX_LOGGED_REFUSALS:
+            self._logged.add(reason)
+            _log.warning("Refused a request. %s", reason)

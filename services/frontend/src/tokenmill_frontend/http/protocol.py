@@ -7,28 +7,28 @@ _MAX_HEAD_BYTES = 1 << 16
 
 
 class Http11(HttpToolsProtocol):
-    """Trailers and the framing of chunks count as heads.
+    """The limit on a head's size also applies to trailers and to the framing of chunks.
 
-    The parser takes all that follows a head with `Upgrade` for another protocol, the body too. So
-    such a head is parsed a second time, without that header.
+    After a head with `Upgrade`, httptools treats the rest as another protocol, even the request's
+    body. So such a head is parsed a second time, without that header.
     """
 
-    _unfinished = 0
-    """The bytes of the reads since the last that ended a head or held some body."""
-    _declined = b""
-    """The head to parse again."""
+    _head_bytes = 0
+    """The bytes received since the last read that ended a head or held part of a body."""
+    _head_to_reparse = b""
+    """A head that offered an upgrade, without that header, waiting to be parsed again."""
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        self._unfinished += len(data)
+        self._head_bytes += len(data)
         try:
             self._parse(data)
         except httptools.HttpParserError:
             self.logger.warning("A client sent something that is not HTTP/1.1.")
             self.send_400_response("This is not a valid HTTP/1.1 request.")
-        if self._unfinished > _MAX_HEAD_BYTES and not self.transport.is_closing():
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(
-                f"The URL and headers have at least {self._unfinished} bytes, and the limit is "
+                f"The URL and headers have at least {self._head_bytes} bytes, and the limit is "
                 f"{_MAX_HEAD_BYTES}. Shorten them."
             )
 
@@ -39,30 +39,30 @@ class Http11(HttpToolsProtocol):
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 data = memoryview(data)[upgrade.args[0] :]
-            if head := self._declined:
-                self._declined = b""
+            if head := self._head_to_reparse:
+                self._head_to_reparse = b""
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's.
                 self.parser.feed_data(head)
 
     def on_headers_complete(self) -> None:
-        self._unfinished = 0
+        self._head_bytes = 0
         parser = self.parser
         if parser.should_upgrade() and (method := parser.get_method()) != b"CONNECT":
             lines = [b"%b %b HTTP/%b" % (method, self.url, parser.get_http_version().encode())]
             lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-            self._declined = b"\r\n".join([*lines, b"", b""])
+            self._head_to_reparse = b"\r\n".join([*lines, b"", b""])
         else:
             self.on_request()
 
     def on_request(self) -> None:
-        """Start on the request whose head is whole."""
+        """Start the request, now that its head is complete."""
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._unfinished = 0
+        self._head_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._declined:
+        if not self._head_to_reparse:
             super().on_message_complete()

@@ -1,4 +1,4 @@
-"""Serves the API on a socket until a signal says to stop."""
+"""Puts the HTTP server together, and runs it until a signal says to stop."""
 
 import asyncio
 import contextlib
@@ -14,31 +14,38 @@ import uvicorn
 import uvloop
 
 from tokenmill_config import Config
+from tokenmill_frontend.api.dialect import Dialect
+from tokenmill_frontend.api.openai.routes import OpenAIDialect, example_command, openai_routes
 from tokenmill_frontend.api.openai.service import Api
 from tokenmill_frontend.generation.generator import Generator, open_generator
-from tokenmill_frontend.http.app import App, Gate
+from tokenmill_frontend.http.app import App
 from tokenmill_frontend.http.connections import Connections
 from tokenmill_frontend.http.draining import DrainingServer
+from tokenmill_frontend.http.gate import StartupGate
 from tokenmill_frontend.http.listener import BACKLOG, base_url, open_listener
 from tokenmill_frontend.http.origins import OriginGuard
+from tokenmill_frontend.http.status_routes import with_status_routes
 from tokenmill_protocol.process import ChildFailed
 from tokenmill_protocol.validation import InvalidRequest
 
 _log = logging.getLogger(__name__)
 
+DIALECTS: Sequence[Dialect] = (OpenAIDialect(),)
+
 # Longer than clients and proxies keep an idle connection, so they never write to a closing one.
 _KEEP_ALIVE_SECONDS = 75
-# At Python's 700, one step's tokens would start several, each walking objects that are about to go.
+# At Python's default of 700, one step's tokens would trigger several garbage collections, each of
+# them walking objects that are about to be freed.
 _ALLOCATIONS_PER_COLLECTION = 50_000
-# The loop gives the GIL up several times for each token, and at Python's 5 ms a thread that renders
-# a template would keep it that long each time.
+# The event loop releases the GIL several times for each token. At Python's default of 5 ms, a
+# thread that renders a template would hold it that long each time.
 _SWITCH_SECONDS = 0.0005
-# Long enough that it seldom falls between start-up and a first request.
+# The grammar process starts this long after the server, so that it seldom slows a first request.
 _GRAMMAR_DELAY_SECONDS = 5
 
 
 def serve(config: Config, engines: Sequence[str]) -> None:
-    # While it serves, uvicorn takes a signal, drains the streams, and then raises it again.
+    # uvicorn catches these signals, drains the streams, and then raises the signal again.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -46,11 +53,17 @@ def serve(config: Config, engines: Sequence[str]) -> None:
         uvloop.run(_serve(config, listener, engines))
 
 
+def build_app(api: Api) -> App:
+    generator = api.generator
+    routes = with_status_routes(openai_routes(api), DIALECTS, generator)
+    return App(routes, DIALECTS, generator.config)
+
+
 async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]) -> None:
-    gate = Gate(config.fleet.engine_wait_timeout)
+    gate = StartupGate(DIALECTS, config.fleet.engine_wait_timeout)
     server = DrainingServer(
         uvicorn.Config(
-            OriginGuard(gate, config.http, listener.getsockname()[0]),
+            OriginGuard(gate, DIALECTS, config.http, listener.getsockname()[0]),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -65,15 +78,15 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
             ssl_certfile=config.http.ssl_certfile,
             ssl_keyfile=config.http.ssl_keyfile,
         ),
-        Connections(listener, config.http.head_timeout),
+        Connections(listener, DIALECTS, config.http.head_timeout),
     )
     url = base_url(config.http, listener)
 
     async def run_generator() -> None:
         try:
             async with open_generator(config, *engines) as generator:
-                gate.app.set_result(App(Api(generator), config.http))
-                # What start-up made lives for good, so no collection need walk it.
+                gate.open(build_app(Api(generator)))
+                # What start-up made is never freed, so garbage collections can skip it.
                 gc.freeze()
                 gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
                 _announce(generator, url)
@@ -83,7 +96,7 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
                     await generator.wait_closed()
                     reporting.cancel()
                     preloading.cancel()
-                # Whatever restarts this process can cure that, and nothing in it can.
+                # Only a restart of this process can repair that.
                 raise ChildFailed("The frontend lost track of its engines. Its log says why.")
         finally:
             server.should_exit = server.force_exit = True
@@ -105,7 +118,7 @@ async def _log_load(generator: Generator) -> None:
 async def _preload_grammars(generator: Generator) -> None:
     if not generator.config.scheduler.preload_grammars:
         await asyncio.sleep(_GRAMMAR_DELAY_SECONDS)
-    # A failure is left for the first constraint to meet again.
+    # If this fails, the first request with a constraint tries again and gets the error.
     with contextlib.suppress(OSError, RuntimeError, InvalidRequest):
         await asyncio.to_thread(generator.grammars.preload)
 
@@ -124,12 +137,6 @@ def _announce(generator: Generator, url: str) -> None:
         model.kv_bytes / 2**30,
         model.max_model_len,
     )
-    route, example = "completions", '{"prompt": "Once upon a time"}'
-    if generator.can_chat:
-        route, example = "chat/completions", '{"messages": [{"role": "user", "content": "Hello"}]}'
-    key = ' -H "Authorization: Bearer $API_KEY"' if generator.config.http.api_key else ""
-    print(
-        f"tokenmill is ready at {url} - try: curl {url}/v1/{route}{key} "
-        f"-H 'Content-Type: application/json' -d '{example}'",
-        flush=True,
-    )
+    needs_key = bool(generator.config.http.api_key)
+    command = example_command(url, chat=generator.can_chat, needs_key=needs_key)
+    print(f"tokenmill is ready at {url} - try: {command}", flush=True)

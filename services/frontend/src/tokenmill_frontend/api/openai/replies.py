@@ -182,7 +182,3 @@ class Tokenized(_Reply):
 
 class Detokenized(_Reply):
     prompt: str
-
-
-class Version(_Reply):
-    version: str

@@ -141,10 +141,6 @@ class Api:
             return card
         raise self._no_such_model(name)
 
-    def check_health(self) -> None:
-        if not self.generator.healthy:
-            raise Refusal(503, "No engine is up.")
-
     def _check_model(self, name: str | None) -> Adapter | None:
         names = self.generator.model_names
         if entry := self.generator.adapters.entries.get(name or ""):

@@ -1,4 +1,4 @@
-"""A reply's JSON in slices, since one call that encoded it all would pause every stream."""
+"""Encodes a huge reply a slice at a time. One call for all of it would pause every stream."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -12,7 +12,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 def json_parts(value: object) -> Iterator[bytes]:
-    """Joined, they are what msgspec gives for a type of `replies`. None splits a character."""
+    """Yield a reply's JSON in small parts, none of which splits a character.
+
+    Together they are what msgspec encodes, for structs that omit defaults and rename no field.
+    """
     if isinstance(value, msgspec.Struct):
         names, defaults = value.__struct_fields__, value.__struct_defaults__
         omitted = dict(zip(reversed(names), reversed(defaults), strict=False))
@@ -38,7 +41,7 @@ def json_parts(value: object) -> Iterator[bytes]:
 
 
 async def in_slices(parts: Iterable[bytes]) -> AsyncIterator[bytes]:
-    """Joins the parts into slices, and gives the event loop a turn after each."""
+    """Join the parts into slices, and let the event loop run after each slice."""
     gathered = bytearray()
     for part in parts:
         gathered += part

@@ -1,0 +1,111 @@
+"""What the HTTP server needs to know about an API such as OpenAI's.
+
+An API supplies a `Dialect`, which says how keys, errors and stream events are spelled, and a list
+of `Route`s. The server does the rest: routing, keys, limits on bodies, and disconnects.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+_Body = TypeVar("_Body")
+
+
+class ErrorResponse(NamedTuple):
+    status: int
+    body: object
+    """Sent as JSON. In a stream that has begun, it is sent as an event."""
+    headers: Sequence[tuple[bytes, bytes]]
+
+
+class Dialect(Protocol):
+    """An API's conventions. It holds no state, so it can refuse requests before an engine is up."""
+
+    path_prefix: str
+    """A request is answered in the dialect with the longest prefix that its path begins with."""
+    key_hint: str
+    """A sentence that tells a client how to send its API key."""
+    security_schemes: Mapping[str, Mapping[str, str]]
+    """The ways to send a key, by name, in OpenAPI's terms."""
+    error_type: type
+    """The type of an error's body."""
+    exposed_headers: Sequence[str]
+    """The response headers that a web page of another origin may read."""
+    closing_data: Sequence[str]
+    """The data of the events that end every stream, even one that failed."""
+
+    def read_key(self, headers: Mapping[str, str]) -> bytes | None:
+        """Return the API key that a request presents, if any."""
+
+    def parse_request(self, kind: type[_Body], body: Any) -> _Body:
+        """Build a typed request from decoded JSON, or raise `InvalidRequest`."""
+
+    def error_response(self, error: Exception) -> ErrorResponse:
+        """Return what the client is told. If the fault is the server's, also log it."""
+
+    def event_prefix(self, event: object) -> bytes:
+        """Return the text of a server-sent event up to its JSON, which ends in `data: `."""
+
+
+def dialect_for(path: str, dialects: Sequence[Dialect]) -> Dialect:
+    """One of the dialects must have the empty prefix, which makes it the default."""
+    matching = [dialect for dialect in dialects if path.startswith(dialect.path_prefix)]
+    return max(matching, key=lambda dialect: len(dialect.path_prefix))
+
+
+@dataclass(frozen=True)
+class Call(Generic[_Body]):
+    """A request that has passed the server's checks, as a route's handler gets it."""
+
+    body: _Body
+    headers: Mapping[str, str]
+    path_params: Mapping[str, str]
+    large: bool
+    """Whether the body is so large that work on it should take turns with other large ones."""
+    tenant: bytes | None
+    """The secret that sets this caller's prefix cache apart. None if the cache is shared, or if
+    the route does not generate."""
+
+
+class JsonReply(NamedTuple):
+    value: object
+    sliced: bool = False
+    """Encode it a slice at a time. That is slower, but a huge reply then pauses no stream."""
+
+
+class TextReply(NamedTuple):
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+
+
+class EventStream(NamedTuple):
+    batches: AsyncGenerator[Sequence[object], None]
+    """Each batch of events is one write. An error before the first batch sets the status."""
+    sliced: bool = False
+    """As in `JsonReply`."""
+
+
+Reply = JsonReply | TextReply | EventStream
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    """A trailing slash is optional. `{name}` matches one segment, and `{name:any}` any text."""
+    summary: str
+    handle: Callable[[Call[Any]], Awaitable[Reply]]
+    request: type | None = None
+    """The type of the JSON body. With None, the body is not read."""
+    reply: type | None = None
+    """The type of the JSON reply, or None for plain text."""
+    event: type | None = None
+    """The type of each event, if the reply can be a stream."""
+    generates: bool = False
+    """Runs on the engines. It gets a tenant, and is cancelled if its client goes away."""
+    public: bool = False
+    """Needs no API key."""
+
+    @property
+    def documented_path(self) -> str:
+        return self.path.replace(":any}", "}")
