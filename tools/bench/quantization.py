@@ -26,10 +26,11 @@ from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import allocate_attention, load_decoder
 from tokenmill_worker.models.shard import cut_shards
-from tokenmill_worker.models.weight_plan import open_quantizer, open_weights, take_scheme
+from tokenmill_worker.models.weight_plan import open_weights
 from tokenmill_worker.ops.interface import Batch
 from tokenmill_worker.startup.backend import open_backend
 from tokenmill_worker.weights.checkpoint import Safetensors
+from tokenmill_worker.weights.quantization import open_quantizer, pop_quantization_config
 
 CHUNK = 512
 SCORED = range(CHUNK // 2, CHUNK - 1)
@@ -39,7 +40,7 @@ def our_logprobs(config, chunks):
     """With the bytes of weights that were planned, and those by which the process grew."""
     folder = locate(config.model, weights=True)
     written, checkpoint = read_config_json(folder, {}), Safetensors(folder)
-    quantizer = open_quantizer(config, take_scheme(written), checkpoint)
+    quantizer = open_quantizer(config, pop_quantization_config(written), checkpoint)
     (shard,) = cut_shards(describe(written, None), config.parallel)
     shard, weights = open_weights(shard, checkpoint, quantizer, config.model.dtype)
     ops, _ = open_backend(config, shard)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tokenmill_worker.ops.cuda.bounds import DRAWN_TOKENS
-from tokenmill_worker.ops.interface import Batch, Draw
+from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE
+from tokenmill_worker.ops.interface import Batch, SampleParams
 
 from .test_cuda_serving import MIB, machine, model, start  # noqa: F401
 
@@ -14,12 +14,12 @@ def test_a_step_is_checked_before_it_is_sent(model, machine):  # noqa: F811
     last = facts.num_blocks - 1
 
     def run(*columns):
-        return runner._forward(Batch(*(np.array(column, np.int32) for column in columns)))
+        return runner._model.forward(Batch(*(np.array(column, np.int32) for column in columns)))
 
     assert len(run([96], [63], [1], [0, last, 1, 2, 3])) == 1
     for *columns, cause in [
         ([97], [0], [0], [0], "outside the vocabulary"),
-        ([~DRAWN_TOKENS], [0], [0], [0], "outside the vocabulary"),
+        ([~TOKEN_RING_SIZE], [0], [0], [0], "outside the vocabulary"),
         ([0], [64], [0], [0] * 5, "past the rotary table"),
         ([0], [-1], [0], [0], "past the rotary table"),
         ([0], [16], [-1], [0], "starts out of range"),
@@ -37,11 +37,11 @@ def test_every_backend_checks_what_it_draws_and_scores_by(backend):
     for token in (-1, 40):
         edit = {"edit_tokens": np.array([token], np.int32), "edits": np.ones((1, 3), np.float32)}
         with pytest.raises(ValueError, match="outside the vocabulary"):
-            backend.sample(logits, [Draw(0, 0, 0.0, **edit)])
+            backend.sample(logits, [SampleParams(0, 0, 0.0, **edit)])
         with pytest.raises(ValueError, match="outside the vocabulary"):
             backend.score(logits, [token], 0)
     with pytest.raises(ValueError, match="one bit for each token"):
-        backend.sample(logits, [Draw(0, 0, 0.0, allowed=np.ones(1, np.uint32))])
+        backend.sample(logits, [SampleParams(0, 0, 0.0, allowed=np.ones(1, np.uint32))])
     with pytest.raises(ValueError, match="shapes differ"):
         backend.score(backend.take(logits, [0, 0]), [0], 0)
     with pytest.raises((ValueError, IndexError), match="out of"):

@@ -163,9 +163,9 @@ def test_eager_float16_and_vendor_products_generate_it_too(
 def test_a_step_is_launched_before_the_last_ones_tokens_arrive(model, machine, monkeypatch):
     runner, _ = start(model, max_cudagraph_capture_size=1)
     monkeypatch.setattr(cuda.CudaOps, "logit_rows", 2)
-    monkeypatch.setattr(cuda, "DRAWN_TOKENS", 7)
-    forward, fed = runner._forward, []
-    runner._forward = lambda batch: fed.extend(batch.tokens) or forward(batch)
+    monkeypatch.setattr(cuda, "TOKEN_RING_SIZE", 7)
+    forward, fed = runner._model.forward, []
+    runner._model.forward = lambda batch, *more: fed.extend(batch.tokens) or forward(batch, *more)
     # Each draw depends on the tokens before it, which the host must know by then.
     sampling = {"seed": 3, "temperature": 0.3, "presence_penalty": 2.0}
     in_turn = generate(runner, **sampling)

@@ -16,7 +16,7 @@ from tokenmill_worker.models.collectives import add_in_rank_order
 from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.shard import cut_shards
-from tokenmill_worker.startup import sharing
+from tokenmill_worker.startup import peers
 from tokenmill_worker.weights.checkpoint import RandomWeights
 from tokenmill_worker.weights.reader import Weights
 
@@ -77,11 +77,11 @@ def test_neighbours_get_disjoint_cores_where_there_are_enough(monkeypatch):
         pinned = []
         monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: pinned.append(cpus))
         config, ranks = with_settings(Config(), flags), range(len(machines))
-        configs = [sharing.claim_cores(config, World(None, rank, machines)) for rank in ranks]
+        configs = [peers.claim_cores(config, World(None, rank, machines)) for rank in ranks]
         return [config.device.cpu_threads for config in configs], pinned
 
-    monkeypatch.setattr(sharing, "allowed_cores", lambda: [[core, core + 4] for core in range(4)])
-    monkeypatch.setattr(sharing, "usable_cores", lambda: 4)
+    monkeypatch.setattr(peers, "allowed_cores", lambda: [[core, core + 4] for core in range(4)])
+    monkeypatch.setattr(peers, "usable_cores", lambda: 4)
     low, high = [0, 4, 1, 5], [2, 6, 3, 7]
     assert claims("aab") == ([2, 2, 4], [low, high, low + high])
     assert claims("aaaaa") == ([1] * 5, [])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tokenmill_worker.ops.interface import Expert, Heads, Projection, Routing, Update
+from tokenmill_worker.ops.interface import Expert, Heads, LoraUpdate, Projection, Routing
 from tokenmill_worker.ops.quantized import Quantized
 
 from .test_ops import HEADS, Sequences
@@ -120,9 +120,9 @@ def test_experts_of_every_format_in_one_layer(native, reference):
 def test_an_adapter_adds_to_the_exact_product(native, form):
     weight, x = Projection(matrix(70, 90, form)), rows_of(3, 90)
     down, up = (rows_of(*shape).round() for shape in ((4, 90), (70, 4)))
-    slots = native.slots(1, 4, 3)
+    slots = native.lora_slots(1, 4, 3)
     adapted = slots.linear(None, weight)
-    adapted.store(0, [Update(down, up)])
+    adapted.store(0, [LoraUpdate(down, up)])
     slots.select(np.array([-1, 0, -1], np.int32))
     got, bare = adapted.linear(x), native.linear(weight)(x)
     assert got[::2].tobytes() == bare[::2].tobytes()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker.ops.interface import Batch, Projection, Update
+from tokenmill_worker.ops.interface import Batch, LoraUpdate, Projection
 
 # The activation, each projection's outputs, and the inputs.
 LAYERS = pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def projections(outputs, inputs):
 
 def updates(adapter, outputs, inputs):
     return [
-        Update(
+        LoraUpdate(
             normal([adapter, part, 0], rank, inputs, deviation=inputs**-0.5),
             normal([adapter, part, 1], size, rank, deviation=rank**-0.5),
         )
@@ -44,7 +44,7 @@ def updates(adapter, outputs, inputs):
 class Layer:
     def __init__(self, ops, activation, outputs, inputs, count=3, max_rank=32):
         self.ops, self.sizes = ops, (outputs, inputs)
-        self.slots = ops.slots(count, max_rank, len(SLOTS))
+        self.slots = ops.lora_slots(count, max_rank, len(SLOTS))
         self.linear, self.store = self.slots.linear(activation, *projections(outputs, inputs))
         self.x = normal(7, len(SLOTS), inputs)
         self.residual = normal(8, len(SLOTS), outputs[0] if activation else sum(outputs))
@@ -89,7 +89,7 @@ def test_each_row_gets_its_adapter_and_the_same_bits_anywhere(
 def test_an_adapter_that_overflows_spoils_only_its_own_rows(backend):
     layer = Layer(backend, None, (24,), 40).holding(0, 2, 2)
     before = layer(SLOTS)
-    layer.store(1, [Update(np.full((4, 40), np.inf, "f4"), np.ones((24, 4), "f4"))])
+    layer.store(1, [LoraUpdate(np.full((4, 40), np.inf, "f4"), np.ones((24, 4), "f4"))])
     after = layer(SLOTS)
     assert not np.isfinite(after[SLOTS == 1]).any()
     assert after[SLOTS != 1].tobytes() == before[SLOTS != 1].tobytes()

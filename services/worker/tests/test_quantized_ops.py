@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tokenmill_worker.ops.interface import Draw, Projection
+from tokenmill_worker.ops.interface import Projection, SampleParams
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.rounding import GROUP, Rounder
 
@@ -254,6 +254,6 @@ def test_a_row_has_the_same_bits_in_every_tile_and_with_its_inputs_reordered(bac
 def test_a_table_gives_its_rows_and_those_of_tokens_still_being_drawn(backend, bits, group):
     table = quantized(83, 1100, bits, group)
     logits = backend.upload(np.eye(83, dtype=np.float32)[[40]])
-    (stand_in,) = backend.sample(logits, [Draw(0, 0, 0.0)]).stand_ins
+    (stand_in,) = backend.sample(logits, [SampleParams(0, 0, 0.0)]).placeholders
     found = run(backend, backend.embedding(table).lookup, np.array([82, stand_in, 0], np.int32))
     assert_array_equal(found, backend.download(backend.upload(table.dequantized()[[82, 40, 0]])))

@@ -7,7 +7,7 @@ import transformers
 from scipy import stats
 
 from tokenmill_protocol.messages import Sampling
-from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, Draw
+from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, SampleParams
 from tokenmill_worker.sampling.sampler import Sampler
 
 FILTERS = [
@@ -55,7 +55,7 @@ def test_draws_follow_the_exact_distribution(native, filters, varying):
     logits, count = logits_of(101), 40_000
     keys = ((i, 5) if varying == "seed" else (5, i) for i in range(count))
     seen = np.bincount(
-        sample(native, logits, [Draw(*key, **filters) for key in keys]), minlength=101
+        sample(native, logits, [SampleParams(*key, **filters) for key in keys]), minlength=101
     )
     expected = exact_distribution(logits, **filters) * count
     assert not seen[expected == 0].any()
@@ -68,7 +68,7 @@ def test_draws_follow_the_exact_distribution(native, filters, varying):
 
 
 def test_neighbouring_seeds_and_positions_are_independent(native):
-    draws = [Draw(seed, position, 1.0) for seed in range(150) for position in range(150)]
+    draws = [SampleParams(seed, position, 1.0) for seed in range(150) for position in range(150)]
     grid = np.reshape(sample(native, np.zeros(4), draws), (150, 150))
     for first, second in (
         (grid[1:], grid[:-1]),
@@ -89,7 +89,7 @@ def test_draws_are_the_references(backend, reference, filters, vocab):
         tokens = random.integers(0, vocab, 9, np.int32)
         edits = random.uniform([-5, 0.5, -2], [5, 2, 2], (9, 3)).astype(np.float32)
         allowed = random.integers(0, 2**32, (vocab + 31) // 32, np.uint32)
-        draw = Draw(2**64 - 1 - row, row, **filters)
+        draw = SampleParams(2**64 - 1 - row, row, **filters)
         draws.append(
             draw._replace(edit_tokens=tokens, edits=edits, allowed=allowed) if row % 2 else draw
         )
@@ -110,15 +110,15 @@ def test_extreme_settings_leave_the_likeliest_token(backend, reference, filters)
     logits = logits_of(300, rows=20)
     logits[range(20), logits.argmax(1)] += 0.1  # No rounding makes it a tie.
     for ops in (backend, reference):
-        draws = [Draw(seed, 0, **filters) for seed in range(20)]
+        draws = [SampleParams(seed, 0, **filters) for seed in range(20)]
         assert sample(ops, logits, draws) == logits.argmax(1).tolist()
 
 
 def test_a_row_that_cannot_be_drawn_fails_alone(backend, reference):
     logits = np.tile(np.arange(37, dtype=np.float32), (5, 1))
     logits[0, 3], logits[1, 36], logits[2], logits[4, 36] = np.nan, np.inf, -np.inf, -np.inf
-    draws = [Draw(0, 0, 0.0)] * 5
-    draws[3] = Draw(0, 0, 1.0, allowed=np.zeros(2, np.uint32))
+    draws = [SampleParams(0, 0, 0.0)] * 5
+    draws[3] = SampleParams(0, 0, 1.0, allowed=np.zeros(2, np.uint32))
     for ops in (backend, reference):
         assert sample(ops, logits, draws) == [*[NOT_FINITE] * 3, NOTHING_ALLOWED, 35]
         scores = ops.score(ops.upload(logits), [36] * 5, 2)
@@ -144,7 +144,7 @@ def greedy_run(ops, logits, prompt, count, rebuild, **fields):
     for _ in range(count):
         if rebuild:
             sampler = Sampler(sampling, tokens, len(prompt), len(logits), grammars=None)
-        sampler.accept(*sample(ops, np.array(logits), [sampler.next_draw()]))
+        sampler.accept(*sample(ops, np.array(logits), [sampler.next_params()]))
     return tokens[len(prompt) :]
 
 

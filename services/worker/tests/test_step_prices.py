@@ -6,8 +6,9 @@ import pytest
 
 from tokenmill_worker.ops.cpu.backend import CpuOps
 from tokenmill_worker.speculation import cost_model as prices
-from tokenmill_worker.speculation.ngram import Lookup
-from tokenmill_worker.speculation.speculator import Speculator, Stream
+from tokenmill_worker.speculation.ngram import NgramDrafter
+from tokenmill_worker.speculation.proposal import DraftRequest
+from tokenmill_worker.speculation.speculator import Speculator
 
 
 @pytest.fixture
@@ -40,10 +41,9 @@ def test_a_slow_measurement_is_taken_for_noise(priced):
 
 def guessed(texts, row_block):
     """How many tokens each text's stream guesses, where 32 rows cost 1.5 times as much as 16."""
-    held = [SimpleNamespace(tokens=text, draft=[]) for text in texts]
-    speculator = Speculator(Lookup(1, 16), prices.StepTimes([16, 32], [2, 3], row_block))
-    speculator.guess([Stream(id, each, None, 8) for id, each in enumerate(held)])
-    return [len(each.draft) for each in held]
+    requests = [DraftRequest(id, text, [], None, 8) for id, text in enumerate(texts)]
+    speculator = Speculator(NgramDrafter(1, 16), prices.StepTimes([16, 32], [2, 3], row_block))
+    return [len(draft) for _, draft in speculator.propose(requests)]
 
 
 NEW, ECHO, QUOTE = [1, 2, 3], [1, 2, 3, 4, 5, 1, 2, 3, 4], list(range(20)) * 2

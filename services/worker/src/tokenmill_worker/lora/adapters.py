@@ -15,20 +15,22 @@ from tokenmill_worker.lora.changes import update_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
 from tokenmill_worker.lora.tables import Tables
-from tokenmill_worker.models.lora_targets import HOST_COPIES
 from tokenmill_worker.ops.interface import (
     Activation,
-    Adapted,
     Batch,
     Ints,
     Linear,
+    LoraLinear,
+    LoraUpdate,
     Ops,
     Projection,
     Tensor,
-    Update,
 )
-from tokenmill_worker.step.sequences import Span
-from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
+
+# An adapter is in the host's memory four times: in the frontend, in the engine, in the messages
+# between them, and in the copy that a worker reads from.
+HOST_COPIES = 4
 
 
 class Holder(Protocol[Tensor]):
@@ -53,17 +55,18 @@ class Adapters(Generic[Tensor]):
         self.tables = Tables(ops, self.selection, max_rows)
         self.holders: list[Holder[Tensor]] = []
         self._ops = ops
-        self._slots = ops.slots(facts.slots, facts.max_rank, max_rows)
-        self._layers: list[tuple[Sequence[Part], Adapted[Tensor]]] = []
+        self._slots = ops.lora_slots(facts.slots, facts.max_rank, max_rows)
+        self._layers: list[tuple[Sequence[WeightSlice], LoraLinear[Tensor]]] = []
         self._assembler = Assembler()
         self._arrived: deque[Adapter] = deque()
         self._step_slots = self.selection.slots
         self._replacing_layers: set[int] = set()
-        self._recordable = True
+        self.recordable = True
+        """False while the step has an adapter with its own norms or projections in the layers."""
 
     def linear(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[WeightSlice],
         projections: Sequence[Projection],
         activation: Activation | None,
     ) -> Linear[Tensor]:
@@ -81,13 +84,7 @@ class Adapters(Generic[Tensor]):
         """`build` makes one like `base` from an adapter's tensors for some of `modules`."""
         return self._replaceable(base, modules, lambda ops, own: [Replacement(build(ops, own))])
 
-    def forward(
-        self, recorded: Callable[[Batch[Ints]], Tensor], unrecorded: Callable[[Batch[Ints]], Tensor]
-    ) -> Callable[[Batch[Ints]], Tensor]:
-        """A recording cannot run the modules that an adapter brings for the layers."""
-        return lambda batch: (recorded if self._recordable else unrecorded)(batch)
-
-    def allow(self, spare_bytes: int, on_host: bool) -> None:
+    def set_spare_memory(self, spare_bytes: int, on_host: bool) -> None:
         """Say how much memory there is for tables and saved modules."""
         size, copies = np.dtype(self._ops.dtype).itemsize, HOST_COPIES if on_host else 0
         self.facts = replace(self.facts, room=Room(spare_bytes, size, copies))
@@ -101,16 +98,15 @@ class Adapters(Generic[Tensor]):
         slots = {chunk.slot for chunk in step.chunks}
         return bool(step.placed) or any(map(self.tables.looks_up_tokens, slots))
 
-    def prepare(self, step: Step, batch: Batch[Ints], spans: Sequence[Span]) -> None:
-        """For the step's forward pass."""
+    def prepare(self, step: Step, batch: Batch[Ints], row_counts: Sequence[int]) -> None:
+        """Get ready for the step's forward pass, given the number of rows of each chunk."""
         for slot, digest in step.placed:
             adapter = self._arrived.popleft()
             assert adapter.digest == digest, "Adapters arrive in the order of their placement."
             self._place(slot, fit_adapter(adapter, self.facts))
-        slots = [span.chunk.slot for span in spans]
-        counts = [span.chunk.count + len(span.draft) for span in spans]
-        self.selection.slots = self._step_slots = np.array(slots, np.int32).repeat(counts)
-        self._recordable = self._replacing_layers.isdisjoint(slots)
+        slots = [chunk.slot for chunk in step.chunks]
+        self.selection.slots = self._step_slots = np.array(slots, np.int32).repeat(row_counts)
+        self.recordable = self._replacing_layers.isdisjoint(slots)
         self._slots.select(self._step_slots)
         self.tables.stage(batch)
 
@@ -132,7 +128,7 @@ class Adapters(Generic[Tensor]):
         self.tables.clear(slot)
         for holder in self.holders:
             holder.clear(slot)
-        ops = self._ops.apart()
+        ops = self._ops.with_own_memory()
         self.tables.store(slot, changes, ops)
         for holder in self.holders:
             holder.store(slot, changes, self.facts, ops)
@@ -142,7 +138,7 @@ class Adapters(Generic[Tensor]):
         if any(changes[key].saved for key in changes.keys() - self.facts.outer.values()):
             self._replacing_layers.add(slot)
 
-    def _share(self, part: Part, changes: Mapping[str, Change]) -> Update | None:
+    def _share(self, part: WeightSlice, changes: Mapping[str, Change]) -> LoraUpdate | None:
         """Ranks that share out the inputs sum their results, and their updates with them."""
         change = changes.get(self.facts.target(part.module) or "")
         if not change or not change.factors:

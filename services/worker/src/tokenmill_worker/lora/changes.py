@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, TABLES, Change
 from tokenmill_protocol.messages import Factors, SavedTensor
-from tokenmill_worker.ops.interface import Ints, Update, Weight
+from tokenmill_worker.ops.interface import Ints, LoraUpdate, Weight
 from tokenmill_worker.weights.checkpoint import DTYPES
 
 
@@ -30,11 +30,11 @@ def in_model_type(matrix: Weight, dtype: str) -> Weight:
 
 def update_of(
     factors: Factors, outputs: slice = slice(None), inputs: slice = slice(None)
-) -> Update:
+) -> LoraUpdate:
     down = np.frombuffer(factors.down, DTYPES[factors.dtype]).reshape(factors.rank, -1)
     up = np.frombuffer(factors.up, DTYPES[factors.dtype]).reshape(-1, factors.rank)
     scaled = up[outputs].astype(np.float32) * factors.scale
-    return Update(down[:, inputs].astype(np.float32), scaled)
+    return LoraUpdate(down[:, inputs].astype(np.float32), scaled)
 
 
 def trained_rows(rows: SavedTensor, among: range) -> tuple[Ints, Weight]:

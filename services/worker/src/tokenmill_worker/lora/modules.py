@@ -14,7 +14,7 @@ from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.lora.changes import in_model_type, values_of
 from tokenmill_worker.lora.selection import Selection
 from tokenmill_worker.ops.interface import Activation, Ints, Ops, Projection, Tensor, Weight
-from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
 
 Saved = Mapping[str, Weight]
 """An adapter's tensors, by the names that the model's files give them."""
@@ -67,7 +67,7 @@ class Replaceable(Generic[Tensor]):
 
 
 def replace_projections(
-    parts: Sequence[Part], activation: Activation | None, ops: Ops[Tensor], saved: Saved
+    parts: Sequence[WeightSlice], activation: Activation | None, ops: Ops[Tensor], saved: Saved
 ) -> list[Replacement[Tensor]]:
     """Of those that are multiplied as one matrix, the ones that are saved."""
     if activation:  # An adapter has all of these or none.
@@ -84,7 +84,7 @@ def replace_projections(
     ]
 
 
-def _projection(part: Part, saved: Saved, dtype: str) -> Projection:
+def _projection(part: WeightSlice, saved: Saved, dtype: str) -> Projection:
     whole, bias = saved[f"{part.module}.weight"], saved.get(f"{part.module}.bias")
     rows, columns = (slice(own.start, own.stop) for own in (part.rows, part.columns))
     weight = in_model_type((whole.T if part.transposed else whole)[rows, columns], dtype)

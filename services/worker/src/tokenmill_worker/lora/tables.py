@@ -29,7 +29,7 @@ from tokenmill_worker.ops.interface import (
     Tensor,
     Weight,
 )
-from tokenmill_worker.ops.lora_factors import unrounded
+from tokenmill_worker.ops.lora_factors import split_factors
 
 _COMPARED_VALUES = 1 << 20
 
@@ -124,7 +124,7 @@ class _Lookup(Generic[Tensor]):
         factors = None
         if change.factors:
             own = update_of(change.factors, inputs=slice(self.rows.start, self.rows.stop))
-            down, up = unrounded(own, ops.dtype)
+            down, up = split_factors(own, ops.dtype)
             factors = _padded(down.T, len(self.rows)), ops.linear(Projection(up))
         trained = trained_rows(change.rows, self.rows) if change.rows else None
         if whole or trained or factors:
@@ -206,7 +206,7 @@ class Output(Generic[Tensor]):
                 trained = tokens, ops.linear(Projection(in_model_type(values, ops.dtype)))
         if change.factors:
             own = update_of(change.factors, outputs=slice(rows.start, rows.stop))
-            down, up = unrounded(own, ops.dtype)
+            down, up = split_factors(own, ops.dtype)
             factors = ops.linear(Projection(down)), ops.linear(Projection(_padded(up, len(rows))))
         lacking = np.arange(max(vocab_size - rows.start, 0), len(rows), dtype=np.int32)
         self.own[slot] = _OwnOutput(whole.tied_output if whole else None, trained, factors, lacking)

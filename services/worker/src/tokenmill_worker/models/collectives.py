@@ -12,7 +12,7 @@ from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.ops.interface import Linear, Ops, Tensor
 
 
-class Links(Generic[Tensor]):
+class Collectives(Generic[Tensor]):
     """Turns a shard's operations into those of the whole model."""
 
     def __init__(self, world: World, shards: Sequence[Shard], ops: Ops[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The one decoder. Its parts are operations of a backend, put together by `loader`."""
+"""The decoder that every family shares. `loader` builds its parts from a backend's operations."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tokenmill_worker.ops.interface import Attention, Batch, Linear, Tensor
 
 
 class Network(Protocol[Tensor]):
-    """A `Decoder`, or a model of transformers' in its place."""
+    """A model's weights and forward pass: a `Decoder`, or the transformers backend's model."""
 
     def forward(self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor]) -> Tensor: ...
 
@@ -32,7 +32,7 @@ class Decoder(Generic[Tensor]):
     layers: Sequence[Layer[Tensor]]
     leave: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor] | None
-    """Only the last stage has them."""
+    """None on all but the last pipeline stage."""
 
     def forward(
         self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor], outputs: bool = True

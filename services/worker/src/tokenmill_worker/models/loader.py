@@ -14,7 +14,7 @@ from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, Layer
 from tokenmill_worker.models.shard import Shard
-from tokenmill_worker.models.shard_slices import Parts
+from tokenmill_worker.models.shard_slices import ShardSlices
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, WeightNames
 from tokenmill_worker.ops.interface import (
     Activation,
@@ -29,10 +29,11 @@ from tokenmill_worker.ops.interface import (
     Weight,
 )
 from tokenmill_worker.ops.quantized import Quantized
-from tokenmill_worker.weights.reader import Part, Weights
+from tokenmill_worker.weights.reader import Weights
+from tokenmill_worker.weights.slices import WeightSlice
 
 if TYPE_CHECKING:
-    from tokenmill_worker.models.collectives import Links
+    from tokenmill_worker.models.collectives import Collectives
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ _log = logging.getLogger(__name__)
 def allocate_attention(
     spec: DecoderSpec, ops: Ops[Tensor], max_len: int, blocks: int, block_size: int
 ) -> list[Attention[Tensor]]:
-    """One for each layer. Layers that attend alike share a rotary table, and a backend's plans."""
+    """Allocate each layer's KV cache. Layers that attend alike share a rotary table and plans."""
     kinds = [(spec.heads_of(layer), layer.rotary) for layer in spec.layer_specs]
     made = {}
     for heads, rotary in dict.fromkeys(kinds):
@@ -53,16 +54,16 @@ def load_decoder(
     shard: Shard,
     weights: Weights,
     ops: Ops[Tensor],
-    links: "Links[Tensor] | None" = None,
+    collectives: "Collectives[Tensor] | None" = None,
     adapters: Adapters[Tensor] | None = None,
 ) -> Decoder[Tensor]:
-    """`links` is None when the shard is the whole model."""
+    """`collectives` is None when the shard is the whole model."""
     names = find_layout(shard.whole, weights)
-    loader = _Loader(shard, names, weights, ops, links, adapters)
+    loader = _Loader(shard, names, weights, ops, collectives, adapters)
     enter, embedding = loader.entrance()
     layers = [loader.layer(index) for index in shard.layers]
-    if links and not shard.last:
-        decoder = Decoder(enter, layers, links.to_next_stage, None)
+    if collectives and not shard.last:
+        decoder = Decoder(enter, layers, collectives.to_next_stage, None)
     else:
         decoder = Decoder(enter, layers, lambda x: x, loader.logits(embedding))
     if adapters and (shard.first or shard.last):
@@ -102,21 +103,26 @@ class _Loader(Generic[Tensor]):
         names: WeightNames,
         weights: Weights,
         ops: Ops[Tensor],
-        links: "Links[Tensor] | None",
+        collectives: "Collectives[Tensor] | None",
         adapters: Adapters[Tensor] | None,
     ) -> None:
         self._shard, self._spec, self._names = shard, shard.whole, names
-        self._parts = Parts(shard, names)
-        self._weights, self._ops, self._links, self._adapters = weights, ops, links, adapters
+        self._slices = ShardSlices(shard, names)
+        self._weights, self._ops, self._collectives, self._adapters = (
+            weights,
+            ops,
+            collectives,
+            adapters,
+        )
 
     def entrance(self) -> tuple[Callable[[Batch[Tensor]], Tensor], Embedding[Tensor] | None]:
-        """With the embedding, if this stage has it."""
-        spec, names, ops, links = self._spec, self._names, self._ops, self._links
-        if links and not self._shard.first:
-            return lambda batch: links.from_previous_stage(batch.tokens), None
-        embedding = ops.embedding(self._weights.matrix(self._parts.table(names.embedding)))
+        """Build `Decoder.enter`. Also returns the embedding, if this stage has it."""
+        spec, names, ops, collectives = self._spec, self._names, self._ops, self._collectives
+        if collectives and not self._shard.first:
+            return lambda batch: collectives.from_previous_stage(batch.tokens), None
+        embedding = ops.embedding(self._weights.matrix(self._slices.table(names.embedding)))
         own = self._adapted_lookup(EMBEDDING, embedding, self._shard.vocab)
-        lookup = links.embedding(own) if links else own
+        lookup = collectives.embedding(own) if collectives else own
         # Rounded as it was in training, and is in transformers.
         scale = float(np.array(spec.embedding_scale, ops.dtype))
         positions = None
@@ -134,15 +140,15 @@ class _Loader(Generic[Tensor]):
 
     def layer(self, index: int) -> Layer[Tensor]:
         spec, names = self._spec, self._names
-        at, attention = names.layer.format(index), self._parts.attention(index)
+        at, attention = names.layer.format(index), self._slices.attention(index)
         after_attention, after_mlp = [at + n for n in names.output_norms or ()] or (None, None)
         experts = spec.experts if spec.layer_specs[index].sparse else None
         return Layer(
             attention_norm=self._norm(at + names.attention_norm),
-            qkv=self._qkv(at, attention.inward),
-            attention_output=self._rejoin(self._linear([attention.outward]), after_attention),
+            qkv=self._qkv(at, attention.inputs),
+            attention_output=self._to_residual(self._linear([attention.output]), after_attention),
             mlp_norm=self._norm(at + names.mlp_norm),
-            mlp=self._rejoin(
+            mlp=self._to_residual(
                 self._experts(index, experts) if experts else self._mlp(index), after_mlp
             ),
         )
@@ -159,12 +165,12 @@ class _Loader(Generic[Tensor]):
             raw = output(final_norm(hidden))
             return ops.soft_cap(raw, cap) if cap else raw
 
-        return self._links.logits(logits) if self._links else logits
+        return self._collectives.logits(logits) if self._collectives else logits
 
     def _output_layer(self) -> tuple[Callable[[Tensor], Tensor] | None, Linear[Tensor]]:
-        """With a way to read its rows, if an adapter's copy of it could be the same."""
+        """Also returns a look-up of the layer's rows, if an adapter's copy must be compared."""
         module = self._names.embedding if self.tied else self._names.output
-        matrix = self._weights.matrix(self._parts.table(module))
+        matrix = self._weights.matrix(self._slices.table(module))
         if self._adapters and not isinstance(matrix, Quantized):
             return self._ops.embedding(matrix)
         return None, self._ops.linear(Projection(matrix))
@@ -177,9 +183,9 @@ class _Loader(Generic[Tensor]):
         return self._adapters.tables.lookup(key, table.lookup, rows, self._spec.width)
 
     def _linear(
-        self, parts: Sequence[Part], activation: Activation | None = None
+        self, parts: Sequence[WeightSlice], activation: Activation | None = None
     ) -> Linear[Tensor]:
-        """Every projection of a layer but the experts' is made here."""
+        """Fuse some projections into one matmul. All of a layer's come here, except experts'."""
         projections = [self._weights.projection(part) for part in parts]
         if self._adapters:
             return self._adapters.linear(parts, projections, activation)
@@ -187,7 +193,7 @@ class _Loader(Generic[Tensor]):
             return self._ops.activated_linear(activation, *projections)
         return self._ops.linear(*projections)
 
-    def _qkv(self, at: str, parts: Sequence[Part]) -> Callable[[Tensor], Tensor]:
+    def _qkv(self, at: str, parts: Sequence[WeightSlice]) -> Callable[[Tensor], Tensor]:
         project, heads = self._linear(parts), self._shard.spec.heads
         if not self._names.query_and_key_norms:
             return project
@@ -197,20 +203,20 @@ class _Loader(Generic[Tensor]):
         return lambda x: norm(project(x))
 
     def _mlp(self, layer: int) -> Linear[Tensor]:
-        inward, outward = self._parts.mlp(layer)
-        widen, narrow = self._linear(inward, self._spec.activation), self._linear([outward])
-        return lambda x, residual=None: narrow(widen(x), residual)
+        inputs, output = self._slices.mlp(layer)
+        gate_up, down = self._linear(inputs, self._spec.activation), self._linear([output])
+        return lambda x, residual=None: down(gate_up(x), residual)
 
     def _experts(self, layer: int, spec: ExpertsSpec) -> Linear[Tensor]:
         name = f"{self._names.layer.format(layer)}{self._names.router}.weight"
         router = self._weights.tensor(name, spec.count, self._spec.width)
-        blocks = (self._parts.expert(layer, expert) for expert in range(spec.count))
-        experts = (Expert(*map(self._weights.matrix, [*b.inward, b.outward])) for b in blocks)
+        mlps = (self._slices.expert(layer, expert) for expert in range(spec.count))
+        experts = (Expert(*map(self._weights.matrix, [*mlp.inputs, mlp.output])) for mlp in mlps)
         return self._ops.experts(router, experts, spec.routing, self._spec.activation)
 
-    def _rejoin(self, own: Linear[Tensor], norm_name: str | None) -> Linear[Tensor]:
-        """From this rank's share of a block's output to the residual stream."""
-        whole = self._links.summed(own) if self._links else own
+    def _to_residual(self, own: Linear[Tensor], norm_name: str | None) -> Linear[Tensor]:
+        """Wrap a sublayer's last matmul: sum over the ranks, apply any norm, add the residual."""
+        whole = self._collectives.summed(own) if self._collectives else own
         if not norm_name:
             return whole
         norm, ops = self._norm(norm_name), self._ops
@@ -240,7 +246,7 @@ class _Loader(Generic[Tensor]):
 
     @cached_property
     def tied(self) -> bool:
-        names, table = self._names, self._parts.table
+        names, table = self._names, self._slices.table
         if not self._spec.tied_output or not self._weights.has(names.output):
             return self._spec.tied_output
         if self._weights.same(table(names.output), table(names.embedding)):

@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from tokenmill_config import ConfigError, LoraConfig, ParallelConfig
 from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, POSITIONS
 from tokenmill_protocol.messages import LoraFacts
+from tokenmill_worker.lora.adapters import HOST_COPIES
 from tokenmill_worker.models.shard import Shard, cut_shards
-from tokenmill_worker.models.shard_slices import Parts
+from tokenmill_worker.models.shard_slices import ShardSlices
 from tokenmill_worker.models.spec import DecoderSpec
-from tokenmill_worker.weights.reader import Part
-
-# The frontend's, the engine's, the messages between them, and the one that a worker reads from.
-HOST_COPIES = 4
+from tokenmill_worker.weights.slices import WeightSlice
 
 _FINAL_NORM = "final norm"
 
@@ -35,7 +33,7 @@ def lora_facts(config: LoraConfig, spec: DecoderSpec) -> LoraFacts:
     )
 
 
-def foreign_lora_facts(config: LoraConfig, parts: Sequence[Part]) -> LoraFacts:
+def transformers_lora_facts(config: LoraConfig, parts: Sequence[WeightSlice]) -> LoraFacts:
     """Of a model that runs through transformers' layers, in which `parts` can be adapted."""
     if not parts:
         raise ConfigError(
@@ -75,7 +73,9 @@ def _outer_modules(spec: DecoderSpec) -> dict[str, str]:
     return keys
 
 
-def _replaceable(spec: DecoderSpec, parts: Mapping[str, Part]) -> Iterator[tuple[str, list[int]]]:
+def _replaceable(
+    spec: DecoderSpec, parts: Mapping[str, WeightSlice]
+) -> Iterator[tuple[str, list[int]]]:
     names = spec.layouts[0]
     yield from ((f"{key}.weight", [spec.vocab_size, spec.width]) for key in (EMBEDDING, OUTPUT))
     if names.positions:
@@ -94,12 +94,12 @@ def _replaceable(spec: DecoderSpec, parts: Mapping[str, Part]) -> Iterator[tuple
             yield f"{key}.bias", [width]
 
 
-def _stored_shape(part: Part) -> list[int]:
+def _stored_shape(part: WeightSlice) -> list[int]:
     return list(reversed(part.shape) if part.transposed else part.shape)
 
 
-def _parts(shard: Shard) -> Iterator[Part]:
-    parts = Parts(shard, shard.whole.layouts[0])
+def _parts(shard: Shard) -> Iterator[WeightSlice]:
+    parts = ShardSlices(shard, shard.whole.layouts[0])
     for index, layer in enumerate(shard.whole.layer_specs):
         for block in (parts.attention(index), *([] if layer.sparse else [parts.mlp(index)])):
-            yield from (*block.inward, block.outward)
+            yield from (*block.inputs, block.output)

@@ -5,54 +5,56 @@ from typing import NamedTuple
 
 from tokenmill_worker.models.shard import Shard, scaled
 from tokenmill_worker.models.spec import MlpNames, WeightNames
-from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
 
 
-class Block(NamedTuple):
+class Sublayer(NamedTuple):
     """Attention or an MLP: projections that widen the residual stream, and one that leads back."""
 
-    inward: list[Part]
-    outward: Part
+    inputs: list[WeightSlice]
+    output: WeightSlice
 
 
-class Parts:
+class ShardSlices:
     def __init__(self, shard: Shard, names: WeightNames) -> None:
         self._shard, self._spec, self._names = shard, shard.whole, names
 
-    def table(self, module: str) -> Part:
+    def table(self, module: str) -> WeightSlice:
         """The embedding or the output layer."""
         spec = self._spec
-        return Part(module, (spec.vocab_size, spec.width), self._shard.vocab, range(spec.width))
+        return WeightSlice(
+            module, (spec.vocab_size, spec.width), self._shard.vocab, range(spec.width)
+        )
 
-    def attention(self, layer: int) -> Block:
+    def attention(self, layer: int) -> Sublayer:
         spec, names, shard, heads = self._spec, self._names, self._shard, self._spec.heads
         queries = heads.queries * heads.dim, scaled(shard.query_heads, heads.dim)
         keys = heads.keys * heads.dim, scaled(shard.key_heads, heads.dim)
         inward = [(names.query, *queries), (names.key, *keys), (names.value, *keys)]
-        return Block(
+        return Sublayer(
             self._some_outputs(layer, inward, spec.attention_bias),
             self._some_inputs(layer, names.attention_output, *queries, spec.attention_output_bias),
         )
 
-    def mlp(self, layer: int) -> Block:
+    def mlp(self, layer: int) -> Sublayer:
         return self._mlp(layer, self._names.mlp, 0, self._spec.mlp_width, self._shard.mlp)
 
-    def expert(self, layer: int, expert: int) -> Block:
+    def expert(self, layer: int, expert: int) -> Sublayer:
         names, experts = self._names.expert, self._spec.experts
         assert names and experts, "Only a mixture of experts has sparse layers."
         return self._mlp(layer, names, expert, experts.width, self._shard.expert_mlp)
 
-    def _mlp(self, layer: int, names: MlpNames, expert: int, width: int, own: range) -> Block:
+    def _mlp(self, layer: int, names: MlpNames, expert: int, width: int, own: range) -> Sublayer:
         inward = [(name.format(expert), width, own) for name in (names.gate, names.up) if name]
         biased = self._spec.mlp_bias
-        return Block(
+        return Sublayer(
             self._some_outputs(layer, inward, biased),
             self._some_inputs(layer, names.down.format(expert), width, own, biased),
         )
 
     def _some_outputs(
         self, layer: int, projections: Sequence[tuple[str, int, range]], biased: bool
-    ) -> list[Part]:
+    ) -> list[WeightSlice]:
         """Each projection is a name, its outputs, and the shard's share of them."""
         width, parts = self._spec.width, []
         for index, (name, _, own) in enumerate(projections):
@@ -64,12 +66,14 @@ class Parts:
             )
         return parts
 
-    def _some_inputs(self, layer: int, name: str, inputs: int, own: range, biased: bool) -> Part:
+    def _some_inputs(
+        self, layer: int, name: str, inputs: int, own: range, biased: bool
+    ) -> WeightSlice:
         width = self._spec.width
         return self._part(layer, name, (width, inputs), range(width), own, biased)
 
     def _part(
         self, layer: int, name: str, shape: tuple[int, int], rows: range, columns: range, bias: bool
-    ) -> Part:
+    ) -> WeightSlice:
         module = self._names.layer.format(layer) + name
-        return Part(module, shape, rows, columns, bias, self._names.transposed)
+        return WeightSlice(module, shape, rows, columns, bias, self._names.transposed)

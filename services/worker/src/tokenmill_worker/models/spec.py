@@ -36,12 +36,12 @@ class WeightNames:
     mlp: MlpNames
     query_and_key_norms: tuple[str, str] | None = None
     output_norms: tuple[str, str] | None = None
-    """Of what the attention and the MLP give, before it is added to the residual."""
+    """Norms on the outputs of attention and of the MLP, before they join the residual."""
     router: str = ""
     expert: MlpNames | None = None
-    """With `{}` for the expert's number."""
+    """An expert's projections, with `{}` for its number."""
     positions: str | None = None
-    """Learned embeddings. Not relative to a layer."""
+    """Learned position embeddings. This name is not relative to a layer."""
     transposed: bool = False
     """Whether a layer's matrices are stored as [inputs, outputs]."""
     unused: tuple[str, ...] = ("*rotary_emb.inv_freq",)
@@ -91,9 +91,11 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """All that the decoder needs to know of a model. Its `repr` is part of the fingerprint."""
+
     architecture: str
     layouts: tuple[WeightNames, ...]
-    """The ways in which this family's checkpoints are found, the usual one first."""
+    """The ways in which this family's checkpoints name their tensors, the usual one first."""
     vocab_size: int
     width: int
     mlp_width: int
@@ -106,16 +108,16 @@ class DecoderSpec:
     activation: Activation = "silu"
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
     attention_bias: bool = False
-    """Of the queries, keys and values."""
+    """Whether the query, key and value projections have biases."""
     attention_output_bias: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
     experts: ExpertsSpec | None = None
     packings: tuple[tuple[Packing, int], ...] = ()
-    """Each with how many matrices have it. Only a shard's spec has them."""
+    """Each quantised format, with its number of matrices. Only a shard's spec has them."""
     float32_parameters: int = field(default=0, repr=False)
-    """How many of a shard's unquantised weights no 16-bit type holds, and none is asked for."""
+    """How many of a shard's weights need float32 to keep their values, under --dtype auto."""
     draft: "DecoderSpec | None" = None
     """A draft model, whose weights and cache need room beside these."""
 
@@ -143,7 +145,7 @@ class DecoderSpec:
 
     @property
     def parameters(self) -> int:
-        """Those in matrices; the vectors are too few to matter."""
+        """The number of weights in matrices. Those in vectors are too few to matter."""
         names, experts = self.layouts[0], self.experts
         attention = 2 * (self.heads.queries + self.heads.keys) * self.heads.dim
         dense = (3 if names.mlp.gate else 2) * self.mlp_width
@@ -153,7 +155,7 @@ class DecoderSpec:
         return self.width * (tables + layers + (self.max_positions if names.positions else 0))
 
     def packed_bytes(self, plain_bytes: int) -> int:
-        """What the matrices take, at `plain_bytes` a weight for those that are not quantised."""
+        """Return the matrices' size, where a weight that is not quantised takes `plain_bytes`."""
         saved = sum(
             count * p.outputs * (p.inputs * plain_bytes - row_bytes(p.depth, p.bits, p.group))
             for p, count in self.packings

@@ -1,8 +1,8 @@
 """What a backend provides. The model and the sampler are written against this alone.
 
-Weights and indices come in as numpy arrays. Everything between the embedding and the drawn token is
-the backend's own `Tensor`, a [rows, width] matrix that no other code looks into. So only a backend
-that needs torch pays for importing it.
+Weights and indices come in as numpy arrays. Everything between the embedding and the sampled token
+is the backend's own `Tensor`, a [rows, width] matrix that no other code looks into. So only a
+backend that needs torch pays for importing it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,24 +21,29 @@ Tensor = TypeVar("Tensor")
 Weight = NDArray[Any]
 """bfloat16, float16 or float32; matrices are [outputs, inputs]. Backends copy what they keep."""
 Matrix = Weight | Quantized
-"""Matrices that are fused into one operation have one format and one order of inputs."""
+"""Matrices that are fused into one operation must share a format and an order of inputs."""
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Bitmask = NDArray[np.uint32]
 Activation = Literal["silu", "gelu_tanh"]
 
+# What sampling returns in place of a token when it fails.
 NOT_FINITE = -1
 NOTHING_ALLOWED = -2
 
 
 class Batch(NamedTuple, Generic[Tensor]):
-    """A step's rows. Consecutive rows with one table are consecutive tokens of one sequence."""
+    """A step's tokens, one to a row.
+
+    Consecutive rows with the same block table are consecutive tokens of one sequence.
+    """
 
     tokens: Tensor
     positions: Tensor
     tables: Tensor
     """Where each row's block table starts in `blocks`."""
     blocks: Tensor
+    """The sequences' block tables, end to end."""
 
 
 class Projection(NamedTuple):
@@ -48,6 +53,8 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class Heads:
+    """A layer's attention: its numbers of query heads and KV heads, and the size of each."""
+
     queries: int
     keys: int
     dim: int
@@ -55,7 +62,7 @@ class Heads:
     soft_cap: float = 0.0
     """Unless 0, a scaled score becomes soft_cap * tanh(score / soft_cap)."""
     window: int = 0
-    """Unless 0, a token sees only this many keys, its own being the last."""
+    """The sliding window: unless 0, a token attends to this many keys, its own included."""
 
 
 class Expert(NamedTuple):
@@ -65,17 +72,18 @@ class Expert(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """A row goes to its likeliest experts, the first of equals, weighted by their softmax."""
+    """A row goes to its top `chosen` experts, weighted by softmax. Ties go to the lower index."""
 
     chosen: int
     normalized: bool
     """Whether the softmax is over the chosen experts only."""
 
 
-class Draw(NamedTuple):
-    """How to draw one row's token.
+class SampleParams(NamedTuple):
+    """How to sample one row's token.
 
-    Edits and the mask come first, then temperature, min-p, top-k and top-p. Ties at a cut are kept.
+    The edits and the mask apply first, then temperature, min-p, top-k and top-p. Tokens that tie
+    at a cut-off are all kept. The random numbers depend only on `seed` and `position`.
     """
 
     seed: int
@@ -86,36 +94,38 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     edit_tokens: Ints | None = None
     edits: Floats | None = None
-    """A (bias, repetition, penalty) for each edited token: add, scale towards -inf, subtract."""
+    """For each of `edit_tokens`: a bias to add, a repetition penalty, and a penalty to subtract."""
     allowed: Bitmask | None = None
 
 
-class Drawing(Protocol):
-    """For each row a token, `NOT_FINITE` or `NOTHING_ALLOWED`, which may still be on its way."""
+class SampledTokens(Protocol):
+    """Each row's token, `NOT_FINITE` or `NOTHING_ALLOWED`. The device may still be at work."""
 
     @property
-    def stand_ins(self) -> Sequence[int]:
-        """What the next `Batch` can hold in place of each token, while they are not `done`."""
+    def placeholders(self) -> Sequence[int]:
+        """Values that the next `Batch` can hold in place of the tokens, until they are `done`."""
 
     def done(self) -> bool: ...
 
     def tokens(self) -> list[int]:
-        """Waits for them."""
+        """Wait for the tokens, and return them."""
 
 
-class Drawn(NamedTuple):
-    """A `Drawing` that was over at once."""
+class ReadyTokens(NamedTuple):
+    """`SampledTokens` from a backend that samples before it returns."""
 
-    stand_ins: list[int]
+    placeholders: list[int]
 
     def done(self) -> bool:
         return True
 
     def tokens(self) -> list[int]:
-        return self.stand_ins
+        return self.placeholders
 
 
 class Linear(Protocol[Tensor]):
+    """A layer that adds `residual`, if it is given one, to its output."""
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
@@ -124,39 +134,39 @@ class Embedding(NamedTuple, Generic[Tensor]):
     tied_output: Linear[Tensor]
 
 
-class Update(NamedTuple):
-    """An adapter adds up @ down to a projection's matrix."""
+class LoraUpdate(NamedTuple):
+    """An adapter adds `up @ down` to a projection's matrix. peft calls them B and A."""
 
     down: Floats
     up: Floats
 
 
-class Adapted(NamedTuple, Generic[Tensor]):
+class LoraLinear(NamedTuple, Generic[Tensor]):
     linear: Linear[Tensor]
-    store: Callable[[int, Sequence[Update | None]], None]
-    """Fills a slot, with an entry for each part, once the work that is under way has run."""
+    store: Callable[[int, Sequence[LoraUpdate | None]], None]
+    """Fills a slot with an update for each projection. Steps already launched do not see it."""
 
 
 class Overlay(Protocol[Tensor]):
-    """Rows that take the place of some of a tensor's, in a forward pass that is recorded or not."""
+    """Replaces some rows of a tensor during the forward pass, also when that is a recording."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Overwrite the covered rows of `x` in place, and return it."""
 
     def cover(self, rows: Ints, values: Tensor) -> None:
-        """In every pass from the next one on, until `clear`."""
+        """Use `values` for these rows in every later pass, until `clear` is called."""
 
     def clear(self) -> None: ...
 
 
-class Slots(Protocol[Tensor]):
+class LoraSlots(Protocol[Tensor]):
     """Room for LoRA adapters. A row with `NO_SLOT` gets the same bits as without them."""
 
-    def linear(self, activation: Activation | None, *parts: Projection) -> Adapted[Tensor]:
-        """`Ops.linear` or `Ops.activated_linear`, with each row's update added to the product."""
+    def linear(self, activation: Activation | None, *parts: Projection) -> LoraLinear[Tensor]:
+        """`Ops.linear` or `Ops.activated_linear`, with each row's update added to the matmul."""
 
     def select(self, slots: Ints) -> None:
-        """Each row's slot in the next forward pass, recorded or not."""
+        """Set each row's slot for the next forward pass, whether or not that is a recording."""
 
 
 Attention = Callable[[Tensor, Batch[Tensor]], Tensor]
@@ -164,16 +174,24 @@ Attention = Callable[[Tensor, Batch[Tensor]], Tensor]
 
 
 class Ops(Protocol[Tensor]):
+    """A backend. It owns the device's copy of the weights, and runs every operation on rows.
+
+    On the CPU and CUDA backends, a row's result depends on that row alone, to the bit.
+    """
+
     @property
     def kernel_path(self) -> str:
-        """Workers with the same one compute the same bits, if the backend is repeatable at all."""
+        """The kernels' name, for logs and the fingerprint. Code must not branch on it.
+
+        Workers with the same name compute the same bits, if the backend is repeatable at all.
+        """
 
     @property
     def threads(self) -> int: ...
 
     @property
     def dtype(self) -> str:
-        """Of the KV cache. Every backend but the CPU's also rounds weights and rows to it."""
+        """The KV cache's type. Except on the CPU, also that of the weights and activations."""
 
     @property
     def step_tokens(self) -> int:
@@ -187,25 +205,41 @@ class Ops(Protocol[Tensor]):
     def logit_rows(self) -> int:
         """The most rows to hold logits for at once, however long a prompt is scored."""
 
+    @property
+    def keeps_quantized(self) -> bool:
+        """Whether quantised matrices stay packed. If not, they are dequantised as they load."""
+
+    @property
+    def keeps_stored_precision(self) -> bool:
+        """Whether a matrix keeps values that `dtype` cannot hold. If not, they are rounded."""
+
+    @property
+    def lora_terms(self) -> int:
+        """How many times an adapter's rank its slot must hold. See `split_factors`."""
+
+    @property
+    def cheap_recordings(self) -> bool:
+        """Whether a second recording of the forward pass takes little time and memory to make."""
+
     def embedding(self, weight: Matrix) -> Embedding[Tensor]: ...
 
     def linear(self, *parts: Projection) -> Linear[Tensor]:
-        """The parts' outputs side by side."""
+        """Fuse the projections into one matmul, whose outputs lie side by side."""
 
     def activated_linear(self, activation: Activation, *parts: Projection) -> Linear[Tensor]:
-        """The activation of the first part's outputs, times the second's if there is one."""
+        """Fuse `activation(first(x)) * second(x)`. With one projection there is no second."""
 
-    def slots(self, count: int, max_rank: int, max_rows: int) -> Slots[Tensor]: ...
+    def lora_slots(self, count: int, max_rank: int, max_rows: int) -> LoraSlots[Tensor]: ...
 
     def overlay(self, max_rows: int, width: int) -> Overlay[Tensor]: ...
 
-    def apart(self) -> "Ops[Tensor]":
-        """For operations that are never recorded, and whose memory is freed along with them."""
+    def with_own_memory(self) -> "Ops[Tensor]":
+        """Return a backend whose operations free their weights when dropped. Never record them."""
 
     def experts(
         self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
     ) -> Linear[Tensor]:
-        """The weighted sum of each row's experts. They come one at a time, to be copied."""
+        """Build a mixture of experts. `experts` is lazy, so that one at a time is in memory."""
 
     def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor], Tensor]: ...
 
@@ -216,7 +250,7 @@ class Ops(Protocol[Tensor]):
     def head_norm(
         self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
     ) -> Callable[[Tensor], Tensor]:
-        """`rms_norm` of each query and each key in fused queries, keys and values."""
+        """Apply `rms_norm` to each query head and key head of fused queries, keys and values."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
@@ -226,7 +260,7 @@ class Ops(Protocol[Tensor]):
         """cap * tanh(x / cap)."""
 
     def kv_bytes(self, heads: Heads) -> int:
-        """What one token takes in one layer's cache."""
+        """Return the bytes that one token takes in one layer's KV cache."""
 
     def attention(
         self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
@@ -239,18 +273,18 @@ class Ops(Protocol[Tensor]):
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], max_rows: int, max_blocks: int
     ) -> Callable[[Batch[Ints]], Tensor]:
-        """A faster `forward`, which must make the same calls for every batch.
+        """Return a faster form of `forward`, which must make the same calls for every batch.
 
         Each result is valid until any recording is next called.
         """
 
     def connect(self, group: Communicator) -> Communicator:
-        """A communicator for this backend's tensors, given one for the host's."""
+        """Return a communicator for this backend's tensors, given one for the host's."""
 
     def empty(self, like: Tensor, width: int | None = None) -> Tensor:
-        """Of the same shape and type, or else rows of `width` values.
+        """Return an uninitialised tensor with the shape and type of `like`.
 
-        Those are of the type of `like`, or of the embedding's if `like` holds indices.
+        With `width`, it is activations of that width instead, with as many rows as `like`.
         """
 
     def with_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
@@ -265,14 +299,17 @@ class Ops(Protocol[Tensor]):
     def put(self, x: Tensor, rows: Ints, values: Tensor, columns: Ints | None = None) -> None:
         """Overwrite those rows, or those columns of them. It cannot be recorded."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Drawing: ...
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> SampledTokens: ...
 
     def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprobs | None]:
-        """Each row's token and `top` likeliest tokens; None where the logits are not finite."""
+        """Return logprobs for each row's token and its `top` likeliest tokens.
+
+        A row whose logits are not finite gets None.
+        """
 
 
 def eager(
     ops: Ops[Tensor], forward: Callable[[Batch[Tensor]], Tensor]
 ) -> Callable[[Batch[Ints]], Tensor]:
-    """`Ops.record` without the recording."""
+    """Like `Ops.record`, but the result runs `forward` anew for each batch."""
     return lambda batch: forward(Batch(*map(ops.upload, batch)))

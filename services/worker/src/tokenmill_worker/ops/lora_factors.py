@@ -3,13 +3,13 @@
 import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
 import numpy as np
 
-from tokenmill_worker.ops.interface import Update, Weight
+from tokenmill_worker.ops.interface import LoraUpdate, Weight
 
-MOST_TERMS = 3
+MAX_TERMS = 3
 
 
-def unrounded(update: Update, dtype: str) -> tuple[Weight, Weight]:
-    """Factors of that type, of up to `MOST_TERMS` times the rank, with twice its precision.
+def split_factors(update: LoraUpdate, dtype: str) -> tuple[Weight, Weight]:
+    """Factors of that type, of up to `MAX_TERMS` times the rank, with twice its precision.
 
     Each factor is its rounding plus a remainder. The product of the remainders is left out.
     """

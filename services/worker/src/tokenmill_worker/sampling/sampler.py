@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from tokenmill_protocol.messages import Sampling
-from tokenmill_worker.ops.interface import Bitmask, Draw, Floats, Ints
+from tokenmill_worker.ops.interface import Bitmask, Floats, Ints, SampleParams
 from tokenmill_worker.sampling.grammar import Grammars, GrammarState
 
 _BIAS, _REPETITION, _PENALTY = range(3)
@@ -52,13 +52,13 @@ class Sampler:
             output = tokens[prompt_len:]
             self.grammar = grammars.start(sampling.grammar, output, sampling.stop_token_ids)
 
-    def next_draw(self) -> Draw:
+    def next_params(self) -> SampleParams:
         """Waits for `grammar`, and raises its `GrammarError` if it has one."""
         sampling, allowed = self.sampling, self._allowed
         if self.grammar and (by_grammar := self.grammar.result().allowed) is not None:
             allowed = by_grammar if allowed is None else allowed & by_grammar
         edit_tokens, edits = self._edits.with_bans(self._banned())
-        return Draw(
+        return SampleParams(
             sampling.seed,
             len(self.tokens),
             sampling.temperature,
@@ -100,7 +100,7 @@ class Sampler:
 
 
 class _Edits:
-    """A sparse table of changes to the logits, kept in the form that `Draw` takes."""
+    """A sparse table of changes to the logits, kept in the form that `SampleParams` takes."""
 
     def __init__(self, biases: dict[int, float]) -> None:
         self._rows = dict(zip(biases, range(len(biases)), strict=True))

@@ -1,1 +1,4 @@
-"""Guessing the next tokens, so that one step can check several. Guesses never change answers."""
+"""Speculative decoding: proposing draft tokens for the next step to verify.
+
+Draft tokens change how many tokens a step yields, and never which ones.
+"""

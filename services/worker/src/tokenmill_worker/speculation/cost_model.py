@@ -1,4 +1,4 @@
-"""What a step costs on this machine, by its number of rows."""
+"""The cost model: how long a step takes on this machine, and so what a draft token costs."""
 
 import bisect
 import itertools
@@ -13,12 +13,14 @@ from tokenmill_worker.ops.interface import Batch, Ints, Ops, Tensor
 
 @dataclass(frozen=True)
 class StepTimes:
+    """The measured seconds of a step, at a few numbers of rows."""
+
     rows: list[int]
     seconds: list[float]
     row_block: int = 1
 
     def __call__(self, rows: int) -> float:
-        """On the line through the nearest two measurements."""
+        """Estimate a step's seconds, from the line through the nearest two measurements."""
         if len(self.rows) == 1:
             return self.seconds[0] * rows
         upper = bisect.bisect_left(self.rows, rows, 1, len(self.rows) - 1)
@@ -26,10 +28,30 @@ class StepTimes:
         return short + (long - short) * (rows - few) / (many - few)
 
 
+class CostModel:
+    """What draft tokens cost in a step that has a given number of decodes."""
+
+    def __init__(self, times: StepTimes, decodes: int) -> None:
+        self._times, self._decodes = times, decodes
+        self.step_seconds = times(decodes)
+        """How long the step takes without draft tokens."""
+
+    def draft_token(self, drafted: int) -> float:
+        """Return the cost of one more draft token for each decode, after `drafted` of them.
+
+        It is a fraction of `step_seconds`.
+        """
+        times, decodes = self._times, self._decodes
+        return (times(decodes * (drafted + 2)) - times(decodes * (drafted + 1))) / self.step_seconds
+
+
 def time_steps(
     ops: Ops[Tensor], forward: Callable[[Batch[Ints]], Tensor], max_rows: int, block_size: int
 ) -> StepTimes:
-    """Overwrites the first blocks of the cache. Ranks that share a model must call it together."""
+    """Time a few steps, which overwrite the first blocks of the KV cache.
+
+    Ranks that share a model must call this together.
+    """
 
     def run(rows: int) -> float:
         zeros, positions = np.zeros(rows, np.int32), np.arange(rows, dtype=np.int32)
@@ -46,9 +68,9 @@ def time_steps(
 
 
 def _smoothed(rows: list[int], seconds: list[float]) -> list[float]:
-    """From two rows on, a step's cost rises ever faster. Whatever stands above that is noise.
+    """Remove noise, by making the times rise with the rows and convex from two rows on.
 
-    One row may have kernels of its own, and then the second row costs more than the third.
+    A single row may have kernels of its own, so the second row can cost more than the third.
     """
     seconds = [min(seconds[first:]) for first in range(len(rows))]
     for low, middle, high in itertools.combinations(range(1, len(rows)), 3):

@@ -1,129 +1,135 @@
-"""Guessing with a small model.
+"""Drafting with a small model.
 
-Its KV cache has the same blocks as the model's, so the engine need not know of it. It reads a
-sequence only when it is about to guess for it, and so costs nothing while guessing does not pay.
+Its KV cache uses the target model's block tables, so the engine need not know of it. It reads a
+sequence only when it is about to draft for it, and so costs nothing while drafting does not pay.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
-from tokenmill_worker.ops.interface import Batch, Draw, Ints, Ops, Tensor
-from tokenmill_worker.speculation.cost_model import StepTimes
-from tokenmill_worker.speculation.proposal import Bet, Clue
-from tokenmill_worker.speculation.speculator import Prices, Stream
-from tokenmill_worker.step.sequences import Rows
+from tokenmill_worker.models.runnable import RunnableModel
+from tokenmill_worker.ops.batch_builder import BatchBuilder
+from tokenmill_worker.ops.interface import SampleParams, Tensor
+from tokenmill_worker.speculation.acceptance import DraftKind
+from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
+from tokenmill_worker.speculation.proposal import Proposal
 
-_ANY = Clue("any", 0.7)
-# By the small model's own probability for its guess, in fifths.
-_BY_CONFIDENCE = [Clue(fifth, prior) for fifth, prior in enumerate((0.3, 0.45, 0.6, 0.78, 0.94))]
+_ANY = DraftKind("any", 0.7)
+# By the draft model's own probability for its token, in fifths.
+_BY_CONFIDENCE = [DraftKind(key, prior) for key, prior in enumerate((0.3, 0.45, 0.6, 0.78, 0.94))]
 
 
 @dataclass
 class _Progress:
+    """How much of one sequence is in the draft model's KV cache."""
+
     computed: int = 0
-    guessed: list[int] = field(default_factory=list)
-    """Guesses that are in the cache, after the computed tokens."""
+    drafted: list[int] = field(default_factory=list)
+    """The draft tokens that are in the cache, after the computed tokens."""
     hashes: list[int] = field(default_factory=list)
-    """For each full block, of every token up to its end."""
+    """For each full block, a hash of every token up to the block's end."""
 
 
 @dataclass
 class DraftModel(Generic[Tensor]):
-    ops: Ops[Tensor]
-    forward: Callable[[Batch[Ints]], Tensor]
-    logits: Callable[[Tensor], Tensor]
+    """A `Drafter`. It reads a long prompt over several steps, while the sequence keeps decoding."""
+
+    model: RunnableModel[Tensor]
     times: StepTimes
     vocab_size: int
-    """What both models have: they may differ in padding."""
-    max_len: int
-    max_rows: int
-    """In one pass. A longer prompt is read over several steps, while its stream keeps going."""
+    """The number of tokens that both models have. Their vocabularies may differ in padding."""
     block_size: int
     _progress: dict[int, _Progress] = field(default_factory=dict)
-    _contents: dict[int, int] = field(default_factory=dict)
-    """The hash of what each full block holds, by which a cached prefix is not read again."""
+    _block_hashes: dict[int, int] = field(default_factory=dict)
+    """What each full block holds, so that a cached prefix is not computed again."""
 
-    def draft(self, bets: Sequence[tuple[Stream, Bet]], prices: Prices) -> None:
-        streams = len(bets)
-        while bets := [pair for pair in bets if self._has_room(*pair)]:
-            # Those that go on share the cost of the pass.
-            own = self.times(len(bets)) / prices.step_seconds * streams / len(bets)
-            row = prices.row(len(bets[0][1].tokens))
-            paying = [(stream, bet) for stream, bet in bets if bet.would_pay(_ANY, own + row)]
-            bets = self._guess_one(bets, own, row) if len(paying) == len(bets) else paying
+    def draft(self, proposals: Sequence[Proposal], costs: CostModel) -> None:
+        total = len(proposals)
+        while proposals := [proposal for proposal in proposals if self._has_room(proposal)]:
+            # The proposals that are still growing share the cost of the draft model's pass.
+            count = len(proposals)
+            pass_cost = self.times(count) / costs.step_seconds * total / count
+            row_cost = costs.draft_token(len(proposals[0].tokens))
+            worthwhile = [p for p in proposals if p.worth_extending(_ANY, pass_cost + row_cost)]
+            if len(worthwhile) == count:
+                proposals = self._draft_one_token(proposals, pass_cost, row_cost)
+            else:
+                proposals = worthwhile
 
     def release(self, id: int) -> None:
         self._progress.pop(id, None)
 
-    def _has_room(self, stream: Stream, bet: Bet) -> bool:
-        room = min(self.max_len, len(stream.held.blocks) * self.block_size)
-        return bet.position + len(bet.tokens) <= room
+    def _has_room(self, proposal: Proposal) -> bool:
+        room = min(self.model.max_len, len(proposal.request.blocks) * self.block_size)
+        return proposal.position + len(proposal.tokens) <= room
 
-    def _guess_one(
-        self, bets: Sequence[tuple[Stream, Bet]], own_price: float, row_price: float
-    ) -> list[tuple[Stream, Bet]]:
-        """Returns the bets that took their token."""
-        rows, ready, last_rows = Rows(), [], []
-        for stream, bet in bets:
-            if len(rows) < self.max_rows and self._feed(rows, stream, bet):
-                ready.append((stream, bet))
-                last_rows.append(len(rows) - 1)
-        hidden = self.forward(rows.batch())
+    def _draft_one_token(
+        self, proposals: Sequence[Proposal], pass_cost: float, row_cost: float
+    ) -> list[Proposal]:
+        """Run the draft model once, and return the proposals that took its token."""
+        model, ops = self.model, self.model.ops
+        builder, ready, last_rows = BatchBuilder(), [], []
+        for proposal in proposals:
+            if len(builder) < model.max_rows and self._feed(builder, proposal):
+                ready.append(proposal)
+                last_rows.append(len(builder) - 1)
+        hidden = model.forward(builder.build())
         if not ready:
             return []
-        logits = self.logits(self.ops.take(hidden, last_rows))
-        tokens = self.ops.sample(logits, [self._draw(*pair) for pair in ready]).tokens()
-        scores = self.ops.score(logits, [max(token, 0) for token in tokens], 0)
+        logits = model.logits(hidden, last_rows)
+        tokens = ops.sample(logits, [self._sample_params(own) for own in ready]).tokens()
+        scores = ops.score(logits, [max(token, 0) for token in tokens], 0)
         taken = []
-        for (stream, bet), token, score in zip(ready, tokens, scores, strict=True):
+        for proposal, token, score in zip(ready, tokens, scores, strict=True):
             if score and 0 <= token < self.vocab_size:
-                bet.pay(own_price)
-                clue = _BY_CONFIDENCE[int(math.exp(score.logprob) * 4.999)]
-                if bet.offer(token, row_price, clue, _ANY):
-                    taken.append((stream, bet))
+                proposal.add_cost(pass_cost)
+                kind = _BY_CONFIDENCE[int(math.exp(score.logprob) * 4.999)]
+                if proposal.offer(token, row_cost, kind, _ANY):
+                    taken.append(proposal)
         return taken
 
-    def _draw(self, stream: Stream, bet: Bet) -> Draw:
-        """With the noise that the model will use, so that even sampled tokens tend to agree."""
-        how, position = stream.sampling, bet.position + len(bet.tokens)
+    def _sample_params(self, proposal: Proposal) -> SampleParams:
+        """Use the target model's random numbers, so that even sampled tokens tend to agree."""
+        how, position = proposal.request.sampling, proposal.position + len(proposal.tokens)
         top_k = min(how.top_k, self.vocab_size)
-        return Draw(how.seed, position, how.temperature, top_k, how.top_p, how.min_p)
+        return SampleParams(how.seed, position, how.temperature, top_k, how.top_p, how.min_p)
 
-    def _feed(self, rows: Rows, stream: Stream, bet: Bet) -> bool:
-        """Add the rows that the cache lacks. False if not all of them fit."""
-        tokens, blocks, size = stream.held.tokens, stream.held.blocks, self.block_size
-        progress = self._progress.setdefault(stream.id, _Progress())
-        if bet.tokens:
-            start, new = len(tokens) + len(progress.guessed), bet.tokens[-1:]
-            progress.guessed += new
+    def _feed(self, builder: BatchBuilder, proposal: Proposal) -> bool:
+        """Add rows for the tokens that the KV cache lacks, and say whether all of them fit."""
+        tokens, blocks, size = proposal.request.tokens, proposal.request.blocks, self.block_size
+        progress = self._progress.setdefault(proposal.request.id, _Progress())
+        if proposal.tokens:
+            start, new = len(tokens) + len(progress.drafted), proposal.tokens[-1:]
+            progress.drafted += new
         else:
             start = self._first_missing(progress, tokens, blocks)
-            new = tokens[start : start + self.max_rows - len(rows)]
-            progress.computed, progress.guessed = start + len(new), []
-        # Not all of the blocks: they may reach past this model's context, and its tables' room.
+            new = tokens[start : start + self.model.max_rows - len(builder)]
+            progress.computed, progress.drafted = start + len(new), []
+        # The whole block table may be longer than this model's context allows.
         used = blocks[: -(-(start + len(new)) // size)]
-        rows.add([token if token < self.vocab_size else 0 for token in new], start, used)
+        builder.add([token if token < self.vocab_size else 0 for token in new], start, used)
         for index in range(start // size, len(used)):
             if (index + 1) * size <= progress.computed:
-                self._contents[blocks[index]] = progress.hashes[index]
+                self._block_hashes[blocks[index]] = progress.hashes[index]
             else:
-                self._contents.pop(blocks[index], None)
+                self._block_hashes.pop(blocks[index], None)
         return progress.computed == len(tokens)
 
     def _first_missing(self, progress: _Progress, tokens: list[int], blocks: list[int]) -> int:
+        """Return the first position to compute, past accepted draft tokens and cached blocks."""
         size, hashes, start = self.block_size, progress.hashes, progress.computed
         for at in range(len(hashes) * size, len(tokens) - size + 1, size):
             hashes.append(hash((*hashes[-1:], *tokens[at : at + size])))
-        for guessed, drawn in zip(progress.guessed, tokens[start:], strict=False):
-            if guessed != drawn:
+        for drafted, sampled in zip(progress.drafted, tokens[start:], strict=False):
+            if drafted != sampled:
                 break
             start += 1
         for index in range(progress.computed // size, start // size):
-            self._contents[blocks[index]] = hashes[index]
+            self._block_hashes[blocks[index]] = hashes[index]
         while (index := start // size) < len(hashes):
-            if self._contents.get(blocks[index]) != hashes[index]:
+            if self._block_hashes.get(blocks[index]) != hashes[index]:
                 break
             start = (index + 1) * size
         return min(start, len(tokens) - 1)

@@ -1,81 +1,68 @@
-"""How long a guess should be: as long as each token is likely enough to repay its row."""
+"""Deciding how many draft tokens a sequence gets: as many as are likely to repay their cost."""
 
-from collections import defaultdict
-from collections.abc import Hashable
 from typing import NamedTuple
 
-# A prior counts as this many trials, and a trial loses this share of its weight with each token.
-_PRIOR_TRIALS = 2
-_FADING = 0.015
+from tokenmill_protocol.messages import Sampling
+from tokenmill_worker.speculation.acceptance import AcceptanceRates, DraftKind
 
 
-class Clue(NamedTuple):
-    """What is known of a guessed token beforehand, and how often such guesses tend to be right."""
+class DraftRequest(NamedTuple):
+    """A sequence that is decoding. The lists are the sequence's own, and must not be changed."""
 
-    kind: Hashable
-    prior: float
-
-
-class Odds:
-    """How one sequence's guesses have fared. Old trials fade, so a losing kind is tried again."""
-
-    def __init__(self) -> None:
-        self._hits: defaultdict[Clue, float] = defaultdict(float)
-        self._trials: defaultdict[Clue, float] = defaultdict(float)
-
-    def chance(self, clue: Clue) -> float:
-        hits = self._hits.get(clue, 0) + _PRIOR_TRIALS * clue.prior
-        return hits / (self._trials.get(clue, 0) + _PRIOR_TRIALS)
-
-    def note(self, clue: Clue, hit: bool) -> None:
-        self._hits[clue] += hit
-        self._trials[clue] += 1
-
-    def fade(self, tokens: int) -> None:
-        kept = (1 - _FADING) ** tokens
-        for clue in self._trials:
-            self._hits[clue] *= kept
-            self._trials[clue] *= kept
+    id: int
+    tokens: list[int]
+    blocks: list[int]
+    sampling: Sampling
+    limit: int
+    """The most draft tokens that the engine has made room for."""
 
 
-class Bet:
-    """One guess in the making. Prices are shares of what a token costs with no guessing."""
+class Proposal:
+    """One sequence's draft tokens for the next step, which a drafter offers one at a time.
 
-    def __init__(self, odds: Odds, position: int, limit: int) -> None:
-        self.odds = odds
-        self.position = position
-        self.limit = limit
+    Costs are fractions of what one token costs without speculation.
+    """
+
+    def __init__(self, request: DraftRequest, rates: AcceptanceRates) -> None:
+        self.request = request
+        self.rates = rates
+        self.position = len(request.tokens)
+        """The position of the first draft token."""
         self.tokens: list[int] = []
-        self.chances: list[float] = []
-        """For each token, that it and all before it are right."""
-        self._offers: list[tuple[int, tuple[Clue, ...]]] = []
-        self._all_right = self._expected_tokens = self._cost = 1.0
+        self.probabilities: list[float] = []
+        """For each draft token, the probability that it and all before it are accepted."""
+        self._offers: list[tuple[int, tuple[DraftKind, ...]]] = []
+        self._all_accepted = self._expected_tokens = self._cost = 1.0
 
-    def would_pay(self, clue: Clue, price: float) -> bool:
-        """Whether one more token would raise the tokens expected for the time spent."""
-        gain = self._all_right * self.odds.chance(clue)
-        return len(self.tokens) < self.limit and gain * self._cost > price * self._expected_tokens
+    def worth_extending(self, kind: DraftKind, cost: float) -> bool:
+        """Whether one more draft token of this kind would raise the expected tokens per second."""
+        gain = self._all_accepted * self.rates.estimate(kind)
+        has_room = len(self.tokens) < self.request.limit
+        return has_room and gain * self._cost > cost * self._expected_tokens
 
-    def pay(self, price: float) -> None:
-        self._cost += price
+    def add_cost(self, cost: float) -> None:
+        self._cost += cost
 
-    def offer(self, token: int, price: float, *clues: Clue) -> bool:
-        """Take the token if the first clue says that it pays. Its fate is learned from anyway."""
-        self._offers.append((token, clues))
-        if not self.would_pay(clues[0], price):
+    def offer(self, token: int, cost: float, *kinds: DraftKind) -> bool:
+        """Take the token if it is worth its cost as the first of `kinds`, and say if it was taken.
+
+        Taken or not, it later counts towards the acceptance rate of each of `kinds`.
+        """
+        self._offers.append((token, kinds))
+        if not self.worth_extending(kinds[0], cost):
             return False
         self.tokens.append(token)
-        self._all_right *= self.odds.chance(clues[0])
-        self.chances.append(self._all_right)
-        self._expected_tokens += self._all_right
-        self.pay(price)
+        self._all_accepted *= self.rates.estimate(kinds[0])
+        self.probabilities.append(self._all_accepted)
+        self._expected_tokens += self._all_accepted
+        self.add_cost(cost)
         return True
 
-    def settle(self, tokens: list[int]) -> None:
-        """Learn from what the sequence went on to draw."""
-        self.odds.fade(len(tokens) - self.position)
-        for (guessed, clues), drawn in zip(self._offers, tokens[self.position :], strict=False):
-            for clue in clues:
-                self.odds.note(clue, guessed == drawn)
-            if guessed != drawn:
+    def update_rates(self, tokens: list[int]) -> None:
+        """Compare the offers with the tokens that the sequence went on to sample."""
+        self.rates.decay(len(tokens) - self.position)
+        for (offered, kinds), sampled in zip(self._offers, tokens[self.position :], strict=False):
+            for kind in kinds:
+                self.rates.observe(kind, offered == sampled)
+            if offered != sampled:
                 break

@@ -1,82 +1,78 @@
-"""Keeps each sequence's bets, and has a drafter make the next ones."""
+"""Choosing each step's draft tokens."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from tokenmill_protocol.messages import Sampling
-from tokenmill_worker.speculation.cost_model import StepTimes
-from tokenmill_worker.speculation.proposal import Bet, Odds
-from tokenmill_worker.step.sequences import Held
-
-
-class Stream(NamedTuple):
-    id: int
-    held: Held
-    sampling: Sampling
-    limit: int
-    """The most tokens to guess."""
-
-
-class Prices(NamedTuple):
-    """In shares of a step with no guesses."""
-
-    step_seconds: float
-    row: Callable[[int], float]
-    """Of one more row for each stream, when each has guessed this many tokens already."""
+from tokenmill_worker.speculation.acceptance import AcceptanceRates
+from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
+from tokenmill_worker.speculation.proposal import DraftRequest, Proposal
 
 
 class Drafter(Protocol):
-    def draft(self, bets: Sequence[tuple[Stream, Bet]], prices: Prices) -> None:
-        """Offer tokens to each bet for as long as it takes them."""
+    """A source of draft tokens."""
 
-    def release(self, id: int) -> None: ...
+    def draft(self, proposals: Sequence[Proposal], costs: CostModel) -> None:
+        """Offer tokens to each proposal for as long as it takes them."""
+
+    def release(self, id: int) -> None:
+        """Forget a sequence."""
 
 
 class Speculator:
+    """Owns the drafter and each sequence's acceptance rates.
+
+    It proposes only draft tokens that it expects to save time, so it proposes fewer under load.
+    """
+
     def __init__(self, drafter: Drafter, times: StepTimes) -> None:
         self._drafter = drafter
         self._times = times
-        self._bets: dict[int, Bet] = {}
+        self._last_proposals: dict[int, Proposal] = {}
 
-    def guess(self, streams: Sequence[Stream]) -> None:
-        """Set the draft of each of a step's streams. The next step is taken to be as busy."""
-        times, count = self._times, len(streams)
-        step = times(count)
-        prices = Prices(step, lambda n: (times(count * (n + 2)) - times(count * (n + 1))) / step)
-        if prices.row(0) >= 1:
-            return
-        bets = [(stream, self._next_bet(stream)) for stream in streams if stream.limit]
-        self._drafter.draft(bets, prices)
-        for stream, bet in bets:
-            stream.held.draft = bet.tokens
-        if times.row_block > 1:
-            self._fit_blocks(bets, count)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[tuple[int, list[int]]]:
+        """Return sequence ids with their draft tokens, given all of a step's decodes.
+
+        The next step is assumed to have as many decodes as this one.
+        """
+        costs = CostModel(self._times, len(requests))
+        if costs.draft_token(0) >= 1:
+            return []
+        proposals = [self._next_proposal(request) for request in requests if request.limit]
+        self._drafter.draft(proposals, costs)
+        if self._times.row_block > 1:
+            return self._fit_row_blocks(proposals, len(requests))
+        return [(proposal.request.id, proposal.tokens) for proposal in proposals]
 
     def release(self, id: int) -> None:
-        self._bets.pop(id, None)
+        self._last_proposals.pop(id, None)
         self._drafter.release(id)
 
-    def _fit_blocks(self, bets: Sequence[tuple[Stream, Bet]], streams: int) -> None:
-        """Cut the drafts to what pays, where part of a block costs as much as all of it."""
-        guesses = sorted(
-            ((c, stream.id) for stream, bet in bets for c in bet.chances), reverse=True
+    def _fit_row_blocks(
+        self, proposals: Sequence[Proposal], decodes: int
+    ) -> list[tuple[int, list[int]]]:
+        """Drop the least likely draft tokens if they would start a block of rows and not repay it.
+
+        On such a backend, part of a block of rows costs as much as a whole one.
+        """
+        ranked = sorted(
+            ((p, proposal.request.id) for proposal in proposals for p in proposal.probabilities),
+            reverse=True,
         )
-        expected = list(accumulate((chance for chance, _ in guesses), initial=float(streams)))
+        expected = list(accumulate((p for p, _ in ranked), initial=float(decodes)))
         block = self._times.row_block
 
-        def pace(kept: int) -> float:
-            return expected[kept] / self._times(-(-(streams + kept) // block) * block)
+        def tokens_per_second(kept: int) -> float:
+            return expected[kept] / self._times(-(-(decodes + kept) // block) * block)
 
-        best = max([*range(-streams % block, len(guesses), block), len(guesses)], key=pace)
-        lengths = Counter(id for _, id in guesses[:best])
-        for stream, bet in bets:
-            stream.held.draft = bet.tokens[: lengths[stream.id]]
+        candidates = [*range(-decodes % block, len(ranked), block), len(ranked)]
+        lengths = Counter(id for _, id in ranked[: max(candidates, key=tokens_per_second)])
+        return [(own.request.id, own.tokens[: lengths[own.request.id]]) for own in proposals]
 
-    def _next_bet(self, stream: Stream) -> Bet:
-        tokens = stream.held.tokens
-        if last := self._bets.get(stream.id):
-            last.settle(tokens)
-        bet = self._bets[stream.id] = Bet(last.odds if last else Odds(), len(tokens), stream.limit)
-        return bet
+    def _next_proposal(self, request: DraftRequest) -> Proposal:
+        if last := self._last_proposals.get(request.id):
+            last.update_rates(request.tokens)
+        proposal = Proposal(request, last.rates if last else AcceptanceRates())
+        self._last_proposals[request.id] = proposal
+        return proposal

@@ -1,4 +1,4 @@
-"""What runs on a GPU: the CUDA kernels if they pass their check, or else plain torch."""
+"""Choosing a GPU's backend: the CUDA kernels if they pass their check, or else plain torch."""
 
 import logging
 import time
@@ -53,7 +53,7 @@ def open_on_gpu(config: Config, shard: Shard, dtype: str, index: int) -> tuple[O
 
 
 def _checked_kernels(config: Config, shard: Shard, gpu: Gpu) -> CudaOps | str:
-    """Or the reason why not."""
+    """Return the CUDA backend, or a message that says why it cannot run here."""
     if gpu.dtype == torch.float32:
         return "the CUDA kernels compute in bfloat16 or float16, not float32"
     if gpu.chip.architecture < _OLDEST_ARCHITECTURE:

@@ -16,12 +16,15 @@ def measure(gpu: Gpu) -> Memory:
 
 
 def least_free(gpu: Gpu, trial: Callable[[], object]) -> int:
-    """While the trial's result lives. torch keeps what a step frees, so this includes its peak."""
+    """Return the free bytes while the trial's result is alive.
+
+    torch keeps the memory that a step frees, so this accounts for the step's peak.
+    """
     gpu.release_unused()
-    held = trial()
+    result = trial()
     gpu.event().synchronize()
     _, free = gpu.memory()
-    del held
+    del result
     gpu.release_unused()
     return free
 

@@ -11,7 +11,6 @@ from tokenmill_worker.host import Memory
 from tokenmill_worker.models.lora_targets import slot_values, table_bytes
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.ops.interface import Ops
-from tokenmill_worker.ops.lora_factors import MOST_TERMS
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def step_tokens(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
 
 
 def plan_memory(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
-    """For the host's memory, before anything is loaded."""
+    """Plan the host's memory, before anything is loaded."""
     activations = step_tokens(config, spec, ops) * spec.activations_per_token * 4
     taken = _weight_bytes(spec, ops) + _slot_bytes(config, spec, ops) + activations
     tables = table_bytes(config.lora, spec, 4 if ops.dtype == "float32" else 2)
@@ -54,7 +53,7 @@ def plan_memory(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory
 
 
 def plan_trial(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
-    """With one block, to measure a step on a GPU. Refuses weights that cannot fit there."""
+    """Plan a one-block KV cache, to measure a step on a GPU. Refuses weights that cannot fit."""
     weights = _weight_bytes(spec, ops)
     _room(config, spec, ops, memory, weights + _slot_bytes(config, spec, ops), SMALLER_SHARD)
     return MemoryPlan(_length(config, spec), step_tokens(config, spec, ops), 1, weights, 0)
@@ -63,7 +62,7 @@ def plan_trial(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory)
 def plan_gpu_memory(
     config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory, taken: int
 ) -> MemoryPlan:
-    """The cache gets all of the share that the weights and the trial have not `taken`."""
+    """Give the KV cache all of the GPU's share, less what the trial step has `taken`."""
     remedy = f"{SMALLER_STEPS}, raise --tensor-parallel-size"
     return _plan(config, spec, ops, memory, taken, lambda room: room, remedy)
 
@@ -80,17 +79,14 @@ def _length(config: Config, spec: DecoderSpec) -> int:
 
 def _weight_bytes(spec: DecoderSpec, ops: Ops[Any]) -> int:
     size = 4 if ops.dtype == "float32" else 2
-    # Plain torch cannot multiply by quantised matrices, so that backend widens them.
-    widened = ops.kernel_path.startswith("reference")
-    own = spec.parameters * size if widened else spec.packed_bytes(size)
-    if ops.kernel_path.startswith("cpu"):  # The others round them.
+    own = spec.packed_bytes(size) if ops.keeps_quantized else spec.parameters * size
+    if ops.keeps_stored_precision:
         own += spec.float32_parameters * (4 - size)
     return own + (_weight_bytes(spec.draft, ops) if spec.draft else 0)
 
 
 def _slot_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
-    terms = MOST_TERMS if ops.dtype == "float16" and ops.kernel_path.startswith("cpu") else 1
-    return slot_values(config.lora, spec) * terms * (4 if ops.dtype == "float32" else 2)
+    return slot_values(config.lora, spec) * ops.lora_terms * (4 if ops.dtype == "float32" else 2)
 
 
 def _block_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
@@ -101,7 +97,7 @@ def _block_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
 def _room(
     config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory, taken: int, remedy: str
 ) -> tuple[int, str]:
-    """The bytes that are left for the cache, and how to get more."""
+    """Return the bytes that are left for the KV cache, and advice on how to get more."""
     share = int(memory.total * config.cache.gpu_memory_utilization)
     # As in vLLM, a KV size that is spelled out overrides the share.
     usable = memory.free if config.cache.kv_cache_memory_bytes else min(memory.free, share)

@@ -1,10 +1,9 @@
-"""From a model's files to its description, and to a way of loading any shard of it."""
+"""Opening a model's files: finding out what the model is, before any weights reach a backend."""
 
 import logging
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tokenmill_config import Config, ConfigError, ParallelConfig, digest, replace
 from tokenmill_hub.model_files import draft_model, locate
@@ -15,117 +14,155 @@ from tokenmill_worker.models.decoder import Network
 from tokenmill_worker.models.describe import describe, needs_transformers
 from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import load_decoder
-from tokenmill_worker.models.lora_targets import foreign_lora_facts, lora_facts
+from tokenmill_worker.models.lora_targets import lora_facts, transformers_lora_facts
 from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.models.spec import DecoderSpec
-from tokenmill_worker.models.weight_plan import open_quantizer, open_weights, take_scheme
+from tokenmill_worker.models.weight_plan import open_weights
 from tokenmill_worker.ops.interface import Ops
-from tokenmill_worker.startup.placement import Draft
+from tokenmill_worker.startup.memory_plan import step_tokens
 from tokenmill_worker.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
+from tokenmill_worker.weights.quantization import open_quantizer, pop_quantization_config
 
 if TYPE_CHECKING:
-    from tokenmill_worker.models.collectives import Links
+    from tokenmill_worker.models.collectives import Collectives  # It imports torch.
 
 _log = logging.getLogger(__name__)
 
-# Models with one tokenizer may round its size up differently.
-_MOST_VOCAB_PADDING = 1024
-
-Load = Callable[[Ops[Any], "Links[Any] | None", Adapters[Any] | None], Network[Any]]
+# Models that share a tokenizer may round its size up differently.
+_MAX_VOCAB_PADDING = 1024
 
 
-class OpenModel(NamedTuple):
+class ModelSource(ABC):
+    """A model whose files are open, from which one rank's shard can be loaded.
+
+    It keeps the checkpoint open, so nothing may refer to it once start-up is over.
+    """
+
     config: Config
-    """As this model has to run."""
+    """The configuration, with any changes that this model needs."""
     spec: DecoderSpec
+    shards: list[Shard]
+    """Every rank's shard."""
+    shard: Shard
+    """This rank's shard, which also says in what formats its weights will be held."""
     digest: str
-    """Of how the weights are run. Which they are, dummy ones too, is for `ResolvedModel` to say."""
+    """A digest of how the weights are run. `ResolvedModel` says which weights they are."""
     quantization: str | None
     lora: LoraFacts | None
-    prepare: Callable[[Shard], tuple[Shard, Load]]
-    """The shard comes back knowing how its weights will be packed."""
+
+    @abstractmethod
+    def load(
+        self,
+        ops: Ops[Any],
+        collectives: "Collectives[Any] | None" = None,
+        adapters: Adapters[Any] | None = None,
+    ) -> Network[Any]:
+        """Hand the shard's weights to the backend. `collectives` is None for a single rank."""
 
 
-def open_model(config: Config, memory: Memory) -> OpenModel:
+class NativeSource(ModelSource):
+    """A model of one of the families that the decoder runs."""
+
+    def __init__(self, config: Config, folder: Path, written: dict[str, Any], rank: int) -> None:
+        declared = pop_quantization_config(written)
+        self.config = config
+        self.spec = spec = describe(written, config.model.max_model_len)
+        checkpoint = _open_checkpoint(config, folder)
+        quantizer = open_quantizer(config, declared, checkpoint)
+        self.digest = digest([config.model, repr(spec), quantizer and quantizer.source.scheme])
+        self.quantization = quantizer.source.name if quantizer else None
+        self.lora = lora_facts(config.lora, spec) if config.lora.enable_lora else None
+        self.shards = cut_shards(spec, config.parallel)
+        self.shard, self._weights = open_weights(
+            self.shards[rank], checkpoint, quantizer, config.model.dtype
+        )
+
+    def load(
+        self,
+        ops: Ops[Any],
+        collectives: "Collectives[Any] | None" = None,
+        adapters: Adapters[Any] | None = None,
+    ) -> Network[Any]:
+        return load_decoder(self.shard, self._weights, ops, collectives, adapters)
+
+
+class TransformersSource(ModelSource):
+    """A model for the transformers backend, whose modules take seconds to import."""
+
+    def __init__(
+        self, config: Config, folder: Path, written: dict[str, Any], rank: int, memory: Memory
+    ) -> None:
+        from tokenmill_worker.models.transformers.matrices import Matrices
+        from tokenmill_worker.models.transformers.pretrained import open_pretrained
+        from tokenmill_worker.models.transformers.probe import adaptable_parts, probe_spec
+        from tokenmill_worker.models.transformers.split_model import SplitModel
+
+        declared, checkpoint = pop_quantization_config(written), _open_checkpoint(config, folder)
+        quantizer = open_quantizer(config, declared, checkpoint)
+        model, deferred = open_pretrained(
+            config.model, folder, written, memory, checkpoint, quantizer
+        )
+        self._split = split = SplitModel(model)
+        self.spec = spec = probe_spec(split, config.model.max_model_len)
+        parts = adaptable_parts(split, spec.layers) if config.lora.enable_lora else []
+        self.lora = transformers_lora_facts(config.lora, parts) if config.lora.enable_lora else None
+        adaptable = {part.module for part in parts}
+        self._matrices = Matrices(
+            model, spec, checkpoint, quantizer, deferred, adaptable, config.model.dtype
+        )
+        _log.warning(
+            "%s runs through transformers' own layers, on paged attention. That is slower than the "
+            "native decoder, and its answers are not promised to repeat bit for bit.",
+            spec.architecture,
+        )
+        self.config = replace(config, device={"enforce_eager": True})
+        self.digest = digest([config.model, written, declared])
+        self.quantization = quantizer.source.name if quantizer else None
+        self.shards = cut_shards(spec, config.parallel)
+        self.shard = self._matrices.plan(self.shards[rank])
+
+    def load(
+        self,
+        ops: Ops[Any],
+        collectives: "Collectives[Any] | None" = None,
+        adapters: Adapters[Any] | None = None,
+    ) -> Network[Any]:
+        from tokenmill_worker.models.transformers.paged import load_paged
+
+        sizes = self.config.cache.block_size, step_tokens(self.config, self.spec, ops)
+        return load_paged(
+            self._split, self._matrices, self.shard, ops, collectives, adapters, *sizes
+        )
+
+
+def open_model(config: Config, memory: Memory, rank: int = 0) -> ModelSource:
     folder, written = _find(config)
     if needs_transformers(config.model, written):
-        return _open_foreign(config, folder, written, memory)
-    return _open_native(config, folder, written)
+        return TransformersSource(config, folder, written, rank, memory)
+    return NativeSource(config, folder, written, rank)
 
 
-def open_draft(config: Config, target: DecoderSpec, ops: Ops[Any]) -> tuple[Draft | None, int]:
-    """With the number of tokens that both models have."""
+def open_draft(config: Config, target: DecoderSpec) -> ModelSource | None:
+    """Open the draft model, if there is one. One rank holds all of it."""
     speculation = config.scheduler.speculative_config
     if not speculation or not speculation.draft_model:
-        return None, target.vocab_size
-    config = replace(config, model=draft_model(config))
+        return None
+    config = replace(config, model=draft_model(config), parallel=ParallelConfig())
     folder, written = _find(config)
-    if not take_scheme(dict(written)):
+    if not pop_quantization_config(dict(written)):
         config = replace(config, model={"quantization": speculation.quantization})
-    opened = _open_native(config, folder, written)
-    vocab_size = opened.spec.vocab_size
-    if abs(vocab_size - target.vocab_size) > _MOST_VOCAB_PADDING:
+    draft = NativeSource(config, folder, written, rank=0)
+    if abs(draft.spec.vocab_size - target.vocab_size) > _MAX_VOCAB_PADDING:
         raise ConfigError(
-            f"The draft model has {vocab_size} tokens and the model {target.vocab_size}, so "
-            "their tokenizers differ. Give --speculative-config a model of the same family."
+            f"The draft model has {draft.spec.vocab_size} tokens and the model "
+            f"{target.vocab_size}, so their tokenizers differ. Give --speculative-config a model "
+            "of the same family."
         )
-    whole, load = opened.prepare(*cut_shards(opened.spec, ParallelConfig()))
-    return Draft(whole.spec, partial(load, ops, None, None)), min(vocab_size, target.vocab_size)
-
-
-def _open_native(config: Config, folder: Path, written: dict[str, Any]) -> OpenModel:
-    declared = take_scheme(written)
-    spec = describe(written, config.model.max_model_len)
-    checkpoint = _open_checkpoint(config, folder)
-    quantizer = open_quantizer(config, declared, checkpoint)
-
-    def prepare(shard: Shard) -> tuple[Shard, Load]:
-        shard, weights = open_weights(shard, checkpoint, quantizer, config.model.dtype)
-        return shard, partial(load_decoder, shard, weights)
-
-    scheme = quantizer and quantizer.source.scheme
-    identity = digest([config.model, repr(spec), scheme])
-    name = quantizer.source.name if quantizer else None
-    lora = lora_facts(config.lora, spec) if config.lora.enable_lora else None
-    return OpenModel(config, spec, identity, name, lora, prepare)
-
-
-def _open_foreign(
-    config: Config, folder: Path, written: dict[str, Any], memory: Memory
-) -> OpenModel:
-    # These import torch and transformers.
-    from tokenmill_worker.models.transformers.matrices import Matrices
-    from tokenmill_worker.models.transformers.paged import load_paged
-    from tokenmill_worker.models.transformers.pretrained import open_pretrained
-    from tokenmill_worker.models.transformers.probe import adaptable_parts, survey
-    from tokenmill_worker.models.transformers.split_model import Halves
-
-    declared, checkpoint = take_scheme(written), _open_checkpoint(config, folder)
-    quantizer = open_quantizer(config, declared, checkpoint)
-    model, stood_in = open_pretrained(config.model, folder, written, memory, checkpoint, quantizer)
-    halves = Halves(model)
-    spec = survey(halves, config.model.max_model_len)
-    parts = adaptable_parts(halves, spec.layers) if config.lora.enable_lora else []
-    lora = foreign_lora_facts(config.lora, parts) if config.lora.enable_lora else None
-    adaptable = {part.module for part in parts}
-    matrices = Matrices(model, spec, checkpoint, quantizer, stood_in, adaptable, config.model.dtype)
-    _log.warning(
-        "%s runs through transformers' own layers, on paged attention. That is slower than the "
-        "native decoder, and its answers are not promised to repeat bit for bit.",
-        spec.architecture,
-    )
-
-    def prepare(shard: Shard) -> tuple[Shard, Load]:
-        shard = matrices.plan(shard)
-        return shard, partial(load_paged, config, halves, matrices, shard)
-
-    identity = digest([config.model, written, declared])
-    name = quantizer.source.name if quantizer else None
-    config = replace(config, device={"enforce_eager": True})
-    return OpenModel(config, spec, identity, name, lora, prepare)
+    return draft
 
 
 def _find(config: Config) -> tuple[Path, dict[str, Any]]:
+    """Return the model's folder and its config.json."""
     folder = locate(config.model, weights=True)
     return folder, read_config_json(folder, config.model.hf_overrides)
 

@@ -1,21 +1,21 @@
-"""Putting the weights and the KV cache into memory, and recording the step that uses them."""
+"""Putting the weights and the KV cache into memory, and recording the forward pass."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tokenmill_config import Config
 from tokenmill_worker.host import Memory
+from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Decoder, Network
 from tokenmill_worker.models.loader import allocate_attention
-from tokenmill_worker.models.shard import Shard
+from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.ops.cuda.bounds import StepBounds
-from tokenmill_worker.ops.interface import Batch, Draw, Ints, Ops, eager
+from tokenmill_worker.ops.interface import Batch, SampleParams, eager
 from tokenmill_worker.startup.backend import Backend
 from tokenmill_worker.startup.memory_plan import (
     SMALLER_SHARD,
@@ -25,109 +25,127 @@ from tokenmill_worker.startup.memory_plan import (
     plan_memory,
     plan_trial,
 )
+from tokenmill_worker.startup.model_source import ModelSource
+
+if TYPE_CHECKING:  # These import torch.
+    from tokenmill_kernels.cuda.gpu import Gpu
+    from tokenmill_worker.startup.peers import Peers
 
 
-class Model(NamedTuple):
-    forward: Callable[[Batch[Ints]], Any]
-    logits: Callable[[Any], Any] | None
+class PlacedModel(NamedTuple):
     plan: MemoryPlan
-    draft: "Model | None" = None
-    fill_cache: Callable[[Batch[Ints]], Any] | None = None
-    """A cheaper `forward`, for a step from which no logits are taken."""
-    unrecorded: Callable[[Batch[Ints]], Any] | None = None
-    """A slower `forward` with the same bits, which may make other calls for each batch."""
+    model: RunnableModel[Any]
+    draft: RunnableModel[Any] | None
 
 
-class Draft(NamedTuple):
-    spec: DecoderSpec
-    load: Callable[[], Network[Any]]
+@dataclass
+class Placement:
+    """Loads a rank's shard, and its draft model if it has one, within one plan for their memory."""
 
+    source: ModelSource
+    draft: ModelSource | None
+    backend: Backend
+    adapters: Adapters[Any] | None
+    peers: "Peers | None"
 
-def place_model(
-    config: Config,
-    shard: Shard,
-    backend: Backend,
-    load: Callable[[], Network[Any]],
-    host: Memory,
-    agree: Callable[[MemoryPlan], MemoryPlan] = lambda plan: plan,
-    draft: Draft | None = None,
-) -> Model:
-    ops, gpu = backend
-    spec = replace(shard.spec, draft=draft.spec if draft else None)
-    assemble = partial(_assemble_all, config, spec, ops)
-    loads = [load, draft.load] if draft else [load]
-    if gpu is None:
-        plan = agree(plan_memory(config, spec, ops, host))
-        return assemble([load() for load in loads], plan)
+    def place(self, host: Memory) -> PlacedModel:
+        """All ranks must call this together, because they agree on the plan."""
+        if gpu := self.backend.gpu:
+            placed = self._place_on_gpu(gpu)
+        else:
+            host = self.peers.share_of(host) if self.peers else host
+            plan = self._agreed(plan_memory(self._config, self._spec, self.backend.ops, host))
+            placed = self._assemble(self._load(), plan, self.adapters)
+        if self.adapters:
+            self.adapters.set_spare_memory(placed.plan.spare_bytes, on_host=gpu is None)
+        return placed
 
-    from tokenmill_worker.startup.gpu_memory import explain_out_of_memory, least_free, measure
+    @property
+    def _config(self) -> Config:
+        return self.source.config
 
-    before = measure(gpu)
-    trial = plan_trial(config, spec, ops, before)
-    with explain_out_of_memory("load the model", f"{SMALLER_SHARD}, or free more memory"):
-        decoders = [load() for load in loads]
-    with explain_out_of_memory(f"run a step of {trial.max_step_tokens} tokens", SMALLER_STEPS):
-        free = least_free(
-            gpu, lambda: _rehearse(assemble(decoders, trial), ops, config.cache.block_size)
+    @cached_property
+    def _spec(self) -> DecoderSpec:
+        """All that this rank needs memory for."""
+        return replace(self.source.shard.spec, draft=self.draft.shard.spec if self.draft else None)
+
+    def _place_on_gpu(self, gpu: "Gpu") -> PlacedModel:
+        """Measure the largest step with a one-block KV cache, then give the cache what is left."""
+        from tokenmill_worker.startup.gpu_memory import explain_out_of_memory, least_free, measure
+
+        config, spec, ops = self._config, self._spec, self.backend.ops
+        before = measure(gpu)
+        trial = plan_trial(config, spec, ops, before)
+        with explain_out_of_memory("load the model", f"{SMALLER_SHARD}, or free more memory"):
+            networks = self._load()
+        with explain_out_of_memory(f"run a step of {trial.max_step_tokens} tokens", SMALLER_STEPS):
+            free = least_free(gpu, lambda: self._run_largest_step(networks, trial))
+        plan = self._agreed(plan_gpu_memory(config, spec, ops, before, before.free - free))
+        sized = config.cache.kv_cache_memory_bytes
+        flag = "kv-cache-memory-bytes" if sized else "gpu-memory-utilization"
+        with explain_out_of_memory("hold the KV cache", f"Lower --{flag}"):
+            return self._assemble(networks, plan, self.adapters)
+
+    def _agreed(self, plan: MemoryPlan) -> MemoryPlan:
+        return self.peers.agree_on(plan) if self.peers else plan
+
+    def _load(self) -> list[Network[Any]]:
+        """Load the model, and then the draft model if there is one."""
+        ops, collectives = self.backend.ops, self.peers.collectives if self.peers else None
+        network = self.source.load(ops, collectives, self.adapters)
+        return [network, self.draft.load(ops)] if self.draft else [network]
+
+    def _assemble(
+        self, networks: list[Network[Any]], plan: MemoryPlan, adapters: Adapters[Any] | None
+    ) -> PlacedModel:
+        model = self._runnable(self.source, networks[0], plan, adapters)
+        if not self.draft:
+            return PlacedModel(plan, model, None)
+        smaller = replace(
+            plan,
+            max_model_len=min(plan.max_model_len, self.draft.spec.max_positions),
+            max_step_tokens=min(plan.max_step_tokens, self.backend.ops.step_tokens // 2),
         )
-    plan = agree(plan_gpu_memory(config, spec, ops, before, before.free - free))
-    sized = config.cache.kv_cache_memory_bytes
-    flag = "kv-cache-memory-bytes" if sized else "gpu-memory-utilization"
-    with explain_out_of_memory("hold the KV cache", f"Lower --{flag}"):
-        model = _guarded(assemble(decoders, plan), shard.whole, config)
-    if draft and model.draft:
-        return model._replace(draft=_guarded(model.draft, draft.spec, config))
-    return model
+        return PlacedModel(plan, model, self._runnable(self.draft, networks[1], smaller, None))
 
+    def _runnable(
+        self,
+        source: ModelSource,
+        network: Network[Any],
+        plan: MemoryPlan,
+        adapters: Adapters[Any] | None,
+    ) -> RunnableModel[Any]:
+        """Allocate the KV cache for a loaded network, and record its forward pass."""
+        config, (ops, gpu), block_size = self._config, self.backend, self._config.cache.block_size
+        max_len, max_rows, blocks = plan.max_model_len, plan.max_step_tokens, plan.num_blocks
+        attention = allocate_attention(source.shard.spec, ops, max_len, blocks, block_size)
+        forward = partial(network.forward, attention)
+        recorded = cache_fill = None
+        if not config.device.enforce_eager:
+            sequences = min(config.scheduler.max_num_seqs, max_rows)
+            max_blocks = sequences * math.ceil(max_len / block_size)
+            recorded = ops.record(forward, max_rows, max_blocks)
+            # Only the runner of a single rank can use this: with several, the others would wait
+            # for the collective operations that it leaves out.
+            alone = source is self.source and not self.peers
+            if alone and ops.cheap_recordings and isinstance(network, Decoder):
+                fill = partial(network.forward, attention, outputs=False)
+                cache_fill = ops.record(fill, max_rows, max_blocks)
+        bounds = StepBounds(source.spec.vocab_size, max_len, blocks, block_size) if gpu else None
+        passes = eager(ops, forward), recorded, cache_fill
+        return RunnableModel(ops, network, max_len, max_rows, *passes, bounds, adapters)
 
-def _guarded(model: Model, whole: DecoderSpec, config: Config) -> Model:
-    plan, block_size = model.plan, config.cache.block_size
-    bounds = StepBounds(whole.vocab_size, plan.max_model_len, plan.num_blocks, block_size)
-    unrecorded = model.unrecorded and bounds.guard(model.unrecorded)
-    return model._replace(forward=bounds.guard(model.forward), unrecorded=unrecorded)
-
-
-def _assemble_all(
-    config: Config, spec: DecoderSpec, ops: Ops[Any], decoders: list[Network[Any]], plan: MemoryPlan
-) -> Model:
-    model = _assemble(config, spec, ops, decoders[0], plan)
-    if not spec.draft:
-        return model
-    smaller = replace(
-        plan,
-        max_model_len=min(plan.max_model_len, spec.draft.max_positions),
-        max_step_tokens=min(plan.max_step_tokens, ops.step_tokens // 2),
-    )
-    return model._replace(draft=_assemble(config, spec.draft, ops, decoders[1], smaller))
-
-
-def _assemble(
-    config: Config, spec: DecoderSpec, ops: Ops[Any], decoder: Network[Any], plan: MemoryPlan
-) -> Model:
-    block_size = config.cache.block_size
-    attention = allocate_attention(spec, ops, plan.max_model_len, plan.num_blocks, block_size)
-    forward = partial(decoder.forward, attention)
-    if config.device.enforce_eager:
-        return Model(eager(ops, forward), decoder.logits, plan)
-    sequences = min(config.scheduler.max_num_seqs, plan.max_step_tokens)
-    tables = sequences * math.ceil(plan.max_model_len / block_size)
-    record = partial(ops.record, max_rows=plan.max_step_tokens, max_blocks=tables)
-    model = Model(record(forward), decoder.logits, plan, unrecorded=eager(ops, forward))
-    # On a GPU a second recording would double the graphs, and other ranks could not follow it.
-    on_cpu = ops.kernel_path.startswith("cpu") and config.parallel.world_size == 1
-    if on_cpu and isinstance(decoder, Decoder):
-        return model._replace(fill_cache=record(partial(decoder.forward, attention, outputs=False)))
-    return model
-
-
-def _rehearse(model: Model, ops: Ops[Any], block_size: int) -> Model:
-    """The step that takes the most memory, with every row in the one block."""
-    zeros = np.zeros(model.plan.max_step_tokens, np.int32)
-    positions = np.arange(len(zeros), dtype=np.int32) % min(block_size, model.plan.max_model_len)
-    hidden = model.forward(Batch(zeros, positions, zeros, zeros[:1]))
-    if model.logits:
-        rows = range(min(ops.logit_rows, len(zeros)))[::-1]
-        # Taken again, as they are when some grammars are late.
-        logits = model.logits(ops.take(hidden, rows))
-        ops.sample(ops.take(logits, rows), [Draw(0, 0, 0.0)] * len(rows)).tokens()
-    return model
+    def _run_largest_step(self, networks: list[Network[Any]], trial: MemoryPlan) -> PlacedModel:
+        """Run the step that takes the most memory, with every row in the cache's one block."""
+        placed = self._assemble(networks, trial, None)
+        model, ops = placed.model, self.backend.ops
+        zeros = np.zeros(model.max_rows, np.int32)
+        length = min(self._config.cache.block_size, model.max_len)
+        positions = np.arange(model.max_rows, dtype=np.int32) % length
+        hidden = model.forward(Batch(zeros, positions, zeros, zeros[:1]))
+        if model.has_logits:
+            rows = range(min(ops.logit_rows, model.max_rows))[::-1]
+            logits = model.logits(hidden, rows)
+            # A step copies the logits like this when some of its grammars are late.
+            ops.sample(ops.take(logits, rows), [SampleParams(0, 0, 0.0)] * len(rows)).tokens()
+        return placed

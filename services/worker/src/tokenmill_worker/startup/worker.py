@@ -1,6 +1,5 @@
-"""From a configuration to a runner that is ready for steps."""
+"""Start-up from beginning to end: from a configuration to a rank that is ready for steps."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill_config import Config, ConfigError, digest
@@ -10,14 +9,11 @@ from tokenmill_protocol.messages import ModelFacts
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.host import usable_memory
 from tokenmill_worker.lora.adapters import Adapters
-from tokenmill_worker.models.shard import Shard, cut_shards
-from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.sampling.grammar import Grammars
-from tokenmill_worker.startup.backend import Backend, open_backend
-from tokenmill_worker.startup.memory_plan import MemoryPlan, step_tokens
-from tokenmill_worker.startup.model_source import OpenModel, open_draft, open_model
-from tokenmill_worker.startup.placement import Model, place_model
-from tokenmill_worker.startup.sharing import agree_on, claim_cores, share_of
+from tokenmill_worker.startup.backend import open_backend
+from tokenmill_worker.startup.memory_plan import step_tokens
+from tokenmill_worker.startup.model_source import ModelSource, open_draft, open_model
+from tokenmill_worker.startup.placement import PlacedModel, Placement
 from tokenmill_worker.startup.speculation import start_speculator
 from tokenmill_worker.step.runner import Runner
 
@@ -26,103 +22,55 @@ if TYPE_CHECKING:
 
 
 def start_runner(config: Config) -> tuple[Runner[Any], ModelFacts]:
-    """A worker that holds the whole model."""
-    tokenizer = _read_tokenizer(config)
-    memory = usable_memory()
-    config, spec, *_ = opened = open_model(config, memory)
-    shard, load = opened.prepare(*cut_shards(spec, config.parallel))
-    ops, _ = backend = open_backend(config, shard)
-    adapters = _open_adapters(opened, shard, ops)
-    load_whole = partial(load, ops, None, adapters)
-    draft, shared_vocab = open_draft(config, spec, ops)
-    model = place_model(config, shard, backend, load_whole, memory, draft=draft)
-    model = _with_adapters(model, backend, adapters)
-    forward, logits, plan, *_ = model
-    assert logits, "The only stage is the last."
-    facts = _facts(config, opened, ops, plan, [ops.kernel_path], adapters)
-    speculator = start_speculator(config, ops, model, shared_vocab)
-    grammars = _grammars(config, tokenizer, facts)
-    runner = Runner(
-        ops,
-        forward,
-        logits,
-        spec.vocab_size,
-        grammars,
-        speculator,
-        adapters=adapters,
-        fill_cache=model.fill_cache,
-    )
+    """Start a worker that holds the whole model."""
+    runner, facts = start_rank(config, None)
+    assert isinstance(runner, Runner), "The only rank is the one that samples."
     return runner, facts
 
 
-def start_rank(config: Config, world: World) -> tuple["Runner[Any] | Follower[Any]", ModelFacts]:
-    """One worker of several. All must call this together."""
-    # These import torch, which takes seconds.
-    from tokenmill_worker.distributed.gloo import GlooCommunicator
-    from tokenmill_worker.models.collectives import Links
-    from tokenmill_worker.step.follower import Follower, announce
+def start_rank(
+    config: Config, world: World | None
+) -> tuple["Runner[Any] | Follower[Any]", ModelFacts]:
+    """Start one rank. All ranks must call this together. `world` is None if there is only one."""
+    if world:  # These import torch, which takes seconds.
+        from tokenmill_worker.startup.peers import Peers, claim_cores
+        from tokenmill_worker.step.follower import Follower
 
     tokenizer = _read_tokenizer(config)
-    # No rank loads before all have measured, since they have yet to compare their models.
-    host = usable_memory()
-    config, spec, *_ = opened = open_model(config, host)
-    shards = cut_shards(spec, config.parallel)
-    shard, load = opened.prepare(shards[world.rank])
-    ops, gpu = backend = open_backend(claim_cores(config, world), shard, world.local_rank)
-    kinds = world.gather("model", digest([opened.digest, type(ops).__name__, ops.dtype]))
-    if len(set(kinds)) > 1:
-        raise ConfigError(
-            "The workers differ in their model files or their backend. Give every machine the "
-            f"same files in {config.model.model}, and set --backend."
-        )
-    if gpu and (gpus := len(set(world.gather("gpu", gpu.chip.uuid)))) < len(shards):
-        raise ConfigError(
-            f"Each of the {len(shards)} workers needs a GPU of its own, but they have {gpus}. "
-            "Lower --tensor-parallel-size or --pipeline-parallel-size, or use --backend cpu."
-        )
-    everyone = GlooCommunicator(world, "everyone", range(len(shards)))
-    links = Links(world, shards, ops)
-    memory = share_of(host, world, shards)
-    adapters = _open_adapters(opened, shard, ops)
-    load_own = partial(load, ops, links, adapters)
-    agree = partial(agree_on, world=world)
-    leader = len(shards) - config.parallel.tensor_parallel_size
-    draft, shared_vocab = open_draft(config, spec, ops) if world.rank == leader else (None, 0)
-    model = place_model(config, shard, backend, load_own, memory, agree, draft)
-    model = _with_adapters(model, backend, adapters)
-    forward, logits, plan, *_ = model
-    facts = _facts(config, opened, ops, plan, world.gather("kernels", ops.kernel_path), adapters)
-    speculator = start_speculator(config, ops, model, shared_vocab)
-    longest_draft = config.scheduler.longest_draft
-    if logits and world.rank == leader:
-        grammars = _grammars(config, tokenizer, facts)
-        tell = partial(announce, everyone, links, longest_draft)
-        runner = Runner(ops, forward, logits, spec.vocab_size, grammars, speculator, tell, adapters)
-        return runner, facts
-    return Follower(ops, forward, logits, links, everyone, leader, longest_draft, adapters), facts
+    # Every rank measures before any loads, because none can load until all have connected.
+    memory = usable_memory()
+    source = open_model(config, memory, world.rank if world else 0)
+    config, vocab_size = source.config, source.spec.vocab_size
+    if world:
+        backend = open_backend(claim_cores(config, world), source.shard, world.local_rank)
+        peers = Peers(world, source, backend)
+    else:
+        backend, peers = open_backend(config, source.shard), None
+    ops = backend.ops
 
+    adapters = None
+    if source.lora:
+        adapters = Adapters(source.lora, ops, step_tokens(config, source.shard.spec, ops))
+    draft = open_draft(config, source.spec) if not peers or peers.is_leader else None
+    placed = Placement(source, draft, backend, adapters, peers).place(memory)
+    kernel_paths = world.gather("kernels", ops.kernel_path) if world else [ops.kernel_path]
+    facts = _model_facts(source, placed, kernel_paths)
+    shared_vocab = min(vocab_size, draft.spec.vocab_size) if draft else vocab_size
+    speculator = start_speculator(config, placed.model, placed.draft, shared_vocab)
 
-def _with_adapters(model: Model, backend: Backend, adapters: Adapters[Any] | None) -> Model:
-    if not adapters:
-        return model
-    adapters.allow(model.plan.spare_bytes, on_host=backend.gpu is None)
-    if not (unrecorded := model.unrecorded):
-        return model
-    fill_cache = model.fill_cache and adapters.forward(model.fill_cache, unrecorded)
-    forward = adapters.forward(model.forward, unrecorded)
-    return model._replace(forward=forward, fill_cache=fill_cache)
-
-
-def _open_adapters(opened: OpenModel, shard: Shard, ops: Ops[Any]) -> Adapters[Any] | None:
-    if not opened.lora:
-        return None
-    return Adapters(opened.lora, ops, step_tokens(opened.config, shard.spec, ops))
+    if peers and not peers.is_leader:
+        return Follower(placed.model, peers.exchange), facts
+    grammars = Grammars(tokenizer, vocab_size)
+    if config.scheduler.preload_grammars:
+        grammars.preload()
+    exchange = peers.exchange if peers else None
+    return Runner(placed.model, vocab_size, grammars, speculator, exchange), facts
 
 
 def _read_tokenizer(config: Config) -> str | ConfigError:
-    """Read before the model, so that a first start's one subprocess also reads config.json.
+    """Return the tokenizer's JSON, or the error to report if a grammar ever needs it.
 
-    Only grammars need the tokenizer, so only they fail without one.
+    It is read before the model, so that on a first start one subprocess also resolves config.json.
     """
     try:
         folder, trusted = locate_tokenizer(config.model), config.model.trust_remote_code
@@ -132,28 +80,15 @@ def _read_tokenizer(config: Config) -> str | ConfigError:
         return error
 
 
-def _grammars(config: Config, tokenizer: str | ConfigError, facts: ModelFacts) -> Grammars:
-    grammars = Grammars(tokenizer, facts.vocab_size)
-    if config.scheduler.preload_grammars:
-        grammars.preload()
-    return grammars
-
-
-def _facts(
-    config: Config,
-    opened: OpenModel,
-    ops: Ops[Any],
-    plan: MemoryPlan,
-    kernel_paths: list[str],
-    adapters: Adapters[Any] | None,
-) -> ModelFacts:
-    spec = opened.spec
+def _model_facts(source: ModelSource, placed: PlacedModel, kernel_paths: list[str]) -> ModelFacts:
+    config, spec, plan = source.config, source.spec, placed.plan
+    ops, adapters = placed.model.ops, placed.model.adapters
     backend = f"{ops.kernel_path}, {ops.threads} thread{'s' if ops.threads > 1 else ''}"
     if len(kernel_paths) > 1:
         backend += f" in each of {len(kernel_paths)} workers"
     return ModelFacts(
         fingerprint=digest(
-            [opened.digest, kernel_paths, ops.dtype, config.parallel.tensor_parallel_size]
+            [source.digest, kernel_paths, ops.dtype, config.parallel.tensor_parallel_size]
         ),
         architecture=spec.architecture,
         vocab_size=spec.vocab_size,
@@ -162,7 +97,7 @@ def _facts(
         block_size=config.cache.block_size,
         num_blocks=plan.num_blocks,
         max_step_tokens=plan.max_step_tokens,
-        dtype=opened.quantization or ops.dtype,
+        dtype=source.quantization or ops.dtype,
         backend=backend,
         weight_bytes=plan.weight_bytes,
         kv_bytes=plan.kv_bytes,

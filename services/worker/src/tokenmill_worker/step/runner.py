@@ -1,40 +1,35 @@
 """Running a step: one forward pass, then logits for only the rows that need them.
 
-Which rows those are follows from the step alone, because with several ranks every `Follower` must
-ask for the same logits in the same order.
+Which rows need logits follows from the step alone, because with several ranks every `Follower` must
+compute the same logits in the same order.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Generic, Literal
+from typing import TYPE_CHECKING, Generic, Literal
 
 from tokenmill_protocol.messages import ChunkResult, Logprobs, Step, StepResult
-from tokenmill_worker.lora.adapters import Adapters
-from tokenmill_worker.ops.interface import (
-    NOT_FINITE,
-    NOTHING_ALLOWED,
-    Batch,
-    Drawing,
-    Ints,
-    Ops,
-    Tensor,
-)
+from tokenmill_worker.models.runnable import RunnableModel
+from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, SampledTokens, Tensor
 from tokenmill_worker.sampling.grammar import GrammarError, Grammars
 from tokenmill_worker.sampling.sampler import Sampler
-from tokenmill_worker.speculation.speculator import Speculator, Stream
+from tokenmill_worker.speculation.proposal import DraftRequest
+from tokenmill_worker.speculation.speculator import Speculator
 from tokenmill_worker.step.sequences import (
-    Held,
-    Outcome,
-    Span,
-    draw_groups,
-    lay_out,
-    logit_slices,
+    ChunkRows,
+    SequenceState,
+    build_batch,
+    in_slices,
     release_and_admit,
+    sample_groups,
 )
 
-# How long a step waits for a grammar: briefly, unless it has nothing else to deliver.
+if TYPE_CHECKING:
+    from tokenmill_worker.step.token_exchange import TokenExchange  # It imports torch.
+
+# How long a step waits for a grammar: briefly, unless the step has nothing else to deliver.
 _GRAMMAR_WAIT_SECONDS = 0.002
 _IDLE_GRAMMAR_WAIT_SECONDS = 0.05
 
@@ -43,18 +38,19 @@ _NOT_FINITE = (
     "65504, serve it with --dtype bfloat16."
 )
 _NOTHING_ALLOWED = (
-    "No token is left to draw: allowed_token_ids, bad_words, min_tokens and the structured output "
-    "together rule out every one."
+    "No token is left to sample: allowed_token_ids, bad_words, min_tokens and the structured "
+    "output together rule out every one."
 )
 
 
 @dataclass(eq=False)
-class _Job:
-    """A chunk's rows in the batch, and what comes of them."""
+class _ChunkRun:
+    """One chunk of a step, and the results that it has gathered so far."""
 
     sampler: Sampler
-    span: Span
-    late: bool = False
+    rows: ChunkRows
+    grammar_late: bool = False
+    """Its grammar's mask was not ready in time, so it samples nothing in this step."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
@@ -62,228 +58,241 @@ class _Job:
     error: str | None = None
 
     def fail(self, failure: Literal["invalid", "error"], error: str) -> None:
-        # After a right guess, the tokens so far go out first. The next step meets the same failure.
+        # Tokens that were already accepted go out first. The next step meets the same failure.
         if not self.tokens:
             self.failure, self.error = failure, error
 
-    def guessed_right(self, drawn: int) -> bool:
-        """Whether the row after that of the last of `drawn` tokens is one to draw from."""
-        if len(self.tokens) != drawn or self.tokens != self.span.draft[:drawn]:
+    def draft_accepted(self, count: int) -> bool:
+        """Whether it has sampled `count` tokens that match its draft, and so may sample another."""
+        if len(self.tokens) != count or self.tokens != self.rows.draft[:count]:
             return False
         return self.tokens[-1] not in self.sampler.sampling.stop_token_ids
 
     def result(self) -> ChunkResult:
         outcome = self.tokens, self.logprobs, self.prompt_logprobs, self.failure, self.error
-        return ChunkResult(*outcome, drafted=len(self.span.draft))
+        return ChunkResult(*outcome, drafted=len(self.rows.draft))
 
 
 @dataclass
-class _Running(Generic[Tensor]):
+class _LaunchedStep(Generic[Tensor]):
     """A step whose forward pass has been launched."""
 
-    jobs: list[_Job]
+    runs: list[_ChunkRun]
     hidden: Tensor | None
-    drawings: list[tuple[Sequence[_Job], Drawing]] = field(default_factory=list)
+    pending: list[tuple[Sequence[_ChunkRun], SampledTokens]] = field(default_factory=list)
+    """Tokens that the device may still be sampling, with the chunks that they are for."""
 
     def busy(self) -> bool:
-        return bool(self.drawings) and not self.drawings[-1][1].done()
+        return bool(self.pending) and not self.pending[-1][1].done()
 
 
 class Runner(Generic[Tensor]):
-    """The rank that draws the tokens. It tells `announce` each step's tokens and next drafts."""
+    """Runs steps on the rank that samples, and owns each sequence's tokens and sampler.
+
+    A sampled token depends only on its sequence's earlier tokens and sampling settings. It does not
+    depend on the other chunks of the step, on draft tokens, or on whether the step ran ahead.
+    """
 
     def __init__(
         self,
-        ops: Ops[Tensor],
-        forward: Callable[[Batch[Ints]], Tensor],
-        logits: Callable[[Tensor], Tensor],
+        model: RunnableModel[Tensor],
         vocab_size: int,
         grammars: Grammars,
         speculator: Speculator | None = None,
-        announce: Callable[[list[Outcome]], None] | None = None,
-        adapters: Adapters[Tensor] | None = None,
-        fill_cache: Callable[[Batch[Ints]], Tensor] | None = None,
+        exchange: "TokenExchange | None" = None,
     ) -> None:
-        self.adapters = adapters
-        self._ops = ops
-        self._forward = forward
-        self._fill_cache = fill_cache or forward
-        self._logits = logits
+        """`exchange` leads to the other ranks, if there are any."""
+        self.adapters = model.adapters
+        self._model = model
+        self._ops = model.ops
         self._vocab_size = vocab_size
         self._grammars = grammars
         self._speculator = speculator
-        self._announce = announce
-        self._held: dict[int, Held] = {}
+        self._exchange = exchange
+        self._sequences: dict[int, SequenceState] = {}
         self._samplers: dict[int, Sampler] = {}
 
     def run(self, step: Step) -> StepResult:
-        running = self._launch(step, None)
-        self._draw(running)
-        return self._finish(running)
+        launched = self._launch(step, None)
+        self._score_and_sample(launched)
+        return self._finish(launched)
 
     def run_ahead(self, step: Step, poll: Callable[[], Step | None]) -> Iterator[StepResult]:
-        """Run `step`, and each that `poll` gives while the device is busy with the one before.
+        """Run `step`, and each step that `poll` returns while the device is busy with the last.
 
-        Only the forward pass goes ahead, so every draw still knows all the tokens before it.
+        Only the forward pass runs ahead, so a token is still sampled knowing all those before it.
         """
-        running: _Running[Tensor] | None = self._launch(step, None)
-        while running:
-            self._draw(running)
+        launched: _LaunchedStep[Tensor] | None = self._launch(step, None)
+        while launched:
+            self._score_and_sample(launched)
             following = None
-            while following is None and running.busy():
+            while following is None and launched.busy():
                 following = poll()
             if following and self.adapters and self.adapters.needs_tokens(following):
-                yield self._finish(running)
-                running = self._launch(following, None)
+                yield self._finish(launched)
+                launched = self._launch(following, None)
                 continue
-            ahead = self._launch(following, running) if following else None
-            yield self._finish(running)
-            running = ahead
+            ahead = self._launch(following, launched) if following else None
+            yield self._finish(launched)
+            launched = ahead
 
-    def _launch(self, step: Step, before: _Running[Tensor] | None) -> _Running[Tensor]:
-        release_and_admit(step, self._held)
+    def use_idle_time(self, wait_for_work: Callable[[int], object]) -> None:
+        if not self._sequences:
+            self._grammars.index_if_idle(wait_for_work)
+
+    def _launch(self, step: Step, before: _LaunchedStep[Tensor] | None) -> _LaunchedStep[Tensor]:
+        """Start the forward pass. `before` is the previous step, if it has not finished."""
+        self._release_and_admit(step)
+        if not step.chunks:
+            return _LaunchedStep([], None)
+
+        # The batch gets a placeholder for each token that the device is still sampling.
+        awaited = [
+            (run.sampler.tokens, placeholder)
+            for runs, sampled in (before.pending if before else ())
+            for run, placeholder in zip(runs, sampled.placeholders, strict=True)
+        ]
+        for tokens, placeholder in awaited:
+            tokens.append(placeholder)
+        batch, layout = build_batch(step.chunks, self._sequences)
+        for tokens, _ in awaited:
+            tokens.pop()
+
+        runs = [_ChunkRun(self._samplers[rows.chunk.id], rows) for rows in layout]
+        if self.adapters:
+            self.adapters.prepare(step, batch, [rows.size for rows in layout])
+        outputs = any(rows.chunk.sample or rows.scored_rows for rows in layout)
+        return _LaunchedStep(runs, self._model.forward(batch, outputs))
+
+    def _release_and_admit(self, step: Step) -> None:
+        release_and_admit(step, self._sequences)
         for released in step.released:
             del self._samplers[released]
             if self._speculator:
                 self._speculator.release(released)
         for new in step.admitted:
-            # It shares one list of tokens with the held sequence, and extends it.
+            # The sampler shares one list of tokens with the `SequenceState`, and appends to it.
             self._samplers[new.id] = Sampler(
                 new.sampling, new.tokens, new.prompt_len, self._vocab_size, self._grammars
             )
-        if not step.chunks:
-            return _Running([], None)
 
-        awaited = [
-            (job.sampler.tokens, stand_in)
-            for jobs, drawing in (before.drawings if before else ())
-            for job, stand_in in zip(jobs, drawing.stand_ins, strict=True)
-        ]
-        for tokens, stand_in in awaited:
-            tokens.append(stand_in)
-        batch, spans = lay_out(step.chunks, self._held)
-        for tokens, _ in awaited:
-            tokens.pop()
-        jobs = [_Job(self._samplers[span.chunk.id], span) for span in spans]
-        if self.adapters:
-            self.adapters.prepare(step, batch, spans)
-        outputs = any(span.chunk.sample or span.scored_rows for span in spans)
-        return _Running(jobs, (self._forward if outputs else self._fill_cache)(batch))
-
-    def _draw(self, running: _Running[Tensor]) -> None:
-        hidden, running.hidden = running.hidden, None
+    def _score_and_sample(self, launched: _LaunchedStep[Tensor]) -> None:
+        hidden, launched.hidden = launched.hidden, None
         if hidden is None:
             return
-        for job in running.jobs:
-            if job.span.scored_rows:
-                self._score_prompt(hidden, job)
-        sampling = [job for job in running.jobs if job.span.chunk.sample]
-        self._wait_for_grammars(sampling, len(running.jobs))
+        for run in launched.runs:
+            if run.rows.scored_rows:
+                self._score_prompt(hidden, run)
+        sampling = [run for run in launched.runs if run.rows.chunk.sample]
+        _wait_for_grammars(sampling, len(launched.runs))
         rest = iter(sampling)
-        for group in draw_groups([job.span for job in sampling], self._ops.logit_rows):
-            self._sample(running, hidden, list(itertools.islice(rest, len(group))))
+        for group in sample_groups([run.rows for run in sampling], self._ops.logit_rows):
+            self._sample(launched, hidden, list(itertools.islice(rest, len(group))))
 
-    def _finish(self, running: _Running[Tensor]) -> StepResult:
-        for jobs, drawing in running.drawings:
-            _accept(jobs, drawing.tokens())
-        sampled = [(job.span.chunk, job) for job in running.jobs if job.span.chunk.sample]
-        if self._speculator and sampled:
-            self._speculator.guess(
-                [
-                    Stream(c.id, self._held[c.id], job.sampler.sampling, c.draft)
-                    for c, job in sampled
-                ]
+    def _finish(self, launched: _LaunchedStep[Tensor]) -> StepResult:
+        for runs, sampled in launched.pending:
+            _accept(runs, sampled.tokens())
+        sampling = [run for run in launched.runs if run.rows.chunk.sample]
+        if self._speculator and sampling:
+            for id, draft in self._speculator.propose([*map(self._draft_request, sampling)]):
+                self._sequences[id].draft = draft
+        if self._exchange and launched.runs:
+            self._exchange.send(
+                [(run.tokens, self._sequences[run.rows.chunk.id].draft) for run in sampling]
             )
-        if self._announce and running.jobs:
-            self._announce([Outcome(job.tokens, self._held[c.id].draft) for c, job in sampled])
-        return StepResult([job.result() for job in running.jobs])
+        return StepResult([run.result() for run in launched.runs])
 
-    def _score_prompt(self, hidden: Tensor, job: _Job) -> None:
-        span, top = job.span, job.sampler.sampling.prompt_logprobs or 0
-        most = self._ops.logit_rows
-        slices = logit_slices(span.scored_rows, most), logit_slices(span.scored_tokens, most)
+    def _draft_request(self, run: _ChunkRun) -> DraftRequest:
+        chunk = run.rows.chunk
+        sequence, sampling = self._sequences[chunk.id], run.sampler.sampling
+        return DraftRequest(chunk.id, sequence.tokens, sequence.blocks, sampling, chunk.draft)
+
+    def _score_prompt(self, hidden: Tensor, run: _ChunkRun) -> None:
+        top, size = run.sampler.sampling.prompt_logprobs or 0, self._ops.logit_rows
+        slices = in_slices(run.rows.scored_rows, size), in_slices(run.rows.scored_tokens, size)
         for rows, following in zip(*slices, strict=True):
-            logits = self._logits_of(hidden, list(rows))
-            for score in self._ops.score(logits, following, top):
+            for score in self._ops.score(self._model.logits(hidden, list(rows)), following, top):
                 if score is None:
-                    job.fail("error", _NOT_FINITE)
+                    run.fail("error", _NOT_FINITE)
                 else:
-                    job.prompt_logprobs.append(score)
+                    run.prompt_logprobs.append(score)
 
-    def _logits_of(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        if self.adapters:
-            self.adapters.prepare_logits(rows)
-        return self._logits(self._ops.take(hidden, rows))
-
-    def use_idle_time(self, wait_for_work: Callable[[int], object]) -> None:
-        if not self._held:
-            self._grammars.index_if_idle(wait_for_work)
-
-    def _wait_for_grammars(self, sampling: list[_Job], chunks: int) -> None:
-        grammars = [grammar for job in sampling if (grammar := job.sampler.grammar)]
-        if not grammars:
-            return
-        if len(grammars) == chunks:
-            futures.wait(grammars, _IDLE_GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
-        late = futures.wait(grammars, _GRAMMAR_WAIT_SECONDS).not_done
-        for job in sampling:
-            grammar = job.sampler.grammar
-            if grammar in late:
-                job.late = True
-            elif grammar and (error := grammar.exception()):
-                if not isinstance(error, GrammarError):
-                    raise error
-                job.fail("invalid", f"The structured output cannot be enforced: {error}")
-
-    def _sample(self, running: _Running[Tensor], hidden: Tensor, group: Sequence[_Job]) -> None:
-        """Draws each job's tokens in turn, as plain steps would, for as long as its draft holds."""
-        rows = [row for job in group for row in job.span.draw_rows]
-        all_logits = self._logits_of(hidden, rows)
-        starts = itertools.accumulate((len(job.span.draw_rows) for job in group), initial=0)
-        firsts = dict(zip(group, starts, strict=False))
-        jobs, drawn = [job for job in group if not job.late and not job.failure], 0
-        while jobs:
+    def _sample(
+        self, launched: _LaunchedStep[Tensor], hidden: Tensor, group: Sequence[_ChunkRun]
+    ) -> None:
+        """Sample each chunk's tokens one at a time, for as long as they match its draft tokens."""
+        rows = [row for run in group for row in run.rows.sample_rows]
+        all_logits = self._model.logits(hidden, rows)
+        starts = itertools.accumulate((len(run.rows.sample_rows) for run in group), initial=0)
+        first_rows = dict(zip(group, starts, strict=False))
+        runs, count = [run for run in group if not run.grammar_late and not run.failure], 0
+        while runs:
             logits = all_logits
-            if len(jobs) < len(rows):
-                logits = self._ops.take(logits, [firsts[job] + drawn for job in jobs])
-            drawing = self._ops.sample(logits, [job.sampler.next_draw() for job in jobs])
-            tops = {job.sampler.sampling.logprobs for job in jobs}
-            # Only scoring and guessing need the tokens at once.
+            if len(runs) < len(rows):
+                logits = self._ops.take(logits, [first_rows[run] + count for run in runs])
+            sampled = self._ops.sample(logits, [run.sampler.next_params() for run in runs])
+            tops = {run.sampler.sampling.logprobs for run in runs}
+            # Only logprobs and speculation need the tokens on the host at once.
             if tops == {None} and not self._speculator:
-                running.drawings.append((jobs, drawing))
+                launched.pending.append((runs, sampled))
                 return
-            _accept(jobs, drawing.tokens())
-            drawn += 1
+            _accept(runs, sampled.tokens())
+            count += 1
             for top in tops:
                 if top is not None:
-                    self._score_drawn(logits, jobs, top, drawn)
-            jobs = _with_grammar_ready([job for job in jobs if job.guessed_right(drawn)])
+                    self._score_sampled(logits, runs, top, count)
+            runs = _with_grammar_ready([run for run in runs if run.draft_accepted(count)])
 
-    def _score_drawn(self, logits: Tensor, jobs: Sequence[_Job], top: int, drawn: int) -> None:
+    def _score_sampled(
+        self, logits: Tensor, runs: Sequence[_ChunkRun], top: int, count: int
+    ) -> None:
+        """Add logprobs for the `count`th token of each chunk that asks for `top` alternatives."""
         rows = [
             row
-            for row, job in enumerate(jobs)
-            if len(job.tokens) == drawn and job.sampler.sampling.logprobs == top
+            for row, run in enumerate(runs)
+            if len(run.tokens) == count and run.sampler.sampling.logprobs == top
         ]
         if rows:
-            tokens = [jobs[row].tokens[-1] for row in rows]
+            tokens = [runs[row].tokens[-1] for row in rows]
             scores = self._ops.score(self._ops.take(logits, rows), tokens, top)
             for row, score in zip(rows, scores, strict=True):
-                jobs[row].logprobs = [*(jobs[row].logprobs or ()), *([score] if score else ())]
+                runs[row].logprobs = [*(runs[row].logprobs or ()), *([score] if score else ())]
 
 
-def _with_grammar_ready(jobs: list[_Job]) -> list[_Job]:
-    if grammars := [grammar for job in jobs if (grammar := job.sampler.grammar)]:
+def _wait_for_grammars(sampling: list[_ChunkRun], chunks: int) -> None:
+    """Wait briefly, then mark the chunks whose grammar is late and fail those whose is broken."""
+    grammars = [grammar for run in sampling if (grammar := run.sampler.grammar)]
+    if not grammars:
+        return
+    if len(grammars) == chunks:
+        futures.wait(grammars, _IDLE_GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
+    late = futures.wait(grammars, _GRAMMAR_WAIT_SECONDS).not_done
+    for run in sampling:
+        grammar = run.sampler.grammar
+        if grammar in late:
+            run.grammar_late = True
+        elif grammar and (error := grammar.exception()):
+            if not isinstance(error, GrammarError):
+                raise error
+            run.fail("invalid", f"The structured output cannot be enforced: {error}")
+
+
+def _with_grammar_ready(runs: list[_ChunkRun]) -> list[_ChunkRun]:
+    if grammars := [grammar for run in runs if (grammar := run.sampler.grammar)]:
         futures.wait(grammars, _GRAMMAR_WAIT_SECONDS)
-    return [j for j in jobs if not (g := j.sampler.grammar) or (g.done() and not g.exception())]
+    return [
+        run
+        for run in runs
+        if not (grammar := run.sampler.grammar) or (grammar.done() and not grammar.exception())
+    ]
 
 
-def _accept(jobs: Sequence[_Job], tokens: Sequence[int]) -> None:
-    for job, token in zip(jobs, tokens, strict=True):
+def _accept(runs: Sequence[_ChunkRun], tokens: Sequence[int]) -> None:
+    for run, token in zip(runs, tokens, strict=True):
         if token == NOT_FINITE:
-            job.fail("error", _NOT_FINITE)
+            run.fail("error", _NOT_FINITE)
         elif token == NOTHING_ALLOWED:
-            job.fail("invalid", _NOTHING_ALLOWED)
+            run.fail("invalid", _NOTHING_ALLOWED)
         else:
-            job.sampler.accept(token)
-            job.tokens.append(token)
+            run.sampler.accept(token)
+            run.tokens.append(token)

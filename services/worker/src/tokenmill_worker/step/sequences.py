@@ -1,109 +1,94 @@
-"""The sequences that a worker holds, and the rows that a step's chunks become."""
+"""What every rank knows of each sequence, and how a step's chunks become a batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from tokenmill_protocol.messages import Chunk, Step
+from tokenmill_worker.ops.batch_builder import BatchBuilder
 from tokenmill_worker.ops.interface import Batch, Ints
 
 _Item = TypeVar("_Item")
 
 
 @dataclass
-class Held:
+class SequenceState:
+    """A sequence from the step that admits it to the step that releases it."""
+
     tokens: list[int]
     blocks: list[int]
+    """Its block table."""
     unscored: range
-    """The positions whose logits are still needed, to score the prompt token after each."""
+    """The prompt positions whose logits are still needed for `prompt_logprobs`."""
     draft: list[int] = field(default_factory=list)
-    """A guess at the next tokens, for the next step to check."""
+    """Draft tokens for the next step to verify."""
 
 
-class Span(NamedTuple):
-    """A chunk's place in the batch."""
+class ChunkRows(NamedTuple):
+    """The rows that one chunk has in the batch."""
 
     chunk: Chunk
     draft: list[int]
-    draw_rows: range
-    """The chunk's last row, and those of the draft."""
+    """The draft tokens whose rows follow the chunk's own."""
+    sample_rows: range
+    """The rows to sample from: the chunk's last, and one for each draft token."""
     scored_rows: range
+    """The rows whose logits give prompt logprobs."""
     scored_tokens: list[int]
+    """The prompt token that follows each of `scored_rows`."""
+
+    @property
+    def size(self) -> int:
+        return self.chunk.count + len(self.draft)
 
 
-class Outcome(NamedTuple):
-    """What the other ranks must learn of a chunk that samples."""
-
-    tokens: list[int]
-    next_draft: list[int]
-
-
-class Rows:
-    """A `Batch` in the making."""
-
-    def __init__(self) -> None:
-        self._columns: Batch[list[int]] = Batch([], [], [], [])
-
-    def __len__(self) -> int:
-        return len(self._columns.tokens)
-
-    def add(self, tokens: list[int], start: int, blocks: list[int]) -> None:
-        columns = self._columns
-        columns.tokens.extend(tokens)
-        columns.positions.extend(range(start, start + len(tokens)))
-        columns.tables.extend([len(columns.blocks)] * len(tokens))
-        columns.blocks.extend(blocks)
-
-    def batch(self) -> Batch[Ints]:
-        return Batch(*(np.array(column, np.int32) for column in self._columns))
-
-
-def release_and_admit(step: Step, held: dict[int, Held]) -> None:
+def release_and_admit(step: Step, sequences: dict[int, SequenceState]) -> None:
     for released in step.released:
-        del held[released]
+        del sequences[released]
     for new in step.admitted:
         end = 0 if new.sampling.prompt_logprobs is None else new.prompt_len - 1
-        held[new.id] = Held(new.tokens, new.blocks, range(new.scored, end))
+        sequences[new.id] = SequenceState(new.tokens, new.blocks, range(new.scored, end))
 
 
-def lay_out(chunks: list[Chunk], held: Mapping[int, Held]) -> tuple[Batch[Ints], list[Span]]:
-    rows, spans = Rows(), []
+def build_batch(
+    chunks: list[Chunk], sequences: Mapping[int, SequenceState]
+) -> tuple[Batch[Ints], list[ChunkRows]]:
+    """Return the batch and each chunk's rows in it. Uses up the sequences' draft tokens."""
+    builder, layout = BatchBuilder(), []
     for chunk in chunks:
-        sequence = held[chunk.id]
+        sequence = sequences[chunk.id]
         sequence.blocks += chunk.new_blocks
         tokens = sequence.tokens
-        # The chunk may have been planned on a token that the last step did not draw.
+        # The engine may have counted on a token that the last step did not sample after all.
         start = min(chunk.start, len(tokens) - 1)
         end = start + chunk.count
-        to_row = len(rows) - start
+        to_row = len(builder) - start
         draft, sequence.draft = sequence.draft[: chunk.draft], []
-        rows.add(tokens[start:end] + draft, start, sequence.blocks)
+        builder.add(tokens[start:end] + draft, start, sequence.blocks)
         first = stop = 0
         if sequence.unscored:
             first, stop = sequence.unscored.start, min(end, sequence.unscored.stop)
             sequence.unscored = sequence.unscored[max(stop - first, 0) :]
         scored = range(first + to_row, stop + to_row)
-        drawn = range(end - 1 + to_row, len(rows))
-        spans.append(Span(chunk, draft, drawn, scored, tokens[first + 1 : stop + 1]))
-    return rows.batch(), spans
+        sampled = range(end - 1 + to_row, len(builder))
+        layout.append(ChunkRows(chunk, draft, sampled, scored, tokens[first + 1 : stop + 1]))
+    return builder.build(), layout
 
 
-def draw_groups(spans: Sequence[Span], most_rows: int) -> Iterator[list[Span]]:
-    """The spans that sample, so grouped that each group's logits can be held at once."""
-    group: list[Span] = []
-    rows = 0
-    for span in spans:
-        if span.chunk.sample:
-            if group and rows + len(span.draw_rows) > most_rows:
+def sample_groups(layout: Sequence[ChunkRows], max_rows: int) -> Iterator[list[ChunkRows]]:
+    """Group the chunks that sample, so that a group needs logits for at most `max_rows` rows."""
+    group: list[ChunkRows] = []
+    count = 0
+    for rows in layout:
+        if rows.chunk.sample:
+            if group and count + len(rows.sample_rows) > max_rows:
                 yield group
-                group, rows = [], 0
-            group.append(span)
-            rows += len(span.draw_rows)
+                group, count = [], 0
+            group.append(rows)
+            count += len(rows.sample_rows)
     if group:
         yield group
 
 
-def logit_slices(items: Sequence[_Item], rows: int) -> Iterator[Sequence[_Item]]:
-    return (items[first : first + rows] for first in range(0, len(items), rows))
+def in_slices(items: Sequence[_Item], size: int) -> Iterator[Sequence[_Item]]:
+    return (items[first : first + size] for first in range(0, len(items), size))

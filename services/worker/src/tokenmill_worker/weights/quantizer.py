@@ -1,7 +1,6 @@
 """Making `Quantized` matrices of a checkpoint's, whether they are stored plain or quantised."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.ops.interface import Floats, Matrix, Weight
@@ -9,9 +8,7 @@ from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.formats.stored import Module, Reader, Stored
 from tokenmill_worker.weights.regrouping import Layout, common_layout, dequantize
 from tokenmill_worker.weights.rounding import GROUP, Rounder
-
-if TYPE_CHECKING:
-    from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
 
 # Activations and the KV cache are never cut to 8 bits, so the scales for that are not needed.
 UNUSED = tuple(
@@ -35,7 +32,7 @@ class Rounding:
     def of(self, checkpoint: Checkpoint) -> "Rounding":
         return Rounding(self._bits, checkpoint, self._rounder)
 
-    def find(self, part: "Part", delicate: bool) -> Stored:
+    def find(self, part: WeightSlice, delicate: bool) -> Stored:
         name = f"{part.module}.weight"
 
         def weight(rows: slice, columns: slice) -> Weight:
@@ -59,7 +56,7 @@ class Unpacking:
         self.used: set[str] = set()
         self._checkpoint, self._reader = checkpoint, reader
 
-    def find(self, part: "Part", delicate: bool) -> Stored | None:
+    def find(self, part: WeightSlice, delicate: bool) -> Stored | None:
         module = Module(self._checkpoint, part.module, *part.shape, self.used)
         if part.transposed and (module.has("weight_scale") or module.has("weight_scale_inv")):
             raise ConfigError(
@@ -80,10 +77,10 @@ class Quantizer:
 
     def __init__(self, source: Rounding | Unpacking) -> None:
         self.source = source
-        self._layouts: dict[Part, tuple[Layout | None, bool]] = {}
+        self._layouts: dict[WeightSlice, tuple[Layout | None, bool]] = {}
 
     def lay_out(
-        self, fused: Sequence["Part"], delicate: bool = False, looked_up: bool = False
+        self, fused: Sequence[WeightSlice], delicate: bool = False, looked_up: bool = False
     ) -> Layout | None:
         """None if they are held unquantised: a kernel cannot mix plain, integer and FP8 parts."""
         found = [stored for part in fused if (stored := self.source.find(part, delicate))]
@@ -98,7 +95,7 @@ class Quantizer:
         self._layouts |= dict.fromkeys(fused, (layout, delicate))
         return layout
 
-    def matrix(self, part: "Part") -> Matrix | None:
+    def matrix(self, part: WeightSlice) -> Matrix | None:
         """Of a part that has been laid out. None if it is stored plain and stays so."""
         layout, delicate = self._layouts[part]
         if not (stored := self.source.find(part, delicate)):
@@ -109,11 +106,11 @@ class Quantizer:
             return layout.arrange(levels, groups)
         return dequantize(levels, groups, stored.exponent_bits)
 
-    def is_packed(self, part: "Part") -> bool:
+    def is_packed(self, part: WeightSlice) -> bool:
         """Whether it is quantised in the checkpoint."""
         return isinstance(self.source, Unpacking) and bool(self.source.find(part, True))
 
-    def unpacked(self, part: "Part") -> Floats:
+    def unpacked(self, part: WeightSlice) -> Floats:
         stored, columns = self.source.find(part, True), _as_slice(part.columns)
         assert stored, "Only what is packed can be unpacked."
         levels = stored.read(_as_slice(part.rows), columns)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,19 +11,7 @@ from tokenmill_worker.ops.precision import Precision
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.quantizer import Quantizer
-
-
-class Part(NamedTuple):
-    """A rectangle of a stored matrix: a rank's share of it, or one of several stored together."""
-
-    module: str
-    shape: tuple[int, int]
-    """Of the whole module, as (outputs, inputs)."""
-    rows: range
-    columns: range
-    biased: bool = False
-    transposed: bool = False
-    """Whether it is stored as [inputs, outputs]."""
+from tokenmill_worker.weights.slices import WeightSlice
 
 
 class Weights:
@@ -47,24 +34,24 @@ class Weights:
         stored = self._read(name, *shape)
         return self._precision.apply(stored) if len(shape) == 2 else stored
 
-    def matrix(self, part: Part) -> Matrix:
+    def matrix(self, part: WeightSlice) -> Matrix:
         quantized = self._quantizer.matrix(part) if self._quantizer else None
         if quantized is None:
             return self.plain(part)
         return quantized if isinstance(quantized, Quantized) else self._precision.apply(quantized)
 
-    def plain(self, part: Part) -> Weight:
+    def plain(self, part: WeightSlice) -> Weight:
         """Of a part that is not quantised."""
         return self._precision.apply(self._stored(part))
 
-    def projection(self, part: Part) -> Projection:
+    def projection(self, part: WeightSlice) -> Projection:
         if not part.biased:
             return Projection(self.matrix(part))
         bias = self.tensor(f"{part.module}.bias", part.shape[0])[part.rows.start : part.rows.stop]
         # Where ranks share out the inputs, their results are summed, so only one adds the bias.
         return Projection(self.matrix(part), bias if part.columns.start == 0 else None)
 
-    def same(self, one: Part, other: Part) -> bool:
+    def same(self, one: WeightSlice, other: WeightSlice) -> bool:
         if self._quantizer and any(map(self._quantizer.is_packed, (one, other))):
             return False
         return np.array_equal(self._stored(one).view("u1"), self._stored(other).view("u1"))
@@ -86,13 +73,15 @@ class Weights:
     def _read(self, name: str, *shape: int) -> Weight:
         if self._quantizer and len(shape) == 2:
             rows, columns = shape
-            whole = Part(name.removesuffix(".weight"), (rows, columns), range(rows), range(columns))
+            whole = WeightSlice(
+                name.removesuffix(".weight"), (rows, columns), range(rows), range(columns)
+            )
             if self._quantizer.is_packed(whole):
                 return self._quantizer.unpacked(whole)
         self._unread.discard(name)
         return self._checkpoint.read(name, shape)
 
-    def _stored(self, part: Part) -> Weight:
+    def _stored(self, part: WeightSlice) -> Weight:
         name, rows, columns = f"{part.module}.weight", part.rows, part.columns
         if part.transposed:
             whole = self._read(name, *reversed(part.shape)).T

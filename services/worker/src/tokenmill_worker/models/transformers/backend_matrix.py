@@ -11,9 +11,9 @@ from torch.nn import functional
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.ops.interface import Matrix, Ops, Projection
 from tokenmill_worker.ops.quantized import Quantized
-from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
 
-Read = Callable[[Sequence[Part]], list[Matrix]]
+Read = Callable[[Sequence[WeightSlice]], list[Matrix]]
 """Of parts that are multiplied as one matrix."""
 
 _WIDENED_ROWS = 4096
@@ -31,13 +31,13 @@ def from_torch(ops: Ops[Any], x: Tensor) -> Any:
     return ours
 
 
-class Held:
+class BackendMatrix:
     """No tensor, so code that would do more than multiply by it or look rows up in it fails.
 
     Until it is bound, it does both in plain torch, widening a few rows at a time.
     """
 
-    def __init__(self, parts: Sequence[Part], read: Read, dtype: torch.dtype) -> None:
+    def __init__(self, parts: Sequence[WeightSlice], read: Read, dtype: torch.dtype) -> None:
         self.dtype, self.device = dtype, torch.device("cpu")
         self._parts = parts
         self._read: Read | None = read
@@ -45,7 +45,11 @@ class Held:
         self._look_up: Callable[[Tensor], Tensor] = self._look_up_widened
 
     def bind(
-        self, parts: Sequence[Part], ops: Ops[Any], adapters: Adapters[Any] | None, table: bool
+        self,
+        parts: Sequence[WeightSlice],
+        ops: Ops[Any],
+        adapters: Adapters[Any] | None,
+        table: bool,
     ) -> None:
         """To a rank's share of its parts."""
         assert self._read, "It is bound once."
@@ -81,7 +85,7 @@ class Held:
         return NotImplemented
 
     @staticmethod
-    def _linear(x: Tensor, held: "Held", bias: Tensor | None = None) -> Tensor:
+    def _linear(x: Tensor, held: "BackendMatrix", bias: Tensor | None = None) -> Tensor:
         outputs = sum(len(part.rows) for part in held._parts)
         rows = x.reshape(-1, x.shape[-1])
         out = held._multiply(rows) if len(rows) else x.new_empty(0)  # An expert may get none.
@@ -100,7 +104,7 @@ class Held:
         rows = [self._widened(self._parts[0], range(id, id + 1)) for id in ids.tolist()]
         return torch.cat(rows).to(self.dtype)
 
-    def _widened(self, part: Part, rows: range) -> Tensor:
+    def _widened(self, part: WeightSlice, rows: range) -> Tensor:
         assert self._read, "No other stage's layer is run."
         (matrix,) = self._read([part._replace(rows=rows)])
         plain = matrix.dequantized() if isinstance(matrix, Quantized) else np.array(matrix, "f4")

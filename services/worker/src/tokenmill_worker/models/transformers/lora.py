@@ -26,7 +26,7 @@ from tokenmill_worker.lora.changes import (
     values_of,
 )
 from tokenmill_worker.models.transformers.probe import row_axes
-from tokenmill_worker.models.transformers.split_model import Halves
+from tokenmill_worker.models.transformers.split_model import SplitModel
 from tokenmill_worker.ops.interface import Ops, Weight
 
 _COPIED_ROWS = 4096
@@ -36,9 +36,9 @@ _Apply = Callable[[Tensor, Tensor], Tensor]
 
 
 class AdaptedModules:
-    def __init__(self, halves: Halves, adapters: Adapters[Any]) -> None:
+    def __init__(self, split: SplitModel, adapters: Adapters[Any]) -> None:
         """Adds the modules to `adapters.facts`. The model must still be whole."""
-        model, facts = halves.model, adapters.facts
+        model, facts = split.model, adapters.facts
         self._model, self._selection = model, adapters.selection
         self._modules: dict[str, Any] = {}
         self._own: dict[str, dict[int, list[_Apply]]] = {}
@@ -46,7 +46,7 @@ class AdaptedModules:
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         self._tied = getattr(output, "weight", None) is embedding.weight
         lookups = [embedding] if isinstance(embedding, nn.Embedding) else []
-        axes = row_axes(halves, [*lookups, *filter(_is_norm, model.modules())])
+        axes = row_axes(split, [*lookups, *filter(_is_norm, model.modules())])
         tables = {embedding: EMBEDDING, output: OUTPUT}
         shape = [embedding.num_embeddings, embedding.embedding_dim] if embedding in axes else []
         if type(output) is nn.Linear and shape == [output.out_features, output.in_features]:

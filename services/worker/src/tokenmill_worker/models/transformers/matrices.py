@@ -14,15 +14,17 @@ from torch import Tensor
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import DecoderSpec
-from tokenmill_worker.models.transformers.backend_matrix import Held
-from tokenmill_worker.models.transformers.parameters import Site, find_sites
+from tokenmill_worker.models.transformers.backend_matrix import BackendMatrix
+from tokenmill_worker.models.transformers.parameters import MatrixParameter, find_matrix_parameters
 from tokenmill_worker.models.transformers.sharding import divisible, find_layers
-from tokenmill_worker.models.weight_plan import Tally, open_precision
+from tokenmill_worker.models.weight_plan import Tally
 from tokenmill_worker.ops.interface import Matrix, Ops, Weight
 from tokenmill_worker.weights.checkpoint import Checkpoint
+from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import Quantizer, Rounding
-from tokenmill_worker.weights.reader import Part, Weights
+from tokenmill_worker.weights.reader import Weights
 from tokenmill_worker.weights.regrouping import Layout
+from tokenmill_worker.weights.slices import WeightSlice
 
 _log = logging.getLogger(__name__)
 
@@ -55,17 +57,17 @@ class _Loaded:
 
 
 class _Entry(NamedTuple):
-    site: Site
-    parts: list[Part]
+    site: MatrixParameter
+    parts: list[WeightSlice]
     weights: Weights
     quantizer: Quantizer | None
     delicate: bool
     table: bool
 
-    def lay_out(self, parts: Sequence[Part]) -> Layout | None:
+    def lay_out(self, parts: Sequence[WeightSlice]) -> Layout | None:
         return self.quantizer.lay_out(parts, self.delicate, self.table) if self.quantizer else None
 
-    def read(self, parts: Sequence[Part]) -> list[Matrix]:
+    def read(self, parts: Sequence[WeightSlice]) -> list[Matrix]:
         self.lay_out(parts)
         return [self.weights.matrix(part) for part in parts]
 
@@ -87,7 +89,7 @@ class Matrices:
         self._model, self._adaptable = model, adaptable
         self._layer_of = {own: i for i, layer in enumerate(layers) for own in layer.modules()}
         self._divisible = set(divisible(layers, spec.heads.queries))
-        self._entries: dict[Held, _Entry] = {}
+        self._entries: dict[BackendMatrix, _Entry] = {}
         # What torch rounds has been logged, and the backend rounds no more.
         self._precision = open_precision(dtype, checkpoint, quantizer)._replace(stored=frozenset())
         files = Weights(checkpoint, quantizer, self._precision)
@@ -95,7 +97,7 @@ class Matrices:
         source = quantizer and quantizer.source
         rounding = source if isinstance(source, Rounding) else None
 
-        def hold(site: Site, parts: list[Part], matrix: Tensor) -> Held:
+        def hold(site: MatrixParameter, parts: list[WeightSlice], matrix: Tensor) -> BackendMatrix:
             table, weights, own = site.parameter is embedding, files, quantizer
             if site.name not in stood_in:
                 names = (f"{part.module}.weight" for part in parts)
@@ -105,10 +107,10 @@ class Matrices:
             outer = site.module not in self._layer_of
             delicate = outer or bool(_QKV.search(site.name))
             entry = _Entry(site, parts, weights, own, delicate, table)
-            self._entries[held := Held(parts, entry.read, matrix.dtype)] = entry
+            self._entries[held := BackendMatrix(parts, entry.read, matrix.dtype)] = entry
             return held
 
-        sites, made = list(find_sites(model)), dict[Tensor, object]()
+        sites, made = list(find_matrix_parameters(model)), dict[Tensor, object]()
         for site in sorted(sites, key=lambda site: site.name not in stood_in):
             wanted = rounding or site.name in stood_in or site.parts[0].module in adaptable
             if wanted and (matrix := site.parameter) not in made:
@@ -149,7 +151,7 @@ class Matrices:
             else:
                 held.release()
 
-    def _share(self, entry: _Entry, shard: Shard) -> list[Part]:
+    def _share(self, entry: _Entry, shard: Shard) -> list[WeightSlice]:
         if self._layer_of.get(entry.site.module, shard.layers.start) not in shard.layers:
             return []
         if entry.site.module not in self._divisible:

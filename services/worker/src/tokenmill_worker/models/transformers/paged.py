@@ -7,9 +7,9 @@ from typing import Any, Generic
 import numpy as np
 import torch
 
-from tokenmill_config import Config, ConfigError
+from tokenmill_config import ConfigError
 from tokenmill_worker.lora.adapters import Adapters
-from tokenmill_worker.models.collectives import Links
+from tokenmill_worker.models.collectives import Collectives
 from tokenmill_worker.models.loader import allocate_attention
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.transformers.backend_matrix import as_torch, from_torch
@@ -17,86 +17,88 @@ from tokenmill_worker.models.transformers.lora import AdaptedModules
 from tokenmill_worker.models.transformers.matrices import Matrices
 from tokenmill_worker.models.transformers.pretrained import explained
 from tokenmill_worker.models.transformers.sharding import divide
-from tokenmill_worker.models.transformers.split_model import Call, Halves
+from tokenmill_worker.models.transformers.split_model import Call, SplitModel
 from tokenmill_worker.ops.interface import Attention, Batch, Ops, Tensor, eager
-from tokenmill_worker.startup.memory_plan import step_tokens
 
-# Of the logits' norm. Rounding to 16 bits gives a few hundredths at most.
-_MOST_ERROR = 0.1
+# Relative to the logits' norm. Rounding to 16 bits gives a few hundredths at most.
+_MAX_ERROR = 0.1
 
 
 class PagedModel(Generic[Tensor]):
+    """A `Network` that runs transformers' layers, and hands their attention to the backend."""
+
     def __init__(
         self,
-        halves: Halves,
+        split: SplitModel,
         shard: Shard,
         ops: Ops[Tensor],
-        links: Links[Tensor] | None,
+        collectives: Collectives[Tensor] | None,
         adapted: AdaptedModules | None,
     ) -> None:
         self._adapted = adapted
-        self._halves, self._shard, self._ops, self._links = halves, shard, ops, links
+        self._split, self._shard, self._ops, self._collectives = split, shard, ops, collectives
         self._spec = spec = shard.whole
         self._as_torch = partial(as_torch, ops)
         self._from_torch: Callable[[torch.Tensor], Tensor] = partial(from_torch, ops)
         self.logits = self._logits if shard.last and shard.tensor_rank == 0 else None
-        # A token that is still being drawn has a stand-in, which only an embedding can look up.
+        # A token that is still being sampled has a placeholder, which only an embedding resolves.
         # This one gives back the bytes of the token's id, each exact in any float.
         ids = np.arange(spec.vocab_size, dtype="<u8").view(np.uint8).reshape(-1, 8)
         self._id_bytes = ops.embedding(ids.astype(np.float32)).lookup
         self.device = self._as_torch(ops.upload(np.zeros(1, np.int32))).device
         self._byte_values = 256 ** torch.arange(8, device=self.device)
         torch.set_num_threads(ops.threads)
-        halves.model.to(self.device)
+        split.model.to(self.device)
 
     def forward(self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor]) -> Tensor:
         layers, dim, shard = iter(attention), self._spec.heads.dim, self._shard
         queries, keys = (slice(own.start, own.stop) for own in (shard.query_heads, shard.key_heads))
 
         def attend(call: Call) -> torch.Tensor:
-            # Zeros change no product, so narrower heads are padded to the cache's.
+            # Zeros change no dot product, so narrower heads are padded to the cache's.
             parts = call.queries[:, queries], call.keys[:, keys], call.values[:, keys]
             qkv = torch.cat([torch.nn.functional.pad(x, (0, dim - x.shape[2])) for x in parts], 1)
             own = next(layers)(self._from_torch(qkv.flatten(1)), batch)
             attended = self._as_torch(own)
-            if self._links:
-                attended = self._links.joined(self._spec.heads.queries * dim, attended)
+            if self._collectives:
+                attended = self._collectives.joined(self._spec.heads.queries * dim, attended)
             return attended.view(len(qkv), -1, dim)[..., : call.values.shape[2]]
 
         tokens = (self._as_torch(self._id_bytes(batch.tokens)).long() * self._byte_values).sum(1)
         positions = self._as_torch(batch.positions).long()
-        return self._from_torch(self._halves.hidden(tokens, positions, attend))
+        return self._from_torch(self._split.hidden(tokens, positions, attend))
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits = self._halves.logits(self._as_torch(hidden))
+        logits = self._split.logits(self._as_torch(hidden))
         if self._adapted:
             self._adapted.shorten(logits)
         return self._from_torch(logits[:, : self._spec.vocab_size])
 
 
 def load_paged(
-    config: Config,
-    halves: Halves,
+    split: SplitModel,
     matrices: Matrices,
     shard: Shard,
     ops: Ops[Any],
-    links: Links[Any] | None,
+    collectives: Collectives[Any] | None,
     adapters: Adapters[Any] | None,
+    block_size: int,
+    max_rows: int,
 ) -> PagedModel[Any]:
-    """Only if a short sequence, run in two steps, gives what the model gives without us."""
-    spec, block_size = shard.whole, config.cache.block_size
-    length = min(12, spec.max_positions, 2 * step_tokens(config, spec, ops))
+    """Load the model, and check that two steps of a short sequence match transformers alone."""
+    spec = shard.whole
+    length = min(12, spec.max_positions, 2 * max_rows)
     tokens = np.random.default_rng(0).integers(0, spec.vocab_size, length, np.int32)
-    where = "on paged attention and several workers" if links else "on paged attention"
+    where = "on paged attention and several workers" if collectives else "on paged attention"
     where += " with its matrices in our kernels" if shard.packings or adapters else ""
     with explained(f"{spec.architecture} does not run {where}"):
         ids = torch.from_numpy(tokens).long()
-        theirs = halves.own_logits(ids)[:, : spec.vocab_size].float().numpy()
-        adapted = AdaptedModules(halves, adapters) if adapters else None
-        if links:
-            divide(matrices.layers, shard, links, partial(halves.own_logits, ids[:1]))
+        theirs = split.own_logits(ids)[:, : spec.vocab_size].float().numpy()
+        adapted = AdaptedModules(split, adapters) if adapters else None
+        if collectives:
+            divide(matrices.layers, shard, collectives, partial(split.own_logits, ids[:1]))
     matrices.bind(shard, ops, adapters)
-    model = PagedModel(halves, shard, ops, links, adapted)
+    model = PagedModel(split, shard, ops, collectives, adapted)
     attention = allocate_attention(shard.spec, ops, length, 1, block_size)
     forward = eager(ops, partial(model.forward, attention))
     with explained(f"{spec.architecture} does not run {where}"):
@@ -109,7 +111,7 @@ def load_paged(
         ours = np.concatenate([ops.download(model.logits(rows)) for rows in hidden])
     # The median, since rounding may send a few tokens to other experts.
     error = np.median((ours - theirs).std(axis=1) / theirs.std(axis=1))
-    if not error < _MOST_ERROR:
+    if not error < _MAX_ERROR:
         raise ConfigError(
             f"Run {where}, the logits of {spec.architecture} are off by {error:.2g} of their "
             "norm, so it does something that is not supported."

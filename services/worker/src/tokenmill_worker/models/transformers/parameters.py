@@ -14,19 +14,19 @@ from transformers.pytorch_utils import Conv1D
 from tokenmill_config import ConfigError
 from tokenmill_worker.weights.checkpoint import Safetensors
 from tokenmill_worker.weights.quantizer import Quantizer, Rounding
-from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
 
 _ROUTER = re.compile(r"(^|[._])(gate|router)(\.|$)")
 _EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": (), "down_proj": ()}
 
 
-class Site(NamedTuple):
+class MatrixParameter(NamedTuple):
     """A parameter that its module only multiplies by, or looks rows up in."""
 
     module: nn.Module
     name: str
     """Of the parameter, within the model."""
-    matrices: list[list[Part]]
+    matrices: list[list[WeightSlice]]
     """One, or one for each expert, by the names that checkpoints usually have."""
 
     @property
@@ -38,18 +38,18 @@ class Site(NamedTuple):
         return self.module.get_parameter(self.attribute)
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[WeightSlice]:
         return [part for fused in self.matrices for part in fused]
 
 
-def find_sites(model: Any) -> Iterator[Site]:
+def find_matrix_parameters(model: Any) -> Iterator[MatrixParameter]:
     for path, module in model.named_modules():
         plain = type(module) in (nn.Linear, Conv1D) and not _ROUTER.search(path)
         if plain or (isinstance(module, nn.Embedding) and module is model.get_input_embeddings()):
             transposed, biased = type(module) is Conv1D, getattr(module, "bias", None) is not None
             part = _whole(path, *module.weight.shape[:: -1 if transposed else 1])
             part = part._replace(biased=biased, transposed=transposed)
-            yield Site(module, f"{path}.weight", [[part]])
+            yield MatrixParameter(module, f"{path}.weight", [[part]])
         elif getattr(module, "is_transposed", None) is False:  # transformers' mark of experts.
             for name, stack in module.named_parameters(recurse=False):
                 if name in _EXPERTS:
@@ -58,7 +58,7 @@ def find_sites(model: Any) -> Iterator[Site]:
                         [_whole(f"{path}.{i}.{k}", outputs // len(kinds), inputs) for k in kinds]
                         for i in range(count)
                     ]
-                    yield Site(module, f"{path}.{name}", matrices)
+                    yield MatrixParameter(module, f"{path}.{name}", matrices)
 
 
 def stand_ins(outline: Any, checkpoint: Safetensors, quantizer: Quantizer) -> dict[str, Tensor]:
@@ -66,7 +66,7 @@ def stand_ins(outline: Any, checkpoint: Safetensors, quantizer: Quantizer) -> di
     # Whether plain tables are tied is for transformers to say, by their values.
     tables = outline.get_input_embeddings(), outline.get_output_embeddings()
     found, rounds = {}, isinstance(quantizer.source, Rounding)
-    for site in find_sites(outline):
+    for site in find_matrix_parameters(outline):
         packed = [quantizer.is_packed(part) for part in site.parts]
         named = all(f"{part.module}.weight" in checkpoint.names for part in site.parts)
         if any(packed) or (rounds and named and site.module not in tables):
@@ -115,5 +115,5 @@ def _unpacked(
                 yield name, torch.from_numpy(quantizer.unpacked(part))
 
 
-def _whole(module: str, outputs: int, inputs: int) -> Part:
-    return Part(module, (outputs, inputs), range(outputs), range(inputs))
+def _whole(module: str, outputs: int, inputs: int) -> WeightSlice:
+    return WeightSlice(module, (outputs, inputs), range(outputs), range(inputs))

@@ -13,8 +13,8 @@ from tokenmill_config import ConfigError, ModelConfig
 from tokenmill_worker.host import Memory
 from tokenmill_worker.models.config_fields import Fields, refuse_set
 from tokenmill_worker.models.transformers.parameters import other_tensors, stand_ins
-from tokenmill_worker.models.weight_plan import open_precision
 from tokenmill_worker.weights.checkpoint import Checkpoint, Safetensors
+from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import Quantizer
 
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention"}

@@ -14,12 +14,12 @@ from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids
 from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec
-from tokenmill_worker.models.transformers.parameters import find_sites
+from tokenmill_worker.models.transformers.parameters import find_matrix_parameters
 from tokenmill_worker.models.transformers.pretrained import explained
 from tokenmill_worker.models.transformers.sharding import count_parameters, divisible, find_layers
-from tokenmill_worker.models.transformers.split_model import Call, Halves, Mask
+from tokenmill_worker.models.transformers.split_model import Call, Mask, SplitModel
 from tokenmill_worker.ops.interface import Heads
-from tokenmill_worker.weights.reader import Part
+from tokenmill_worker.weights.slices import WeightSlice
 
 _UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout"}
 # Models hand these down to every layer, and attention has no use for them.
@@ -28,7 +28,7 @@ _KNOWN_AS = {"s_aux": "attention sinks", "alibi": "ALiBi", "position_bias": "a b
 
 
 @dataclass(frozen=True)
-class _ForeignLayer(LayerSpec):
+class _TransformersLayer(LayerSpec):
     parameters: int = 0
     """That every rank of its stage holds."""
     head_parameters: int = 0
@@ -36,10 +36,10 @@ class _ForeignLayer(LayerSpec):
 
 
 @dataclass(frozen=True)
-class ForeignSpec(DecoderSpec):
+class TransformersSpec(DecoderSpec):
     """Enough to plan memory and attention. Its layers are the model's calls of attention."""
 
-    layer_specs: tuple[_ForeignLayer, ...]
+    layer_specs: tuple[_TransformersLayer, ...]
     outer_parameters: int = 0
 
     @property
@@ -49,11 +49,11 @@ class ForeignSpec(DecoderSpec):
         )
 
 
-def survey(halves: Halves, max_model_len: int | None) -> ForeignSpec:
-    model, name = halves.model, type(halves.model).__name__
+def probe_spec(split: SplitModel, max_model_len: int | None) -> TransformersSpec:
+    model, name = split.model, type(split.model).__name__
     text = model.config.get_text_config()
     with explained(f"{name} does not run on transformers' attention interface alone"):
-        hidden, calls = _without_attention(halves, [0, 1, 2])
+        hidden, calls = _without_attention(split, [0, 1, 2])
         if not calls:
             raise ConfigError(
                 f"{name} does not use transformers' attention interface, as is so of state-space "
@@ -61,21 +61,21 @@ def survey(halves: Halves, max_model_len: int | None) -> ForeignSpec:
             )
         positions = _positions(text, max_model_len)
         asked = [_heads(call, min(max_model_len or positions, positions)) for call in calls]
-        _check_isolation(halves)
-        vocab_size = halves.logits(hidden).shape[1]
+        _check_isolation(split)
+        vocab_size = split.logits(hidden).shape[1]
     heads = replace(asked[0], dim=max(own.dim for own in asked), window=0, scale=1.0)
     if any(replace(own, dim=heads.dim, window=0, scale=1.0) != heads for own in asked):
         raise ConfigError(f"The layers of {name} differ in their heads or caps: not supported.")
     mlp_width = getattr(text, "intermediate_size", None)
     layers = find_layers(model, len(asked))
 
-    def layer_spec(index: int, own: Heads) -> _ForeignLayer:
+    def layer_spec(index: int, own: Heads) -> _TransformersLayer:
         layer = layers[index : index + 1]
         divided = count_parameters(divisible(layer, heads.queries))
         counts = count_parameters(layer) - divided, divided // heads.queries
-        return _ForeignLayer(Rotary(), own.window, own.scale, False, *counts)
+        return _TransformersLayer(Rotary(), own.window, own.scale, False, *counts)
 
-    return ForeignSpec(
+    return TransformersSpec(
         architecture=name,
         layouts=(),
         vocab_size=min(vocab_size, model.get_input_embeddings().num_embeddings),
@@ -91,11 +91,13 @@ def survey(halves: Halves, max_model_len: int | None) -> ForeignSpec:
     )
 
 
-def adaptable_parts(halves: Halves, layers: int) -> list[Part]:
+def adaptable_parts(split: SplitModel, layers: int) -> list[WeightSlice]:
     """The layers' matrices that get each row once and in order, as a row's adapter needs."""
-    inner = {own for layer in find_layers(halves.model, layers) for own in layer.modules()}
+    inner = {own for layer in find_layers(split.model, layers) for own in layer.modules()}
     # A second number in a name is an expert's.
-    sites = [s for s in find_sites(halves.model) if len(re.findall(r"\.\d+\.", s.name)) == 1]
+    sites = [
+        s for s in find_matrix_parameters(split.model) if len(re.findall(r"\.\d+\.", s.name)) == 1
+    ]
     sites = [site for site in sites if site.module in inner and site.attribute == "weight"]
     rows: dict[object, list[int]] = {site.module: [] for site in sites}
 
@@ -105,11 +107,11 @@ def adaptable_parts(halves: Halves, layers: int) -> list[Part]:
     with contextlib.ExitStack() as hooks:
         for site in sites:
             hooks.enter_context(site.module.register_forward_pre_hook(note))
-        _without_attention(halves, [0, 1, 2])
+        _without_attention(split, [0, 1, 2])
     return [site.parts[0] for site in sites if rows[site.module] == [3]]
 
 
-def row_axes(halves: Halves, modules: Sequence[torch.nn.Module]) -> dict[Any, int]:
+def row_axes(split: SplitModel, modules: Sequence[torch.nn.Module]) -> dict[Any, int]:
     """Of those that run once, from one tensor to another: the axis along which both have rows."""
     seen: dict[Any, list[set[int]]] = {module: [] for module in modules}
 
@@ -123,12 +125,12 @@ def row_axes(halves: Halves, modules: Sequence[torch.nn.Module]) -> dict[Any, in
             for module in modules:
                 hook = module.register_forward_hook(partial(note, rows), with_kwargs=True)
                 hooks.enter_context(hook)
-            _without_attention(halves, list(range(rows)))
+            _without_attention(split, list(range(rows)))
     found = {module: calls[0] & calls[1] for module, calls in seen.items() if len(calls) == 2}
     return {module: axes.pop() for module, axes in found.items() if len(axes) == 1}
 
 
-def _without_attention(halves: Halves, positions: list[int]) -> tuple[Tensor, list[Call]]:
+def _without_attention(split: SplitModel, positions: list[int]) -> tuple[Tensor, list[Call]]:
     """Each row attends to itself alone. All have one token, from the middle of the vocabulary."""
     calls = []
 
@@ -136,20 +138,20 @@ def _without_attention(halves: Halves, positions: list[int]) -> tuple[Tensor, li
         calls.append(call)
         return call.values.repeat_interleave(call.queries.shape[1] // call.keys.shape[1], dim=1)
 
-    token = halves.model.get_input_embeddings().num_embeddings // 2
+    token = split.model.get_input_embeddings().num_embeddings // 2
     tokens = torch.full([len(positions)], token)
-    return halves.hidden(tokens, torch.tensor(positions), attend), calls
+    return split.hidden(tokens, torch.tensor(positions), attend), calls
 
 
-def _check_isolation(halves: Halves) -> None:
+def _check_isolation(split: SplitModel) -> None:
     """A batch is many sequences in a row, so only attention may carry anything between rows."""
 
     def poison(module: object, inputs: object, embedded: Tensor) -> None:
         embedded[:, 1:-1] = torch.nan
 
-    name = type(halves.model).__name__
-    with halves.model.get_input_embeddings().register_forward_hook(poison):
-        hidden, calls = _without_attention(halves, [0, *range(14), 0])
+    name = type(split.model).__name__
+    with split.model.get_input_embeddings().register_forward_hook(poison):
+        hidden, calls = _without_attention(split, [0, *range(14), 0])
     if not hidden[[0, -1]].isfinite().all():
         raise ConfigError(
             f"In {name} tokens also meet outside attention, as in state-space or convolution "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.models.collectives import Links
+from tokenmill_worker.models.collectives import Collectives
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.transformers.split_model import run_up_to
 
@@ -33,7 +33,7 @@ def count_parameters(modules: list[nn.Module]) -> int:
 
 
 def divide(
-    layers: list[nn.Module], shard: Shard, links: Links[Any], run: Callable[[], object]
+    layers: list[nn.Module], shard: Shard, collectives: Collectives[Any], run: Callable[[], object]
 ) -> None:
     """`run` calls the whole model, to show what its layers return."""
     if not layers:
@@ -47,9 +47,9 @@ def divide(
     def pass_by(index: int, hidden_states: Tensor, *inputs: object, **options: object) -> object:
         if index == shard.layers.start - 1:
             hidden_states = hidden_states.new_empty(hidden_states.shape, dtype=dtype)
-            links.receive(hidden_states)
+            collectives.receive(hidden_states)
         elif index == shard.layers.stop:
-            links.send(hidden_states.to(dtype).contiguous())
+            collectives.send(hidden_states.to(dtype).contiguous())
         return (hidden_states,) if in_tuple else hidden_states
 
     for index, layer in enumerate(layers):
@@ -60,12 +60,12 @@ def divide(
     if len(shard.query_heads) < shard.whole.heads.queries:
         own_layers = layers[shard.layers.start : shard.layers.stop]
         for linear in divisible(own_layers, shard.whole.heads.queries):
-            _divide_outputs(linear, shard, links)
+            _divide_outputs(linear, shard, collectives)
 
 
-def _divide_outputs(linear: Any, shard: Shard, links: Links[Any]) -> None:
+def _divide_outputs(linear: Any, shard: Shard, collectives: Collectives[Any]) -> None:
     width = linear.out_features
     own = shard.share(width)
     for weight in linear.parameters():
         weight.data = torch.clone(weight.data[own.start : own.stop])
-    linear.register_forward_hook(lambda module, inputs, out: links.joined(width, out))
+    linear.register_forward_hook(lambda module, inputs, out: collectives.joined(width, out))

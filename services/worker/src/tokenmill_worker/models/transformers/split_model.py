@@ -50,7 +50,7 @@ def run_up_to(module: torch.nn.Module, run: Callable[[], object]) -> Any:
     return caught[0]
 
 
-class Halves:
+class SplitModel:
     def __init__(self, model: Any) -> None:
         transformers.AttentionInterface.register(_NAME, _attention)
         transformers.AttentionMaskInterface.register(_NAME, _mask)

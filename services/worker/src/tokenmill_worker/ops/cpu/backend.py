@@ -1,4 +1,4 @@
-"""The native CPU backend: weights as they come, a 16-bit KV cache, float32 activations."""
+"""`Ops` on the CPU: weights in their stored precision, a 16-bit KV cache, float32 activations."""
 
 import copy
 import math
@@ -14,15 +14,13 @@ from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.cpu.arena import Arena
 from tokenmill_worker.ops.cpu.caches import Caches
-from tokenmill_worker.ops.cpu.lora import CpuOverlay, CpuSlots
+from tokenmill_worker.ops.cpu.lora import CpuLoraSlots, CpuOverlay
 from tokenmill_worker.ops.cpu.packing import Packed, pack_gated, pack_side_by_side
 from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
 from tokenmill_worker.ops.interface import (
     Activation,
     Attention,
     Batch,
-    Draw,
-    Drawn,
     Embedding,
     Expert,
     Floats,
@@ -31,9 +29,12 @@ from tokenmill_worker.ops.interface import (
     Linear,
     Matrix,
     Projection,
+    ReadyTokens,
     Routing,
+    SampleParams,
     Weight,
 )
+from tokenmill_worker.ops.lora_factors import MAX_TERMS
 
 _Array = NDArray[Any]
 
@@ -41,6 +42,9 @@ _Array = NDArray[Any]
 class CpuOps:
     dtypes = ("bfloat16", "float16")
     logit_rows = 48
+    keeps_quantized = True
+    keeps_stored_precision = True
+    cheap_recordings = True
 
     def __init__(self, isa: str, threads: int, dtype: str = "bfloat16") -> None:
         """`dtype` is the KV cache's. Each matrix is held in a type that keeps its values."""
@@ -51,6 +55,7 @@ class CpuOps:
         on_amx = isa == "amx" and dtype == "bfloat16"
         self.step_tokens = 512 if on_amx else 256
         self.row_block = 16 if on_amx else 1
+        self.lora_terms = MAX_TERMS if dtype == "float16" else 1
         self._cpu = Cpu(isa, threads)
         self._arena = Arena()
         self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
@@ -75,13 +80,13 @@ class CpuOps:
     def activated_linear(self, activation: Activation, *parts: Projection) -> Linear[_Array]:
         return self._fuse(activation, parts)
 
-    def slots(self, count: int, max_rank: int, max_rows: int) -> CpuSlots:
-        return CpuSlots(self._cpu, self._fuse, count, max_rank, max_rows, self.dtype == "float16")
+    def lora_slots(self, count: int, max_rank: int, max_rows: int) -> CpuLoraSlots:
+        return CpuLoraSlots(self._cpu, self._fuse, count, max_rank, max_rows, self.lora_terms)
 
     def overlay(self, max_rows: int, width: int) -> CpuOverlay:
         return CpuOverlay(lambda call, x: self._submit(HostCall(call), x))
 
-    def apart(self) -> "CpuOps":
+    def with_own_memory(self) -> "CpuOps":
         other = copy.copy(self)
         other._arena = Arena()
         return other
@@ -91,10 +96,10 @@ class CpuOps:
     ) -> Linear[_Array]:
         route, matrices = self.linear(Projection(router)), []
         for gate, up, down in experts:
-            widen = pack_gated(self._cpu, self._arena, Projection(gate), Projection(up))
-            narrow = pack_side_by_side(self._cpu, self._arena, [Projection(down)])
-            matrices.append((widen.matrix, narrow.matrix))
-        settings = (widen.outputs, *routing, activation)
+            gate_up = pack_gated(self._cpu, self._arena, Projection(gate), Projection(up))
+            packed_down = pack_side_by_side(self._cpu, self._arena, [Projection(down)])
+            matrices.append((gate_up.matrix, packed_down.matrix))
+        settings = (gate_up.outputs, *routing, activation)
 
         def mix(x: _Array, residual: _Array | None = None) -> _Array:
             return self._same_shape(self._cpu.experts, x, route(x), matrices, residual, *settings)
@@ -161,7 +166,7 @@ class CpuOps:
         inputs = Batch(*(np.zeros(size, np.int32) for size in sizes))
         tape = Tape()
         self._used_caches.clear()
-        self._new_rows, self._submit = self._recycled_rows, tape.note
+        self._new_rows, self._submit = self._recycled_rows, tape.append
         try:
             output = forward(inputs)
         finally:
@@ -204,8 +209,8 @@ class CpuOps:
     def put(self, x: _Array, rows: Ints, values: _Array, columns: Ints | None = None) -> None:
         x[rows if columns is None else np.ix_(rows, columns)] = values
 
-    def sample(self, logits: _Array, draws: Sequence[Draw]) -> Drawn:
-        return Drawn(self._cpu.sample(logits, draws))
+    def sample(self, logits: _Array, params: Sequence[SampleParams]) -> ReadyTokens:
+        return ReadyTokens(self._cpu.sample(logits, params))
 
     def score(self, logits: _Array, tokens: Sequence[int], top: int) -> list[Logprobs | None]:
         rows = len(logits)

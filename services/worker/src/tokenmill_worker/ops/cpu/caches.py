@@ -8,7 +8,7 @@ from tokenmill_worker.ops.interface import Batch, Ints
 
 
 class Caches:
-    """One for each layer, as [block, page, KV head, keys and values]."""
+    """A KV cache for each layer, laid out as [block, page, KV head, keys and values]."""
 
     def __init__(self, cpu: Cpu, arena: Arena, layers: int, shape: tuple[int, ...]) -> None:
         self.layers = [arena.zeros(shape, np.uint32) for _ in range(layers)]

@@ -13,14 +13,14 @@ from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker.ops.cpu.arena import Arena
 from tokenmill_worker.ops.interface import (
     Activation,
-    Adapted,
     Floats,
     Ints,
     Linear,
+    LoraLinear,
+    LoraUpdate,
     Projection,
-    Update,
 )
-from tokenmill_worker.ops.lora_factors import MOST_TERMS, unrounded
+from tokenmill_worker.ops.lora_factors import split_factors
 
 
 class _Part(NamedTuple):
@@ -50,7 +50,7 @@ class CpuOverlay:
             x[rows] = values
 
 
-class CpuSlots:
+class CpuLoraSlots:
     def __init__(
         self,
         cpu: Cpu,
@@ -58,11 +58,11 @@ class CpuSlots:
         count: int,
         max_rank: int,
         max_rows: int,
-        precise: bool,
+        terms: int,
     ) -> None:
-        """The kernels take factors in bf16. If `precise`, they take the remainders too."""
+        """The kernels take factors in bf16. With several `terms`, also their rounding errors."""
         self._cpu, self._fuse, self._count = cpu, fuse, count
-        self._precise, max_rank = precise, max_rank * (MOST_TERMS if precise else 1)
+        self._precise, max_rank = terms > 1, max_rank * terms
         self._max_rank = max_rank + -max_rank % STRIP
         self._arena = Arena()  # Apart from the weights, so that those stay one stream.
         self._row_slots = np.full(max_rows, NO_SLOT, np.int32)
@@ -70,7 +70,7 @@ class CpuSlots:
     def select(self, slots: Ints) -> None:
         self._row_slots[: len(slots)] = slots
 
-    def linear(self, activation: Activation | None, *projections: Projection) -> Adapted[Any]:
+    def linear(self, activation: Activation | None, *projections: Projection) -> LoraLinear[Any]:
         gated = bool(activation) and len(projections) > 1
         width, first = PANEL // 2 if gated else PANEL, 0
         parts, places = [], []
@@ -84,19 +84,19 @@ class CpuSlots:
             places.append((skipped, columns))
             first += 0 if gated else outputs
         linear = self._fuse(activation, projections, (self._row_slots, self._max_rank, parts))
-        return Adapted(linear, partial(self._store, parts, places))
+        return LoraLinear(linear, partial(self._store, parts, places))
 
     def _store(
         self,
         parts: Sequence[_Part],
         places: Sequence[tuple[int, int]],
         slot: int,
-        updates: Sequence[Update | None],
+        updates: Sequence[LoraUpdate | None],
     ) -> None:
         for part, place, update in zip(parts, places, updates, strict=True):
             part.ranks[slot] = 0
             if update:
-                down, up = unrounded(update, "bfloat16") if self._precise else update
+                down, up = split_factors(update, "bfloat16") if self._precise else update
                 rank = part.ranks[slot] = len(down)
                 self._pack(part.down[slot], down, 0, rank + -rank % STRIP)
                 self._pack(part.up[slot], up, *place)

@@ -20,7 +20,7 @@ _Call = tuple[Callable[..., None], list[Any]]
 
 @dataclass(frozen=True)
 class HostCall:
-    """Python code among the kernels."""
+    """A call of Python code, which a replay makes between its runs of native kernels."""
 
     call: Callable[..., None]
 
@@ -36,23 +36,28 @@ class TorchCall(HostCall):
 
 
 class Tape:
+    """The calls that a forward pass makes, noted down without being run."""
+
     def __init__(self) -> None:
         self._calls: list[_Call] = []
 
-    def note(self, call: Callable[..., None], *arguments: object) -> None:
+    def append(self, call: Callable[..., None], *arguments: object) -> None:
         # Views keep the memory alive, yet let `RecycledRows` see the model drop its handle.
         self._calls.append(
             (call, [x.view() if isinstance(x, np.ndarray) else x for x in arguments])
         )
 
     def segments(self, cpu: Cpu) -> list[Callable[[int], None]]:
-        """Each takes a number of rows. Kernels replay natively, as far as the next `HostCall`."""
+        """Return functions that replay the tape in order, given a number of rows.
+
+        The kernels between one `HostCall` and the next replay in a single native call.
+        """
         segments: list[Callable[[int], None]] = []
         for on_host, calls in itertools.groupby(self._calls, lambda c: isinstance(c[0], HostCall)):
             if on_host:
                 segments += [partial(_on_first_rows, call) for call in calls]
             else:
-                segments.append(cpu.record(partial(_make, list(calls))).replay)
+                segments.append(cpu.record(partial(_run_all, list(calls))).replay)
         return segments
 
 
@@ -71,7 +76,7 @@ class RecycledRows:
         return handle
 
 
-def _make(calls: list[_Call]) -> None:
+def _run_all(calls: list[_Call]) -> None:
     for call, arguments in calls:
         call(*arguments)
 

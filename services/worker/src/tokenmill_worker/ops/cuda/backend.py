@@ -1,4 +1,4 @@
-"""The CUDA backend: bfloat16 or float16 throughout, with float32 sums."""
+"""`Ops` on a GPU: bfloat16 or float16 throughout, with float32 sums."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
@@ -19,16 +19,14 @@ from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.distributed.nccl import Nccl, find_library
 from tokenmill_worker.distributed.nccl_communicator import NcclGroups
-from tokenmill_worker.ops.cuda.bounds import DRAWN_TOKENS, check_draws, require_within
+from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_params, require_within
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda.graphs import StepGraphs
-from tokenmill_worker.ops.cuda.lora import CudaSlots
+from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
 from tokenmill_worker.ops.interface import (
     Activation,
     Attention,
     Batch,
-    Draw,
-    Drawing,
     Embedding,
     Expert,
     Floats,
@@ -38,6 +36,8 @@ from tokenmill_worker.ops.interface import (
     Matrix,
     Projection,
     Routing,
+    SampledTokens,
+    SampleParams,
     Weight,
 )
 from tokenmill_worker.ops.quantized import Quantized
@@ -52,23 +52,27 @@ class CudaOps:
     step_tokens = 2048
     row_block = 1
     logit_rows = 256
+    keeps_quantized = True
+    keeps_stored_precision = False
+    lora_terms = 1
+    cheap_recordings = False  # Each is a CUDA graph for every bucket of row counts.
 
     def __init__(self, gpu: Gpu, device: DeviceConfig) -> None:
         self.dtype = str(gpu.dtype).removeprefix("torch.")
         self.matmul = Matmul if device.batch_invariant else VendorMatmul
-        products = f"Triton {triton.__version__}" if device.batch_invariant else "cuBLAS"
-        self.kernel_path = f"cuda sm_{gpu.chip.architecture} with {products}"
+        library = f"Triton {triton.__version__}" if device.batch_invariant else "cuBLAS"
+        self.kernel_path = f"cuda sm_{gpu.chip.architecture} with {library}"
         self._gpu = gpu
         self._graph_rows = device.max_cudagraph_capture_size
-        self._drawn = gpu.empty(DRAWN_TOKENS, dtype=torch.int32)
-        self._drawn_end = 0
+        self._token_ring = gpu.empty(TOKEN_RING_SIZE, dtype=torch.int32)
+        self._ring_end = 0
 
     def embedding(self, weight: Matrix) -> Embedding[Tensor]:
         table = self._stack([weight], WHOLE)
         if isinstance(table, packed.Packed):
-            lookup = partial(packed.look_up, self._gpu, table, drawn=self._drawn)
+            lookup = partial(packed.look_up, self._gpu, table, drawn=self._token_ring)
         else:
-            lookup = partial(row_kernels.gather, self._gpu, table, drawn=self._drawn)
+            lookup = partial(row_kernels.gather, self._gpu, table, drawn=self._token_ring)
         return Embedding(lookup, self.matmul(self._gpu, table, None, gated=False))
 
     def linear(self, *parts: Projection) -> Linear[Tensor]:
@@ -89,30 +93,34 @@ class CudaOps:
         mix = Experts(self._gpu, weights, *routing, activation)
         return lambda x, residual=None: mix(x, route(x), residual)
 
-    def slots(self, count: int, max_rank: int, max_rows: int) -> CudaSlots:
-        return CudaSlots(self._gpu, self._fuse, count, max_rank, max_rows)
+    def lora_slots(self, count: int, max_rank: int, max_rows: int) -> CudaLoraSlots:
+        return CudaLoraSlots(self._gpu, self._fuse, count, max_rank, max_rows)
 
     def overlay(self, max_rows: int, width: int) -> TorchOverlay:
         return TorchOverlay(self.upload, self._gpu.empty(max_rows, width))
 
-    def apart(self) -> "CudaOps":
+    def with_own_memory(self) -> "CudaOps":
         return self
 
     def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor], Tensor]:
-        return partial(row_kernels.rms_norm, self._gpu, self._wide(weight), epsilon)
+        return partial(row_kernels.rms_norm, self._gpu, self._upload_float32(weight), epsilon)
 
     def layer_norm(
         self, weight: Weight, bias: Weight, epsilon: float
     ) -> Callable[[Tensor], Tensor]:
         return partial(
-            row_kernels.layer_norm, self._gpu, self._wide(weight), self._wide(bias), epsilon
+            row_kernels.layer_norm,
+            self._gpu,
+            self._upload_float32(weight),
+            self._upload_float32(bias),
+            epsilon,
         )
 
     def head_norm(
         self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
     ) -> Callable[[Tensor], Tensor]:
         weights = np.stack([query_weight] * heads.queries + [key_weight] * heads.keys)
-        return partial(row_kernels.head_norm, self._gpu, self._wide(weights), epsilon)
+        return partial(row_kernels.head_norm, self._gpu, self._upload_float32(weights), epsilon)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return row_kernels.pointwise(self._gpu, x, addend=y)
@@ -131,7 +139,7 @@ class CudaOps:
     ) -> Sequence[Attention[Tensor]]:
         gpu, sizes = self._gpu, (heads.queries, heads.keys, heads.dim)
         paged = PagedAttention(
-            gpu, *sizes, heads.scale, self._wide(rotary), heads.soft_cap, heads.window
+            gpu, *sizes, heads.scale, self._upload_float32(rotary), heads.soft_cap, heads.window
         )
 
         def attend(first: bool, kv: Tensor, qkv: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -172,20 +180,20 @@ class CudaOps:
         if list(rows) == list(range(len(rows))):
             return x[: len(rows)]
         indices = self._gpu.upload(np.array(rows, np.int32))
-        return row_kernels.gather(self._gpu, x, indices, self._drawn)
+        return row_kernels.gather(self._gpu, x, indices, self._token_ring)
 
     def put(self, x: Tensor, rows: Ints, values: Tensor, columns: Ints | None = None) -> None:
         put(self.upload, x, rows, values, columns)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Drawing:
-        check_draws(draws, logits.shape[1])
-        gpu, count = self._gpu, len(draws)
-        first = self._drawn_end if self._drawn_end + count <= DRAWN_TOKENS else 0
-        self._drawn_end = first + count
-        tokens = self._drawn[first : self._drawn_end]
-        sampling.sample(gpu, tokens, logits, sampling.upload_draws(gpu, draws))
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> SampledTokens:
+        check_sample_params(params, logits.shape[1])
+        gpu, count = self._gpu, len(params)
+        first = self._ring_end if self._ring_end + count <= TOKEN_RING_SIZE else 0
+        self._ring_end = first + count
+        tokens = self._token_ring[first : self._ring_end]
+        sampling.sample(gpu, tokens, logits, sampling.upload_draws(gpu, params))
         arriving = gpu.pinned(count, dtype=torch.int32).copy_(tokens, non_blocking=True)
-        return _Drawing(range(~first, ~self._drawn_end, -1), arriving, gpu.event())
+        return _PendingTokens(range(~first, ~self._ring_end, -1), arriving, gpu.event())
 
     def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprobs | None]:
         if len(tokens) != len(logits):
@@ -197,40 +205,42 @@ class CudaOps:
     def _fuse(
         self,
         parts: Sequence[Projection],
-        places: Sequence[slice],
+        row_slices: Sequence[slice],
         gated: bool,
         activation: Activation | None = None,
     ) -> Matmul:
         gpu, columns = self._gpu, sum(len(part.weight) for part in parts)
-        weight, bias = self._stack([part.weight for part in parts], places), None
+        weight, bias = self._stack([part.weight for part in parts], row_slices), None
         if any(part.bias is not None for part in parts):
             bias = gpu.empty(columns).zero_()
-        for part, place in zip(parts, places, strict=True):
+        for part, rows in zip(parts, row_slices, strict=True):
             if bias is not None and part.bias is not None:
-                self._fill(bias[place], part.bias)
+                self._fill(bias[rows], part.bias)
         return self.matmul(gpu, weight, bias, gated, activation)
 
-    def _wide(self, values: Weight) -> Tensor:
+    def _upload_float32(self, values: Weight) -> Tensor:
         if not values.size:
             return self._gpu.empty(*values.shape, dtype=torch.float32)
         return self._gpu.upload(np.asarray(values, np.float32))
 
-    def _stack(self, parts: Sequence[Matrix], places: Sequence[slice]) -> Tensor | packed.Packed:
+    def _stack(
+        self, parts: Sequence[Matrix], row_slices: Sequence[slice]
+    ) -> Tensor | packed.Packed:
         gpu, first, columns = self._gpu, parts[0], sum(map(len, parts))
         if not isinstance(first, Quantized):
             plain = gpu.empty(columns, first.shape[1])
-            for part, place in zip(parts, places, strict=True):
+            for part, rows in zip(parts, row_slices, strict=True):
                 assert not isinstance(part, Quantized), "Fused parts have one format."
-                self._fill(plain[place], part)
+                self._fill(plain[rows], part)
             return plain
         form = first.bits, first.group, first.order, first.exponent_bits
         weight = packed.allocate(gpu, columns, first.inputs, *form)
-        for part, place in zip(parts, places, strict=True):
+        for part, rows in zip(parts, row_slices, strict=True):
             assert isinstance(part, Quantized), "Fused parts have one format."
             step = max(1, _STAGED_BYTES // part.levels.shape[1])
             for row in range(0, len(part), step):
                 some = slice(row, row + step)
-                own = range(columns)[place][some]
+                own = range(columns)[rows][some]
                 fields = part.levels[some], part.scales[some], part.zeros[some]
                 packed.fill(gpu, weight, slice(own.start, own.stop, own.step), *fields)
         return weight
@@ -242,9 +252,9 @@ class CudaOps:
         return into
 
 
-class _Drawing:
-    def __init__(self, stand_ins: Sequence[int], arriving: Tensor, arrived: Event) -> None:
-        self.stand_ins = stand_ins
+class _PendingTokens:
+    def __init__(self, placeholders: Sequence[int], arriving: Tensor, arrived: Event) -> None:
+        self.placeholders = placeholders
         self._arriving = arriving
         self._arrived = arrived
 
@@ -257,7 +267,7 @@ class _Drawing:
 
 
 def connect_gpus(group: Communicator) -> Communicator:
-    """A group of one is never asked to carry anything, and NCCL would set memory aside for it."""
+    """Connect with NCCL, except a group of one, which sends nothing and would waste memory."""
     return group if group.size == 1 else _nccl_groups().connect(group)
 
 

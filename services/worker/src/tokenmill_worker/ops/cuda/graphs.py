@@ -16,7 +16,10 @@ _PADDING = ((0,), (-1,), (0,))
 
 
 def row_buckets(most: int) -> Iterator[InclusiveRange]:
-    """From 64 rows on, under a fifth of a bucket is padding. Below that, rows cost next to none."""
+    """Split the row counts up to `most` into buckets.
+
+    From 64 rows on, under a fifth of a bucket is padding. Below that, padding costs very little.
+    """
     last = 0
     while last < most:
         width = max(1, min(last, 16), (1 << last.bit_length()) // 8)
@@ -25,7 +28,7 @@ def row_buckets(most: int) -> Iterator[InclusiveRange]:
 
 
 class StepGraphs:
-    """Steps of more than `graph_rows` rows are launched kernel by kernel."""
+    """Runs a forward pass by replaying a graph, or kernel by kernel above `graph_rows` rows."""
 
     def __init__(
         self,

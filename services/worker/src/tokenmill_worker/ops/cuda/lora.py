@@ -10,10 +10,17 @@ from tokenmill_kernels.cuda.lora import TILE, LowRank, RowTiles
 from tokenmill_protocol.messages import NO_SLOT
 from tokenmill_worker.ops.cuda.bounds import require_within
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, side_by_side
-from tokenmill_worker.ops.interface import Activation, Adapted, Ints, Linear, Projection, Update
+from tokenmill_worker.ops.interface import (
+    Activation,
+    Ints,
+    Linear,
+    LoraLinear,
+    LoraUpdate,
+    Projection,
+)
 
 
-class CudaSlots:
+class CudaLoraSlots:
     def __init__(
         self,
         gpu: Gpu,
@@ -32,26 +39,26 @@ class CudaSlots:
             self._selected = selected
             self._tiles.select(slots)
 
-    def linear(self, activation: Activation | None, *parts: Projection) -> Adapted[Tensor]:
+    def linear(self, activation: Activation | None, *parts: Projection) -> LoraLinear[Tensor]:
         gated = bool(activation) and len(parts) > 1
-        gpu, places = self._gpu, ALTERNATING if gated else side_by_side(parts)
-        product = self._fuse(parts, places, False)
+        gpu, row_slices = self._gpu, ALTERNATING if gated else side_by_side(parts)
+        product = self._fuse(parts, row_slices, False)
         shape = sum(len(part.weight) for part in parts), parts[0].weight.shape[1]
-        low_rank = LowRank(gpu, self._tiles, shape, places, self._max_rank)
+        low_rank = LowRank(gpu, self._tiles, shape, row_slices, self._max_rank)
 
-        def store(slot: int, updates: Sequence[Update | None]) -> None:
+        def store(slot: int, updates: Sequence[LoraUpdate | None]) -> None:
             ranks = np.zeros(len(parts), np.int32)
-            for part, (update, place) in enumerate(zip(updates, places, strict=True)):
+            for part, (update, rows) in enumerate(zip(updates, row_slices, strict=True)):
                 if update:
                     padding = (0, -len(update.down) % TILE)
                     down = np.pad(update.down, (padding, (0, 0)))
                     up = np.pad(update.up, ((0, 0), padding))
                     ranks[part] = rank = len(down)
                     low_rank.down[slot, part, :rank].copy_(gpu.upload(down))
-                    low_rank.up[slot, place, :rank].copy_(gpu.upload(up))
+                    low_rank.up[slot, rows, :rank].copy_(gpu.upload(up))
             low_rank.ranks[slot].copy_(gpu.upload(ranks))
 
         def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
             return low_rank(x, product(x), residual, gated, activation)
 
-        return Adapted(linear, store)
+        return LoraLinear(linear, store)

@@ -14,7 +14,7 @@ from tokenmill_kernels.cuda.matmul import Matmul
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import Packing
 from tokenmill_worker.ops.cuda.backend import CudaOps
-from tokenmill_worker.ops.interface import Draw
+from tokenmill_worker.ops.interface import SampleParams
 from tokenmill_worker.ops.reference.backend import ReferenceOps
 from tokenmill_worker.startup.cuda_check.lora import adapters_error
 from tokenmill_worker.startup.cuda_check.variations import check_variations
@@ -27,7 +27,7 @@ class WrongKernel(Exception):
 
 
 def check_backend(ops: CudaOps, gpu: Gpu, shard: Shard, block_size: int, step_tokens: int) -> None:
-    """Raises `WrongKernel`, or whatever a compiler or the driver does."""
+    """Check every kernel that the shard needs. Raises `WrongKernel`, or a compiler's error."""
     varying = []
     shapes = _as_packed(_shapes(shard, block_size), shard)
     reference = ReferenceOps("float32", torch.get_num_threads())
@@ -53,7 +53,7 @@ def check_adapters(ops: CudaOps, gpu: Gpu, shard: Shard, block_size: int, max_ra
     for matrix in _shapes(shard, block_size).matrices:
         if matrix.name != "logits":
             error = adapters_error(ops, matrix, max_rank)
-            # The reference has the inputs unrounded, and rounds nothing between the products.
+            # The reference has the inputs unrounded, and rounds nothing between the matmuls.
             if not error <= 8 * torch.finfo(gpu.dtype).eps:
                 raise WrongKernel(f"{matrix.name} with adapters is off by {error:.2g} of its norm")
 
@@ -70,7 +70,7 @@ def _shapes(shard: Shard, block_size: int) -> Shapes:
             return matrix._replace(columns=spec.mlp_width, gated=False, activation=spec.activation)
         if matrix.gated:
             return matrix._replace(activation=spec.activation)
-        # Of the ranks that sum their products, only the first adds the bias and the residual.
+        # Of the ranks that sum their outputs, only the first adds the bias and the residual.
         if matrix.residual and shard.tensor_rank:
             return matrix._replace(biased=False, residual=False)
         return matrix._replace(residual=False) if names and names.output_norms else matrix
@@ -79,7 +79,7 @@ def _shapes(shard: Shard, block_size: int) -> Shapes:
 
 
 def _as_packed(shapes: Shapes, shard: Shard) -> Shapes:
-    """Each matrix in every format in which the shard has it."""
+    """Repeat each matrix for every format in which the shard holds it."""
 
     def formats(matrix: Matrix, role: str) -> Counter[Matrix]:
         found: Counter[Matrix] = Counter()
@@ -96,7 +96,7 @@ def _as_packed(shapes: Shapes, shard: Shard) -> Shapes:
         found = formats(matrix, role)
         matrices += [*found, matrix] if found.total() < count else found
     for own, _ in shard.packings:
-        if own.role == "linear":  # Of a model that runs through transformers' layers.
+        if own.role == "linear":  # The transformers backend's matrices have this role.
             matrices.append(_in_format(Matrix("linear", own.outputs, own.inputs), own))
     table = formats(Matrix("embedding", shapes.vocab, shapes.width), "embedding")
     return shapes._replace(matrices=tuple(matrices), table=next(iter(table), None))
@@ -116,19 +116,19 @@ def _check_sampling(ops: CudaOps, reference: ReferenceOps, vocab: int) -> None:
     edited = random.integers(0, vocab, 64, np.int32)
     edits = random.uniform([0, 0.5, -2], [9, 2, 2], (64, 3)).astype(np.float32)
     allowed = random.integers(0, 2**32, (vocab + 31) // 32, np.uint32)
-    draws = [
-        Draw(1, 1, 1.0),
-        Draw(2, 2, 3.0, top_k=20),
-        Draw(3, 3, 1.0, top_p=0.3),
-        Draw(4, 4, 1.0, min_p=0.2),
-        Draw(5, 5, 0.7, edit_tokens=edited, edits=edits, allowed=allowed),
+    params = [
+        SampleParams(1, 1, 1.0),
+        SampleParams(2, 2, 3.0, top_k=20),
+        SampleParams(3, 3, 1.0, top_p=0.3),
+        SampleParams(4, 4, 1.0, min_p=0.2),
+        SampleParams(5, 5, 0.7, edit_tokens=edited, edits=edits, allowed=allowed),
     ]
-    logits = ops.upload(random.normal(0, 2, (len(draws), vocab)).astype(np.float32))
+    logits = ops.upload(random.normal(0, 2, (len(params), vocab)).astype(np.float32))
     same_logits = reference.upload(ops.download(logits))
-    if ops.sample(logits, draws).tokens() != reference.sample(same_logits, draws).tokens():
-        raise WrongKernel("sample draws other tokens")
+    if ops.sample(logits, params).tokens() != reference.sample(same_logits, params).tokens():
+        raise WrongKernel("sample gives other tokens")
 
-    tokens, top = edited[: len(draws)].tolist(), min(5, vocab)
+    tokens, top = edited[: len(params)].tolist(), min(5, vocab)
     scores = ops.score(logits, tokens, top), reference.score(same_logits, tokens, top)
     for ours, theirs in zip(*scores, strict=True):
         if not (

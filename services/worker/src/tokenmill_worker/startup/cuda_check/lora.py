@@ -7,7 +7,7 @@ import torch
 
 from tokenmill_kernels.cuda.cases import Matrix
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker.ops.interface import Floats, Ops, Projection, Update
+from tokenmill_worker.ops.interface import Floats, LoraUpdate, Ops, Projection
 from tokenmill_worker.ops.reference.backend import ReferenceOps
 from tokenmill_worker.startup.cuda_check.variations import worst_error
 
@@ -30,11 +30,11 @@ def _run(ops: Ops[Any], matrix: Matrix, max_rank: int) -> Floats:
     def normal(rows: int, width: int, deviation: float | None = None) -> Floats:
         return random.normal(0, deviation or width**-0.5, (rows, width)).astype(np.float32)
 
-    slots = ops.slots(2, max_rank, len(_SLOTS))
+    slots = ops.lora_slots(2, max_rank, len(_SLOTS))
     parts = [Projection(normal(outputs, matrix.depth)) for _ in range(count)]
     linear, store = slots.linear(activation, *parts)
     for slot, rank in enumerate((1, max_rank)):
-        store(slot, [Update(normal(rank, matrix.depth), normal(outputs, rank)) for _ in parts])
+        store(slot, [LoraUpdate(normal(rank, matrix.depth), normal(outputs, rank)) for _ in parts])
     slots.select(_SLOTS)
     x, residual = (ops.upload(normal(len(_SLOTS), size, 1)) for size in (matrix.depth, outputs))
     return ops.download(linear(x, residual if matrix.residual else None))

@@ -22,7 +22,7 @@ _ALLOWED_ERROR = 4
 class _Variation(NamedTuple):
     name: str
     make: Callable[[Ops[Any]], Callable[[int], Floats]]
-    """Gives the results for the last so many rows of one input."""
+    """Builds a function that runs the operation on the last `n` rows of a fixed input."""
     rows: int = 3
 
 
@@ -38,7 +38,7 @@ def check_variations(
 
 
 def worst_error(got: Floats, expected: Floats) -> float:
-    """That of the worst row, relative to its norm."""
+    """Return the error of the worst row, relative to that row's norm."""
     return float((np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
 
 
@@ -74,16 +74,16 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
                 f"experts of {form[0]} bits", given, partial(_experts, spec, experts, form)
             )
     kinds = {(bool(s.window), 2 * len(s.rotary.frequencies)) for s in spec.layer_specs}
-    for windowed, turned in sorted(kinds):
-        if windowed or heads.soft_cap or turned != heads.dim:
+    for windowed, rotated in sorted(kinds):
+        if windowed or heads.soft_cap or rotated != heads.dim:
             own = replace(
                 heads,
                 scale=heads.dim**-0.5,
                 soft_cap=min(heads.soft_cap, 2.0),
                 window=45 * windowed,
             )
-            name = f"attention with a window of {own.window} and {turned} turned dimensions"
-            yield _Variation(name, partial(_attention, own, turned, block_size), SPLIT_KEYS + 30)
+            name = f"attention with a window of {own.window} and {rotated} rotated dimensions"
+            yield _Variation(name, partial(_attention, own, rotated, block_size), SPLIT_KEYS + 30)
 
 
 def _on_last_rows(ops: Ops[Any], layer: Callable[[Any], Any], x: Floats, rows: int) -> Floats:
@@ -118,12 +118,12 @@ def _experts(
 
 
 def _attention(
-    heads: Heads, turned: int, block_size: int, ops: Ops[Any]
+    heads: Heads, rotated: int, block_size: int, ops: Ops[Any]
 ) -> Callable[[int], Floats]:
     length = SPLIT_KEYS + 30
     qkv, angles = (
         _normal(length, (heads.queries + 2 * heads.keys) * heads.dim),
-        _normal(length, turned // 2),
+        _normal(length, rotated // 2),
     )
     rotary = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     blocks = np.arange(-(-length // block_size), dtype=np.int32)
@@ -138,11 +138,11 @@ def _attention(
 
 
 def _shrunk(size: int) -> int:
-    """A small size that compiles to the same kernel."""
+    """Return a small size that compiles to the same kernel."""
     return min(size, 128 + size % 128)
 
 
 def _normal(*shape: int) -> Floats:
-    """Values that both 16-bit types hold exactly."""
+    """Return random values that both 16-bit types hold exactly."""
     values = np.random.default_rng(shape).normal(0, 32, shape).round().clip(-127, 127) / 32
     return np.asarray(values, np.float32)

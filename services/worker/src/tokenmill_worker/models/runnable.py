@@ -1,0 +1,57 @@
+"""A loaded model and its KV cache, as the step, the other ranks and the drafter call it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from tokenmill_worker.lora.adapters import Adapters
+from tokenmill_worker.models.decoder import Network
+from tokenmill_worker.ops.cuda.bounds import StepBounds
+from tokenmill_worker.ops.interface import Batch, Ints, Ops, Tensor
+
+
+@dataclass
+class RunnableModel(Generic[Tensor]):
+    """Owns one rank's weights, its KV cache and the recordings of its forward pass.
+
+    It picks the fastest way to run each batch. All of the ways give the same bits.
+    """
+
+    ops: Ops[Tensor]
+    network: Network[Tensor]
+    max_len: int
+    max_rows: int
+    """The most rows that one batch may have."""
+    eager: Callable[[Batch[Ints]], Tensor]
+    """The forward pass, run call by call from Python."""
+    recorded: Callable[[Batch[Ints]], Tensor] | None = None
+    recorded_cache_fill: Callable[[Batch[Ints]], Tensor] | None = None
+    """A recording that stops once the last layer has written its KV cache."""
+    bounds: StepBounds | None = None
+    """Set on a GPU, whose kernels do not check their indices."""
+    adapters: Adapters[Tensor] | None = None
+
+    @property
+    def has_logits(self) -> bool:
+        """False on all but the last pipeline stage."""
+        return self.network.logits is not None
+
+    def forward(self, batch: Batch[Ints], outputs: bool = True) -> Tensor:
+        """Write the batch's KV cache and return its hidden states.
+
+        Without `outputs`, the caller promises not to use the result.
+        """
+        if self.bounds:
+            self.bounds.check(batch)
+        if not self.recorded or (self.adapters and not self.adapters.recordable):
+            return self.eager(batch)
+        if self.recorded_cache_fill and not outputs:
+            return self.recorded_cache_fill(batch)
+        return self.recorded(batch)
+
+    def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
+        """Return the logits for some rows of the last forward pass's hidden states."""
+        assert self.network.logits, "Only the last pipeline stage has logits."
+        if self.adapters:
+            self.adapters.prepare_logits(rows)
+        return self.network.logits(self.ops.take(hidden, rows))
