@@ -14,12 +14,12 @@ from tokenmill_protocol.process import Launch, run_child
 from tokenmill_protocol.sockets import connect_dealer, encode, to_worker_decoder
 from tokenmill_worker.distributed.communicator import PeerLost
 from tokenmill_worker.distributed.world import join_world
-from tokenmill_worker.startup.worker import start_rank, start_runner
+from tokenmill_worker.startup.worker import start_rank
 from tokenmill_worker.step.runner import Runner
 
-# Time for the engine to hear from the rank that failed first, whose reason is the one to report.
+# A rank that loses a peer waits this long, so that the engine first hears that peer's own error.
 _PEER_LOST_SECONDS = 2.0
-# At Python's 700, collections take a tenth of the time that importing torch does.
+# At Python's default of 700, garbage collection takes a tenth of the time of importing torch.
 _ALLOCATIONS_PER_COLLECTION = 50_000
 
 
@@ -31,11 +31,8 @@ def _serve(launch: Launch) -> None:
     keys = Keys(launch.secret) if launch.secret else None
     socket = connect_dealer(zmq.Context(), launch.address, keys)
     with ResolvedModel.from_json(launch.model).reading():
-        runner, facts = (
-            start_rank(config, join_world(socket, launch.address, launch.rank, size))
-            if size > 1
-            else start_runner(config)
-        )
+        world = join_world(socket, launch.address, launch.rank, size) if size > 1 else None
+        runner, facts = start_rank(config, world)
     gc.freeze()  # Spares later collections the walk through everything that start-up made.
     socket.send(encode(WorkerReady(Versions(), launch.rank, facts)))
     decoder = to_worker_decoder()
@@ -54,7 +51,7 @@ def _serve(launch: Launch) -> None:
             runner.use_idle_time(socket.poll)
         if not (step := receive()):
             continue
-        # Other ranks could not follow, since they learn a token only once the host has it.
+        # Only a single rank runs ahead. Others would need each token before it reaches the host.
         if size == 1 and isinstance(runner, Runner):
             for result in runner.run_ahead(step, lambda: receive() if socket.poll(0) else None):
                 socket.send(encode(result))

@@ -16,7 +16,7 @@ class Memory(NamedTuple):
 
 
 def allowed_cores(root: Path = Path("/")) -> list[list[int]]:
-    """The logical CPUs in the affinity mask, grouped by physical core. Linux only."""
+    """Return the logical CPUs in the affinity mask, grouped by physical core. Linux only."""
     cores: dict[str | int, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -25,7 +25,7 @@ def allowed_cores(root: Path = Path("/")) -> list[list[int]]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, because two threads on one core share its multipliers."""
+    """Count physical cores, not logical ones: two threads on one core share its multipliers."""
     cores = psutil.cpu_count(logical=False) or 1
     if sys.platform == "linux":
         cores = len(allowed_cores(root))
@@ -50,7 +50,7 @@ def usable_memory(root: Path = Path("/")) -> Memory:
             continue
         used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
         stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-        # Cached files, a checkpoint that was just downloaded among them, give way when asked.
+        # The page cache counts as free, even when it holds a checkpoint that was just downloaded.
         for name in ("active_file", "inactive_file"):
             used -= int(stats.get(f"total_{name}", stats.get(name, 0)))
         total, free = min(total, *limits), min(free, min(limits) - used)
@@ -58,7 +58,7 @@ def usable_memory(root: Path = Path("/")) -> Memory:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's groups and their ancestors, any of which can set a limit, in v1 and v2."""
+    """Yield this process's cgroups (v1 and v2) and their ancestors. Any of them can set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,1 +1,1 @@
-"""One model on several workers: how they meet, and what passes between them."""
+"""How the ranks of one model find each other and exchange tensors."""

@@ -1,4 +1,4 @@
-"""What a group of ranks can do together."""
+"""The collective and point-to-point operations that a group of ranks has."""
 
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Protocol
@@ -19,10 +19,10 @@ class Reduction(Enum):
 
 
 class Communicator(Protocol):
-    """Tensors are contiguous, and ranks are numbered within the group.
+    """A process group. Tensors must be contiguous, and ranks are numbered within the group.
 
-    A call takes effect in order with the device's other work. The order in which a reduction
-    combines more than two ranks is the library's, and can change with the tensor's size.
+    A call takes effect in order with the device's other work. The library decides the order in
+    which a reduction combines more than two ranks, and it can change with the tensor's size.
     """
 
     @property
@@ -32,10 +32,10 @@ class Communicator(Protocol):
     def size(self) -> int: ...
 
     def all_reduce(self, tensor: "Tensor", reduction: Reduction = Reduction.SUM) -> None:
-        """In place."""
+        """Reduce `tensor` over all ranks, in place."""
 
     def all_gather(self, parts: "Tensor", part: "Tensor") -> None:
-        """`parts` has one more axis than `part`: the rank."""
+        """Fill `parts[rank]` with each rank's `part`."""
 
     def reduce_scatter(
         self, part: "Tensor", parts: "Tensor", reduction: Reduction = Reduction.SUM
@@ -49,4 +49,4 @@ class Communicator(Protocol):
     def receive(self, tensor: "Tensor", peer: int) -> None: ...
 
     def check(self) -> None:
-        """Raise `PeerLost` if work that has ended was cut short, and left garbage."""
+        """Raise `PeerLost` if an earlier call was aborted, and so left garbage in its tensor."""

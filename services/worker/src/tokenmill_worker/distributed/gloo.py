@@ -16,7 +16,7 @@ _TIMEOUT = timedelta(days=7)
 
 
 class GlooCommunicator:
-    """Each call returns when it is done."""
+    """A `Communicator` whose calls block until they are done."""
 
     def __init__(self, world: World, name: str, ranks: Sequence[int]) -> None:
         """Returns once all of `ranks` have made the group of that name."""
@@ -53,11 +53,11 @@ class GlooCommunicator:
         self.start_receive(tensor, peer)()
 
     def start_receive(self, tensor: Tensor, peer: int) -> Callable[[], object]:
-        """Let the peer's `send` go ahead. The result waits until the tensor is filled."""
+        """Let the peer's `send` go ahead. Returns a function that waits for the tensor."""
         return partial(_guarded, _guarded(self._group.recv, [tensor], peer, 0).wait)
 
     def check(self) -> None:
-        """A call that is cut short raises by itself."""
+        """There is nothing to check, because a call that fails raises at once."""
 
     def _run(self, start: Callable[..., Any], *arguments: object) -> None:
         _guarded(_guarded(start, *arguments).wait)
@@ -71,7 +71,7 @@ def _guarded(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 class _BoardStore(Store):
-    """As much of a store as gloo needs, to publish its addresses."""
+    """The part of torch's `Store` that gloo needs to publish its addresses."""
 
     def __init__(self, board: Board, name: str) -> None:
         super().__init__()

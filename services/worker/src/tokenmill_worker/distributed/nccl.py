@@ -83,7 +83,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
 
 
 class Nccl:
-    """The library. Buffers, communicators and streams are addresses."""
+    """The loaded library. Buffers, communicators and streams are passed as addresses."""
 
     def __init__(self, path: str | Path) -> None:
         try:
@@ -115,7 +115,7 @@ class Nccl:
         return bytes(made)
 
     def init_rank(self, size: int, unique_id: bytes, rank: int) -> int:
-        """A communicator on the current device, once every rank has asked for its own."""
+        """Create a communicator on the current device. Returns once every rank has called this."""
         comm = ncclComm_t()
         self._call("ncclCommInitRank", comm, size, ncclUniqueId.from_buffer_copy(unique_id), rank)
         return comm.value or 0
@@ -137,13 +137,13 @@ class Nccl:
     def all_gather(
         self, source: int, out: int, count: int, kind: DataType, comm: int, stream: int
     ) -> None:
-        """`count` is of one rank's part."""
+        """`count` is the number of elements in one rank's part."""
         self._call("ncclAllGather", source, out, count, kind, comm, stream)
 
     def reduce_scatter(
         self, source: int, out: int, count: int, kind: DataType, op: RedOp, comm: int, stream: int
     ) -> None:
-        """`count` is of one rank's part."""
+        """`count` is the number of elements in one rank's part."""
         self._call("ncclReduceScatter", source, out, count, kind, op, comm, stream)
 
     def broadcast(
@@ -178,7 +178,7 @@ class Nccl:
 
 
 def find_library() -> str:
-    """torch's own copy if it has one, since two NCCLs in one process get in each other's way."""
+    """Prefer torch's own copy, because two NCCLs in one process get in each other's way."""
     nvidia = importlib.util.find_spec("nvidia")
     for folder in (nvidia and nvidia.submodule_search_locations) or ():
         if (path := Path(folder, "nccl/lib/libnccl.so.2")).exists():

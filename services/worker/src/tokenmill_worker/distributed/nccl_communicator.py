@@ -37,7 +37,7 @@ class NcclGroups:
         threading.Thread(target=self._watch, name="nccl watch", daemon=True).start()
 
     def connect(self, group: Communicator) -> "NcclCommunicator":
-        """Among the ranks of `group`, which carries host tensors, and on the current device."""
+        """Connect the current GPU to those of the ranks of `group`, a host communicator."""
         try:
             unique_id = bytearray(self.nccl.unique_id() if group.rank == 0 else UNIQUE_ID_BYTES)
             group.broadcast(torch.frombuffer(unique_id, dtype=torch.uint8), 0)
@@ -63,8 +63,8 @@ class NcclGroups:
                     self.nccl.check_async(comm)
         except NcclError as error:
             self._errors.append(error)
-        # An abort returns only once the graphs that hold its communicator are gone, which ours
-        # never are. In a group each takes effect at once, and the wait comes at the end.
+        # An abort blocks until the CUDA graphs that use its communicator are freed, and ours never
+        # are. Inside an NCCL group each abort takes effect at once, and only the end blocks.
         self.nccl.group_start()
         # Aborted work leaves garbage. The newest communicator is the one that would carry it to
         # the next stage, so that one goes first.
@@ -82,30 +82,32 @@ class NcclCommunicator:
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction = Reduction.SUM) -> None:
         op = RedOp.from_op(reduction)
-        self._nccl.all_reduce(tensor.data_ptr(), *_buffer(tensor), op, *self._where())
+        self._nccl.all_reduce(tensor.data_ptr(), *_buffer(tensor), op, *self._comm_and_stream())
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         source, count, kind = _buffer(part)
-        self._nccl.all_gather(source, self._address_of(parts, part), count, kind, *self._where())
+        self._nccl.all_gather(
+            source, self._address_of(parts, part), count, kind, *self._comm_and_stream()
+        )
 
     def reduce_scatter(
         self, part: Tensor, parts: Tensor, reduction: Reduction = Reduction.SUM
     ) -> None:
         source, op = self._address_of(parts, part), RedOp.from_op(reduction)
-        self._nccl.reduce_scatter(source, *_buffer(part), op, *self._where())
+        self._nccl.reduce_scatter(source, *_buffer(part), op, *self._comm_and_stream())
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._nccl.broadcast(tensor.data_ptr(), *_buffer(tensor), root, *self._where())
+        self._nccl.broadcast(tensor.data_ptr(), *_buffer(tensor), root, *self._comm_and_stream())
 
     def send(self, tensor: Tensor, peer: int) -> None:
-        self._nccl.send(*_buffer(tensor), peer, *self._where())
+        self._nccl.send(*_buffer(tensor), peer, *self._comm_and_stream())
 
     def receive(self, tensor: Tensor, peer: int) -> None:
-        self._nccl.receive(*_buffer(tensor), peer, *self._where())
+        self._nccl.receive(*_buffer(tensor), peer, *self._comm_and_stream())
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """The calls inside progress side by side, so two ranks can both send and then receive."""
+        """Run the calls inside concurrently, so that two ranks can both send and then receive."""
         self._nccl.group_start()
         try:
             yield
@@ -115,7 +117,7 @@ class NcclCommunicator:
     def check(self) -> None:
         self._groups.check()
 
-    def _where(self) -> tuple[int, int]:
+    def _comm_and_stream(self) -> tuple[int, int]:
         self.check()  # An aborted communicator has been freed.
         return self._comm, self._groups.current_stream()
 

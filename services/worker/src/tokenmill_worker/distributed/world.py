@@ -1,7 +1,7 @@
-"""The ranks of one engine, and how they tell each other things before they can communicate.
+"""The rendezvous: how one engine's ranks exchange small values before they are connected.
 
-What they tell goes through the engine, over the socket that each already has. So there is no store
-with a port of its own for strangers to write to.
+The values go through the engine, over the socket that each rank already has. So, unlike with
+torch's `TCPStore`, there is no further port that strangers could write to.
 """
 
 import os
@@ -23,7 +23,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class Board:
-    """Notices that any rank can post, and every rank can read."""
+    """A key-value store that all ranks share. The engine relays each entry as a `Notice`."""
 
     def __init__(self, engine: zmq.Socket[bytes]) -> None:
         self._engine = engine
@@ -34,7 +34,7 @@ class Board:
         self._engine.send(encode(Notice(key, value)))
 
     def read(self, key: str) -> bytes:
-        """Waits for it. If the rank that should post it ends, the engine ends this one."""
+        """Wait for the key's value. If the rank that should post it dies, the engine ends this."""
         while key not in self._notices:
             notice = self._decoder.decode(self._engine.recv_multipart())
             if not isinstance(notice, Notice):
@@ -45,20 +45,22 @@ class Board:
 
 @dataclass(frozen=True)
 class World:
+    """All the ranks of one engine, as one of them sees them."""
+
     board: Board
     rank: int
     machines: list[str]
     """Each rank's address, as the engine would see it."""
 
     @property
-    def neighbours(self) -> list[int]:
+    def local_ranks(self) -> list[int]:
         """The ranks on this machine, this one included."""
         return [rank for rank, at in enumerate(self.machines) if at == self.machines[self.rank]]
 
     @property
     def local_rank(self) -> int:
-        """This rank's place among its neighbours."""
-        return self.neighbours.index(self.rank)
+        """This rank's index among the ranks on this machine."""
+        return self.local_ranks.index(self.rank)
 
     @property
     def host(self) -> str:
@@ -66,7 +68,7 @@ class World:
         return LOOPBACK if len(set(self.machines)) == 1 else self.machines[self.rank]
 
     def gather(self, topic: str, value: _Value) -> list[_Value]:
-        """Every rank's value, once all have given theirs."""
+        """Return every rank's value, once all have given theirs."""
         return _gather(self.board, self.rank, len(self.machines), topic, value)
 
 
@@ -74,7 +76,7 @@ def join_world(engine: zmq.Socket[bytes], address: str, rank: int, size: int) ->
     board = Board(engine)
     world = World(board, rank, _gather(board, rank, size, "machine", _own_address(address)))
     if world.host == LOOPBACK:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Or it listens on the network.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Or NCCL listens on the network.
     return world
 
 

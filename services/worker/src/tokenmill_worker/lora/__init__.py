@@ -1,1 +1,1 @@
-"""LoRA adapters: which matrices they may change, and the slots that hold them."""
+"""LoRA: holding adapters in slots, and applying each to its own rows of a batch."""

@@ -33,8 +33,8 @@ from tokenmill_worker.weights.slices import WeightSlice
 HOST_COPIES = 4
 
 
-class Holder(Protocol[Tensor]):
-    """Keeps what adapters bring for some modules, in memory that is taken when one is placed."""
+class SavedModules(Protocol[Tensor]):
+    """Holds adapters' own copies of some modules. It takes memory only when one is stored."""
 
     def clear(self, slot: int) -> None: ...
 
@@ -44,16 +44,17 @@ class Holder(Protocol[Tensor]):
 
 
 class Adapters(Generic[Tensor]):
-    """The model is built from its operations, which give each row the adapter of its slot.
+    """Owns a rank's adapter slots, and knows which slot each row of the current step uses.
 
-    A row with no adapter keeps the bits that it has without them.
+    The loader builds the model from `linear`, `norm` and `tables`, which apply each row's adapter.
+    A row without an adapter gets the same bits as on a server without LoRA.
     """
 
     def __init__(self, facts: LoraFacts, ops: Ops[Tensor], max_rows: int) -> None:
         self.facts = facts
         self.selection = Selection()
         self.tables = Tables(ops, self.selection, max_rows)
-        self.holders: list[Holder[Tensor]] = []
+        self.saved_modules: list[SavedModules[Tensor]] = []
         self._ops = ops
         self._slots = ops.lora_slots(facts.slots, facts.max_rank, max_rows)
         self._layers: list[tuple[Sequence[WeightSlice], LoraLinear[Tensor]]] = []
@@ -81,11 +82,11 @@ class Adapters(Generic[Tensor]):
         modules: Sequence[str],
         build: Callable[[Ops[Tensor], Saved], Callable[[Tensor], Tensor]],
     ) -> Callable[[Tensor], Tensor]:
-        """`build` makes one like `base` from an adapter's tensors for some of `modules`."""
+        """Wrap a norm. `build` makes its replacement from an adapter's tensors for `modules`."""
         return self._replaceable(base, modules, lambda ops, own: [Replacement(build(ops, own))])
 
     def set_spare_memory(self, spare_bytes: int, on_host: bool) -> None:
-        """Say how much memory there is for tables and saved modules."""
+        """Record in `facts` how much memory is left for adapters' whole matrices."""
         size, copies = np.dtype(self._ops.dtype).itemsize, HOST_COPIES if on_host else 0
         self.facts = replace(self.facts, room=Room(spare_bytes, size, copies))
 
@@ -94,7 +95,7 @@ class Adapters(Generic[Tensor]):
             self._arrived.append(adapter)
 
     def needs_tokens(self, step: Step) -> bool:
-        """Whether `prepare` may have to know the tokens, so that stand-ins will not do."""
+        """Whether `prepare` may need the step's real tokens, and not placeholders for them."""
         slots = {chunk.slot for chunk in step.chunks}
         return bool(step.placed) or any(map(self.tables.looks_up_tokens, slots))
 
@@ -111,7 +112,7 @@ class Adapters(Generic[Tensor]):
         self.tables.stage(batch)
 
     def prepare_logits(self, rows: Sequence[int]) -> None:
-        """For those of the step's rows."""
+        """Get ready to compute the logits for these rows of the step."""
         self.selection.slots = self._step_slots[rows]
 
     def _replaceable(
@@ -120,18 +121,20 @@ class Adapters(Generic[Tensor]):
         modules: Sequence[str],
         build: Callable[[Ops[Tensor], Saved], Sequence[Replacement[Tensor]]],
     ) -> Replaceable[Tensor]:
-        self.holders.append(made := Replaceable(self._ops, self.selection, base, modules, build))
+        self.saved_modules.append(
+            made := Replaceable(self._ops, self.selection, base, modules, build)
+        )
         return made
 
     def _place(self, slot: int, changes: Mapping[str, Change]) -> None:
         # All that the slot held is freed first, because there may be no room for both.
         self.tables.clear(slot)
-        for holder in self.holders:
-            holder.clear(slot)
+        for modules in self.saved_modules:
+            modules.clear(slot)
         ops = self._ops.with_own_memory()
         self.tables.store(slot, changes, ops)
-        for holder in self.holders:
-            holder.store(slot, changes, self.facts, ops)
+        for modules in self.saved_modules:
+            modules.store(slot, changes, self.facts, ops)
         for parts, adapted in self._layers:
             adapted.store(slot, [self._share(part, changes) for part in parts])
         self._replacing_layers.discard(slot)
@@ -139,7 +142,7 @@ class Adapters(Generic[Tensor]):
             self._replacing_layers.add(slot)
 
     def _share(self, part: WeightSlice, changes: Mapping[str, Change]) -> LoraUpdate | None:
-        """Ranks that share out the inputs sum their results, and their updates with them."""
+        """Return this rank's slice of an update. Row-parallel ranks sum it with their outputs."""
         change = changes.get(self.facts.target(part.module) or "")
         if not change or not change.factors:
             return None

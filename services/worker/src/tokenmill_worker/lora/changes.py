@@ -1,4 +1,4 @@
-"""An adapter's changes as arrays, and what they mean where the tables are tied."""
+"""Turning an adapter's bytes into arrays, and resolving its changes to tied embeddings."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,10 +12,12 @@ from tokenmill_worker.weights.checkpoint import DTYPES
 
 
 class TableChange(NamedTuple):
-    """In the order in which they apply."""
+    """An adapter's changes to an embedding or the output layer, in the order that they apply."""
 
     weight: SavedTensor | None
+    """A whole new matrix (peft's `modules_to_save`)."""
     rows: SavedTensor | None
+    """New rows for some tokens (peft's `trainable_token_indices`)."""
     factors: Factors | None
 
 
@@ -24,7 +26,7 @@ def values_of(tensor: SavedTensor) -> Weight:
 
 
 def in_model_type(matrix: Weight, dtype: str) -> Weight:
-    """peft too rounds a saved module to the model's type. Rounding 16 bits would save nothing."""
+    """Round a float32 matrix to the model's type, as peft does. A 16-bit one is left as it is."""
     return matrix.astype(dtype, copy=False) if matrix.itemsize > 2 else matrix
 
 
@@ -38,21 +40,21 @@ def update_of(
 
 
 def trained_rows(rows: SavedTensor, among: range) -> tuple[Ints, Weight]:
-    """The tokens in rising order, counted from the range's start, and their rows."""
-    # Of a token that is listed twice, the last row counts.
-    places = {token: place for place, token in enumerate(rows.tokens) if token in among}
-    tokens = sorted(places)
-    values = values_of(rows)[[places[token] for token in tokens]]
+    """Return the trained tokens in `among`, sorted and relative to its start, and their rows."""
+    # If a token is listed twice, its last row counts.
+    row_of = {token: row for row, token in enumerate(rows.tokens) if token in among}
+    tokens = sorted(row_of)
+    values = values_of(rows)[[row_of[token] for token in tokens]]
     return np.array(tokens, np.int32) - among.start, values
 
 
 def table_changes(changes: Mapping[str, Change], tied: bool) -> dict[str, TableChange]:
-    """For the tables that change, as peft would load them."""
+    """Return the change to each table that has one, resolving tied tables as peft does."""
     own = {key: changes.get(key) or Change(key) for key in TABLES}
     weights = {key: change.weight for key, change in own.items()}
     rows = {key: change.saved.get("rows") for key, change in own.items()}
     if tied:
-        # A base table goes into the one parameter that both modules have, the output's last.
+        # peft loads both modules' base tables into one parameter, so the output layer's wins.
         shared = own[OUTPUT].saved.get("base") or own[EMBEDDING].saved.get("base")
         weights |= {key: own[key].saved.get("weight") or shared for key in (EMBEDDING, OUTPUT)}
         rows[OUTPUT] = rows[OUTPUT] or rows[EMBEDDING]
@@ -61,3 +63,8 @@ def table_changes(changes: Mapping[str, Change], tied: bool) -> dict[str, TableC
         weights[OUTPUT] = one  # So that it is held once.
     found = {key: TableChange(weights[key], rows[key], own[key].factors) for key in TABLES}
     return {key: change for key, change in found.items() if any(change)}
+
+
+def padded(table: Weight, rows: int) -> Weight:
+    """Pad a table with zeros for the tokens that an adapter's shorter vocabulary lacks."""
+    return table if len(table) == rows else np.pad(table, ((0, rows - len(table)), (0, 0)))

@@ -1,7 +1,7 @@
 """Norms and projections that an adapter replaces with its own (peft's `modules_to_save`).
 
-The model's own runs for the whole batch. Then each adapter's runs for its rows and overwrites them,
-so no row's bits depend on its company.
+The model's own module runs on the whole batch. Then each adapter's module runs on that adapter's
+rows and overwrites them, so no row's bits depend on the other rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,11 +23,11 @@ Saved = Mapping[str, Weight]
 class Replacement(NamedTuple, Generic[Tensor]):
     call: Callable[..., Tensor]
     columns: Ints | None = None
-    """Of the outputs, if it gives only some."""
+    """The output columns that it computes, or None for all."""
 
 
 class Replaceable(Generic[Tensor]):
-    """An operation on rows, whose weights are those of `modules`."""
+    """An operation that an adapter replaces for its own rows, if it saves any of `modules`."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Replaceable(Generic[Tensor]):
 def replace_projections(
     parts: Sequence[WeightSlice], activation: Activation | None, ops: Ops[Tensor], saved: Saved
 ) -> list[Replacement[Tensor]]:
-    """Of those that are multiplied as one matrix, the ones that are saved."""
+    """Build replacements for those projections of a fused matmul that the adapter has saved."""
     if activation:  # An adapter has all of these or none.
         projections = (_projection(part, saved, ops.dtype) for part in parts)
         return [Replacement(ops.activated_linear(activation, *projections))]
@@ -88,5 +88,5 @@ def _projection(part: WeightSlice, saved: Saved, dtype: str) -> Projection:
     whole, bias = saved[f"{part.module}.weight"], saved.get(f"{part.module}.bias")
     rows, columns = (slice(own.start, own.stop) for own in (part.rows, part.columns))
     weight = in_model_type((whole.T if part.transposed else whole)[rows, columns], dtype)
-    # Where ranks share out the inputs, their results are summed, so only one adds the bias.
+    # In a row-parallel layer the ranks' outputs are summed, so only one adds the bias.
     return Projection(weight, bias[rows] if bias is not None and not columns.start else None)

@@ -1,1 +1,1 @@
-"""The one decoder, and the families that describe it."""
+"""The decoder that all model families share, the families, and the transformers backend."""

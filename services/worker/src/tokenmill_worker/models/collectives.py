@@ -1,4 +1,4 @@
-"""The places in a forward pass where a rank needs the others."""
+"""The communication that tensor and pipeline parallelism add to a forward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic
@@ -13,7 +13,12 @@ from tokenmill_worker.ops.interface import Linear, Ops, Tensor
 
 
 class Collectives(Generic[Tensor]):
-    """Turns a shard's operations into those of the whole model."""
+    """Wraps a shard's operations, so that together the ranks compute those of the whole model.
+
+    It owns two process groups: the ranks of this pipeline stage (tensor parallelism), and the
+    ranks that hold the same share of each stage (pipeline parallelism). Sums are taken in rank
+    order, so a row's result does not depend on its place in the batch.
+    """
 
     def __init__(self, world: World, shards: Sequence[Shard], ops: Ops[Tensor]) -> None:
         self._ops = ops
@@ -26,6 +31,7 @@ class Collectives(Generic[Tensor]):
         self._pipe = ops.connect(GlooCommunicator(world, f"pipe {pipe[0]}", pipe))
 
     def embedding(self, lookup: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Wrap an embedding whose vocabulary is split between the ranks."""
         if self._stage.size == 1:
             return lookup
         vocab = self._shard.vocab
@@ -47,7 +53,7 @@ class Collectives(Generic[Tensor]):
         return embed
 
     def summed(self, part: Linear[Tensor]) -> Linear[Tensor]:
-        """For a matrix whose inputs are shared out."""
+        """Wrap a row-parallel linear layer: each rank has some inputs, and the outputs add up."""
         if self._stage.size == 1:
             return part
 
@@ -59,7 +65,7 @@ class Collectives(Generic[Tensor]):
         return linear
 
     def logits(self, part: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """Whole on the stage's first rank, which draws the tokens. The others get their slice."""
+        """Gather the logits on the stage's first rank, which samples. Others get only their own."""
         if self._stage.size == 1:
             return part
 
@@ -97,7 +103,7 @@ class Collectives(Generic[Tensor]):
         self._pipe.send(hidden, self._pipe.rank + 1)
 
     def joined(self, width: int, own: torch.Tensor) -> torch.Tensor:
-        """Each rank's `Shard.share` of a last axis, side by side."""
+        """All-gather along the last axis, of which each rank has its `Shard.share` of `width`."""
         if self._stage.size == 1:
             return own
         widths = [len(peer.share(width)) for peer in self._peers]
@@ -112,7 +118,7 @@ class Collectives(Generic[Tensor]):
 
 
 def add_in_rank_order(group: Communicator, partial: torch.Tensor) -> None:
-    """In place. A library's all-reduce adds in an order that depends on an element's offset."""
+    """Sum over the ranks, in place. A library's order would depend on each element's offset."""
     if group.size == 2:
         group.all_reduce(partial)  # Two terms have only one sum.
         return

@@ -32,7 +32,7 @@ def eos_token_ids(config: Fields) -> tuple[int, ...]:
 
 
 def windows(config: Fields) -> list[int]:
-    """For each layer. Without `layer_types`, a `sliding_window` holds for all."""
+    """Return each layer's sliding window, or 0. Without `layer_types`, all layers are alike."""
     window = config.get("sliding_window") or 0
     kinds = config.get("layer_types")
     if kinds is None:
@@ -48,7 +48,7 @@ def windows(config: Fields) -> list[int]:
 
 
 def refuse_set(config: Fields, *keys: str) -> None:
-    """These would change the arithmetic in ways that are not implemented."""
+    """Refuse a config that sets any of these keys, whose effects are not implemented."""
     for key in keys:
         if config.get(key):
             raise ConfigError(

@@ -13,31 +13,31 @@ _log = logging.getLogger(__name__)
 _CHECK = "Check config.json and --hf-overrides."
 
 
-def needs_transformers(model: ModelConfig, written: Fields) -> bool:
+def needs_transformers(model: ModelConfig, raw_config: Fields) -> bool:
     if model.model_impl == "auto":
-        return str(written.get("model_type")) not in FAMILIES
+        return str(raw_config.get("model_type")) not in FAMILIES
     return model.model_impl == "transformers"
 
 
-def describe(written: Fields, max_model_len: int | None) -> DecoderSpec:
-    family = FAMILIES.get(str(written.get("model_type")))
+def describe(raw_config: Fields, max_model_len: int | None) -> DecoderSpec:
+    family = FAMILIES.get(str(raw_config.get("model_type")))
     if family is None:
         raise ConfigError(
-            f"The model type {written.get('model_type')!r} is not supported by the native decoder, "
-            "which --model-impl vllm and draft models need. "
+            f"The model type {raw_config.get('model_type')!r} is not supported by the native "
+            "decoder, which --model-impl vllm and draft models need. "
             f"These are: {', '.join(FAMILIES)}."
         )
-    for own in (written, written.get("text_config") or {}):
+    for own in (raw_config, raw_config.get("text_config") or {}):
         refuse_set(own, "per_layer_config", "add_cross_attention")
         if own.get("is_causal") is False:
             raise ConfigError("config.json turns is_causal off, so the model is not a decoder.")
     try:
-        spec = family(with_defaults(written))
+        spec = family(with_defaults(raw_config))
     except ConfigError:
         raise
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise ConfigError(f"A value is missing or malformed ({error!r}). {_CHECK}") from None
-    architectures = written.get("architectures") or [spec.architecture]
+    architectures = raw_config.get("architectures") or [spec.architecture]
     if spec.architecture not in architectures:
         raise ConfigError(
             f"The architecture {architectures[0]} is not supported; {spec.architecture} is."

@@ -1,4 +1,7 @@
-"""What adapters may change: the tables, the norms, and attention's and dense MLPs' matrices."""
+"""Which of a model's modules LoRA adapters may change, and how much memory their slots take.
+
+They are the embeddings, the output layer, the norms, and the matrices of attention and dense MLPs.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +19,7 @@ _FINAL_NORM = "final norm"
 
 
 def lora_facts(config: LoraConfig, spec: DecoderSpec) -> LoraFacts:
-    """Of the whole model. An adapter names modules as transformers does, whatever the files do."""
+    """Describe a native model's targets. Adapters name modules as transformers does."""
     layouts, (shard,) = spec.layouts, cut_shards(spec, ParallelConfig())
     prefixes = [names.layer.partition("{}")[0] for names in layouts]
     parts = {part.module.removeprefix(prefixes[0]): part for part in _parts(shard)}
@@ -34,7 +37,7 @@ def lora_facts(config: LoraConfig, spec: DecoderSpec) -> LoraFacts:
 
 
 def transformers_lora_facts(config: LoraConfig, parts: Sequence[WeightSlice]) -> LoraFacts:
-    """Of a model that runs through transformers' layers, in which `parts` can be adapted."""
+    """Describe the targets of a model on the transformers backend, given its adaptable matrices."""
     if not parts:
         raise ConfigError(
             "The model has no linear layers that adapters could change. "
@@ -49,7 +52,7 @@ def transformers_lora_facts(config: LoraConfig, parts: Sequence[WeightSlice]) ->
 
 
 def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
-    """About how many weights the slots hold."""
+    """Estimate how many weights the slots hold."""
     if not config.enable_lora:
         return 0
     attention = 4 * spec.width + 2 * (spec.heads.queries + spec.heads.keys) * spec.heads.dim
@@ -59,7 +62,10 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
 
 
 def table_bytes(config: LoraConfig, spec: DecoderSpec, weight_bytes: int) -> int:
-    """The host's memory for an adapter that has both tables in float32, as peft often writes."""
+    """Return the host's memory for adapters with a float32 embedding and output layer.
+
+    peft often writes such adapters.
+    """
     if not config.enable_lora:
         return 0
     return 2 * spec.vocab_size * spec.width * (config.max_loras * weight_bytes + HOST_COPIES * 4)
@@ -101,5 +107,5 @@ def _stored_shape(part: WeightSlice) -> list[int]:
 def _parts(shard: Shard) -> Iterator[WeightSlice]:
     parts = ShardSlices(shard, shard.whole.layouts[0])
     for index, layer in enumerate(shard.whole.layer_specs):
-        for block in (parts.attention(index), *([] if layer.sparse else [parts.mlp(index)])):
-            yield from (*block.inputs, block.output)
+        for sublayer in (parts.attention(index), *([] if layer.sparse else [parts.mlp(index)])):
+            yield from (*sublayer.inputs, sublayer.output)

@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill_config import ConfigError
 from tokenmill_worker.ops.interface import Floats
 
-# Other servers act on these and transformers does not, so no answer is known to be the right one.
+# Other servers apply these keys and transformers ignores them, so we refuse them.
 _DISPUTED = (
     *("short_mscale", "long_mscale", "extrapolation_factor", "apply_yarn_scaling", "alpha"),
     "llama_4_scaling_beta",
@@ -20,13 +20,13 @@ _DISPUTED = (
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...] = ()
-    """In radians for each position; one for each pair of the dimensions that turn."""
+    """Radians per position, for each pair of the dimensions that are rotated."""
     amplitude: float = 1.0
     short: "Rotary | None" = None
-    """Longrope's other frequencies, for contexts of up to `short_context`."""
+    """LongRoPE's short factors, for contexts of up to `short_context`."""
     short_context: int = 0
     context: int = 0
-    """The positions that yarn provides, which config.json often does not count."""
+    """The context length that YaRN provides. `max_position_embeddings` is often less."""
 
     def table(self, positions: int) -> Floats:
         # In float32, as the models were trained: at far positions, exact angles would differ.
@@ -65,7 +65,7 @@ def read_rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int
 
 
 def _llama3(plain: Floats, parameters: Mapping[str, Any]) -> Rotary:
-    """Waves that turn often within the trained context are kept, and slow ones stretched."""
+    """Keep the high frequencies, divide the low ones by `factor`, and blend those between."""
     turns = parameters["original_max_position_embeddings"] * plain / (2 * np.pi)
     few, many = parameters["low_freq_factor"], parameters["high_freq_factor"]
     kept = np.clip((turns - few) / max(many - few, 1e-9), 0, 1)
@@ -73,18 +73,18 @@ def _llama3(plain: Floats, parameters: Mapping[str, Any]) -> Rotary:
 
 
 def _yarn(plain: Floats, parameters: Mapping[str, Any], max_positions: int) -> Rotary:
-    """As llama3, but blended by the wave's number, and with sharper attention to make up for it."""
+    """Like llama3, but blend by a frequency's index, and scale attention to compensate."""
     trained = parameters["original_max_position_embeddings"]
     factor = parameters["factor"] or max_positions / trained
 
-    def wave_with(turns: float) -> float:
+    def correction_index(turns: float) -> float:
         return len(plain) * math.log(trained / (2 * math.pi * turns), parameters["rope_theta"])
 
-    def sharpness(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    fast = wave_with(parameters.get("beta_fast") or 32)
-    slow = wave_with(parameters.get("beta_slow") or 1)
+    fast = correction_index(parameters.get("beta_fast") or 32)
+    slow = correction_index(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
@@ -93,7 +93,7 @@ def _yarn(plain: Floats, parameters: Mapping[str, Any], max_positions: int) -> R
     amplitude = parameters.get("attention_factor")
     if amplitude is None:
         own, shared = parameters.get("mscale"), parameters.get("mscale_all_dim")
-        amplitude = sharpness(own) / sharpness(shared) if own and shared else sharpness(1)
+        amplitude = mscale(own) / mscale(shared) if own and shared else mscale(1)
         amplitude *= parameters.get("attn_factor", 1)  # The name in YaRN's own code, and vLLM's.
     frequencies = plain * (1 - stretched + stretched / factor)
     return Rotary(_listed(frequencies), amplitude, context=int(trained * factor))

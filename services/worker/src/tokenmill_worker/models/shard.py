@@ -10,7 +10,10 @@ from tokenmill_worker.ops.precision import Precision
 
 @dataclass(frozen=True)
 class Shard:
-    """Ranks are numbered stage by stage, so that those that talk the most are neighbours."""
+    """One rank's part of the model: a pipeline stage's layers, and a share of each of them.
+
+    Ranks are numbered stage by stage, so that those that communicate most are on one machine.
+    """
 
     whole: DecoderSpec
     layers: range
@@ -33,13 +36,13 @@ class Shard:
         return self.layers.stop == self.whole.layers
 
     def share(self, width: int) -> range:
-        """In proportion to its attention heads."""
+        """Return this rank's part of `range(width)`, in proportion to its attention heads."""
         own, whole = self.query_heads, self.whole.heads.queries
         return range(width * own.start // whole, width * own.stop // whole)
 
     @property
     def spec(self) -> DecoderSpec:
-        """A model of this shard's size."""
+        """The spec of a model that is the size of this shard."""
         whole = self.whole
         return replace(
             whole,
@@ -55,7 +58,7 @@ class Shard:
 
 
 def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
-    """One for each rank."""
+    """Return each rank's shard."""
     ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     expert_width = spec.experts.width if spec.experts else spec.mlp_width
     most = min(spec.heads.queries, spec.mlp_width, expert_width, spec.vocab_size)
@@ -81,7 +84,10 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
 
 
 def _split_heads(queries: int, keys: int, ranks: int) -> list[tuple[range, range]]:
-    """A rank has whole KV heads with all their queries, or a copy of one with some of them."""
+    """Return each rank's query heads and KV heads.
+
+    With more ranks than KV heads, a KV head is replicated and its query heads are divided.
+    """
     group = queries // keys
     if ranks <= keys:
         return [(scaled(own, group), own) for own in _split(range(keys), ranks)]

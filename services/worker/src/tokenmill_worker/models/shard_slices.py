@@ -9,7 +9,7 @@ from tokenmill_worker.weights.slices import WeightSlice
 
 
 class Sublayer(NamedTuple):
-    """Attention or an MLP: projections that widen the residual stream, and one that leads back."""
+    """The projections of attention or of an MLP: those that read the residual, and its output's."""
 
     inputs: list[WeightSlice]
     output: WeightSlice
@@ -20,7 +20,7 @@ class ShardSlices:
         self._shard, self._spec, self._names = shard, shard.whole, names
 
     def table(self, module: str) -> WeightSlice:
-        """The embedding or the output layer."""
+        """Return the shard's rows of the embedding or of the output layer."""
         spec = self._spec
         return WeightSlice(
             module, (spec.vocab_size, spec.width), self._shard.vocab, range(spec.width)
@@ -30,10 +30,10 @@ class ShardSlices:
         spec, names, shard, heads = self._spec, self._names, self._shard, self._spec.heads
         queries = heads.queries * heads.dim, scaled(shard.query_heads, heads.dim)
         keys = heads.keys * heads.dim, scaled(shard.key_heads, heads.dim)
-        inward = [(names.query, *queries), (names.key, *keys), (names.value, *keys)]
+        inputs = [(names.query, *queries), (names.key, *keys), (names.value, *keys)]
         return Sublayer(
-            self._some_outputs(layer, inward, spec.attention_bias),
-            self._some_inputs(layer, names.attention_output, *queries, spec.attention_output_bias),
+            self._column_parallel(layer, inputs, spec.attention_bias),
+            self._row_parallel(layer, names.attention_output, *queries, spec.attention_output_bias),
         )
 
     def mlp(self, layer: int) -> Sublayer:
@@ -45,17 +45,17 @@ class ShardSlices:
         return self._mlp(layer, names, expert, experts.width, self._shard.expert_mlp)
 
     def _mlp(self, layer: int, names: MlpNames, expert: int, width: int, own: range) -> Sublayer:
-        inward = [(name.format(expert), width, own) for name in (names.gate, names.up) if name]
+        inputs = [(name.format(expert), width, own) for name in (names.gate, names.up) if name]
         biased = self._spec.mlp_bias
         return Sublayer(
-            self._some_outputs(layer, inward, biased),
-            self._some_inputs(layer, names.down.format(expert), width, own, biased),
+            self._column_parallel(layer, inputs, biased),
+            self._row_parallel(layer, names.down.format(expert), width, own, biased),
         )
 
-    def _some_outputs(
+    def _column_parallel(
         self, layer: int, projections: Sequence[tuple[str, int, range]], biased: bool
     ) -> list[WeightSlice]:
-        """Each projection is a name, its outputs, and the shard's share of them."""
+        """Split by outputs. A projection is a name, a number of outputs, and the shard's share."""
         width, parts = self._spec.width, []
         for index, (name, _, own) in enumerate(projections):
             together = [outputs if other == name else 0 for other, outputs, _ in projections]
@@ -66,7 +66,7 @@ class ShardSlices:
             )
         return parts
 
-    def _some_inputs(
+    def _row_parallel(
         self, layer: int, name: str, inputs: int, own: range, biased: bool
     ) -> WeightSlice:
         width = self._spec.width

@@ -15,61 +15,63 @@ from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import Quantizer
 from tokenmill_worker.weights.reader import Weights
-from tokenmill_worker.weights.regrouping import Layout
+from tokenmill_worker.weights.regrouping import GroupLayout
 from tokenmill_worker.weights.slices import WeightSlice
 
 _log = logging.getLogger(__name__)
 
 
 class _Fused(NamedTuple):
+    """The projections that make up one matmul."""
+
     role: str
     parts: list[WeightSlice]
 
     @property
-    def delicate(self) -> bool:
-        """Measured: four more bits do the most good here. See docs/quantization.md."""
+    def sensitive(self) -> bool:
+        """Whether it keeps 8 bits under int4. docs/quantization.md has the measurements."""
         return self.role in ("qkv", "embedding", "logits", "copy")
 
 
 def open_weights(
     shard: Shard, checkpoint: Checkpoint, quantizer: Quantizer | None, dtype: str = "auto"
 ) -> tuple[Shard, Weights]:
-    """The shard comes back knowing how its matrices will be held."""
+    """Return the shard with its matrices' formats filled in, and the reader of its weights."""
     precision = open_precision(dtype, checkpoint, quantizer)
-    weights, tally = Weights(checkpoint, quantizer, precision), Tally(precision)
+    weights, counts = Weights(checkpoint, quantizer, precision), FormatCounts(precision)
     if quantizer is None and (precision.asked or len(precision.stored) < 2):
-        return tally.planned(shard), weights
+        return counts.planned(shard), weights
     for fused in _fused_matrices(shard, weights):
         role, parts = fused
-        layout = quantizer and quantizer.lay_out(parts, fused.delicate, role == "embedding")
+        layout = quantizer and quantizer.lay_out(parts, fused.sensitive, role == "embedding")
         if role == "copy":
             continue
         if layout:
-            tally.add_packed(role, parts, layout)
-        elif quantizer and any(quantizer.source.find(part, fused.delicate) for part in parts):
-            tally.add_widened(parts)
+            counts.add_packed(role, parts, layout)
+        elif quantizer and any(quantizer.source.find(part, fused.sensitive) for part in parts):
+            counts.add_dequantized(parts)
         else:
-            tally.add_plain(parts, weights)
-    return tally.planned(shard), weights
+            counts.add_plain(parts, weights)
+    return counts.planned(shard), weights
 
 
-class Tally:
+class FormatCounts:
     """Counts a shard's matrices by how they will be held, and logs what a user would not expect."""
 
     def __init__(self, precision: Precision) -> None:
         self._precision = precision
         self._packings: Counter[Packing] = Counter()
-        self._widened: list[str] = []
+        self._dequantized: list[str] = []
         self._float32_parameters = 0
 
-    def add_packed(self, role: str, parts: Sequence[WeightSlice], layout: Layout) -> None:
+    def add_packed(self, role: str, parts: Sequence[WeightSlice], layout: GroupLayout) -> None:
         sizes = sum(len(part.rows) for part in parts), layout.inputs, layout.depth
         reordered = layout.order is not None
         packing = Packing(role, *sizes, layout.bits, layout.group, reordered, layout.exponent_bits)
         self._packings[packing] += 1
 
-    def add_widened(self, parts: Sequence[WeightSlice]) -> None:
-        self._widened.append(parts[0].module)
+    def add_dequantized(self, parts: Sequence[WeightSlice]) -> None:
+        self._dequantized.append(parts[0].module)
         if not self._precision.asked:
             self._add_float32(parts)
 
@@ -79,12 +81,12 @@ class Tally:
 
     def planned(self, shard: Shard) -> Shard:
         precision = self._precision
-        if self._widened:
+        if self._dequantized:
             _log.warning(
                 "%d quantised matrices, such as %s, are held unpacked, which takes more memory: "
                 "each is fused with one of another kind, or has groups that the kernels cannot "
                 "follow.",
-                *(len(self._widened), self._widened[0]),
+                *(len(self._dequantized), self._dequantized[0]),
             )
         if precision.rounded and not precision.asked:
             _log.info(
@@ -106,13 +108,13 @@ def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:
     spec, names = shard.whole, find_layout(shard.whole, weights)
     parts = ShardSlices(shard, names)
 
-    def both(block: Sublayer, inward: str, outward: str) -> list[_Fused]:
-        return [_Fused(inward, block.inputs), _Fused(outward, [block.output])]
+    def both(sublayer: Sublayer, input_role: str, output_role: str) -> list[_Fused]:
+        return [_Fused(input_role, sublayer.inputs), _Fused(output_role, [sublayer.output])]
 
     if shard.first or (shard.last and spec.tied_output):
         yield _Fused("embedding", [parts.table(names.embedding)])
     if shard.last and (not spec.tied_output or weights.has(names.output)):
-        # A copy of a tied table is laid out in case it differs, but it nearly never does.
+        # A stored copy of a tied embedding is planned for in case it differs, but is not counted.
         yield _Fused("copy" if spec.tied_output else "logits", [parts.table(names.output)])
     for layer in shard.layers:
         yield from both(parts.attention(layer), "qkv", "attention output")

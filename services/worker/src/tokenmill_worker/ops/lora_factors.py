@@ -9,9 +9,10 @@ MAX_TERMS = 3
 
 
 def split_factors(update: LoraUpdate, dtype: str) -> tuple[Weight, Weight]:
-    """Factors of that type, of up to `MAX_TERMS` times the rank, with twice its precision.
+    """Return factors in `dtype` that keep twice its precision, at up to `MAX_TERMS` times the rank.
 
-    Each factor is its rounding plus a remainder. The product of the remainders is left out.
+    Each factor is split into its rounded value and a remainder, and the terms of the expanded
+    product are stacked. The product of the two remainders is too small to keep.
     """
     down, up = (factor.astype(dtype) for factor in update)
     down_rest, up_rest = (

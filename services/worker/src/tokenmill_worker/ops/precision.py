@@ -20,11 +20,12 @@ _ROWS_AT_ONCE = 64
 
 
 class Precision(NamedTuple):
-    """The default rounds nothing."""
+    """Which of a checkpoint's types are rounded, and to what. The default rounds nothing."""
 
     dtype: str = "bfloat16"
     """What --dtype asks for, or else the 16-bit type of most of the weights."""
     asked: bool = False
+    """Whether --dtype was given."""
     stored: frozenset[str] = frozenset()
     """The types of the checkpoint's unquantised matrices."""
     rounded: frozenset[str] = frozenset()
@@ -38,11 +39,11 @@ class Precision(NamedTuple):
 
     @property
     def cpu_cache_dtype(self) -> str:
-        """Beside quantised matrices float16 would gain little, and would keep attention off AMX."""
+        """The CPU's KV cache type. In a quantised model float16 gains little, and rules out AMX."""
         return "bfloat16" if self.quantized and not self.asked else self.dtype
 
     def single_dtype(self, architecture: str) -> str:
-        """For torch and the CUDA kernels, whose weights and activations all have one type."""
+        """Return the type for torch and the CUDA kernels, which use one type for everything."""
         if self.dtype != "float16" or not architecture.startswith(_UNSTABLE_IN_FLOAT16):
             return self.dtype
         if not self.asked:
@@ -63,7 +64,7 @@ class Precision(NamedTuple):
 
 
 def choose_precision(asked: str, weights_by_dtype: Counter[str], quantized: bool) -> Precision:
-    """The tensors decide, because the dtype in config.json is often stale."""
+    """Go by the tensors' own types, because the dtype in config.json is often stale."""
     stored = frozenset(weights_by_dtype)
     if asked != "auto":
         others = {"bfloat16", "float16", "float32"} - {asked} if asked != "float32" else ()
@@ -76,7 +77,7 @@ def choose_precision(asked: str, weights_by_dtype: Counter[str], quantized: bool
 
 
 def exact_dtype(matrices: Sequence[Weight]) -> str:
-    """The narrowest type that holds all of their values."""
+    """Return the narrowest type that holds all of the matrices' values exactly."""
     own = {matrix.dtype.name for matrix in matrices}
     if own in ({"bfloat16"}, {"float16"}):
         return own.pop()
@@ -87,7 +88,7 @@ def exact_dtype(matrices: Sequence[Weight]) -> str:
 
 
 def _holds(dtype: str, matrix: Weight) -> bool:
-    """A few rows at a time, since the first nearly always settle it."""
+    """Check a few rows at a time, because the first rows nearly always settle it."""
     blocks = (matrix[row : row + _ROWS_AT_ONCE] for row in range(0, len(matrix), _ROWS_AT_ONCE))
     with np.errstate(over="ignore"):
         return all(

@@ -10,7 +10,7 @@ GROUP_SIZES = (256, 128, 64, 32, 16)
 
 
 def fp8_values(exponent_bits: int) -> NDArray[np.float32]:
-    """What each level stands for. With 4 exponent bits there is no NaN: all ones is 480."""
+    """Return the value of each FP8 level. E4M3 has no NaN here: its all-ones level is 480."""
     dtype = ml_dtypes.float8_e4m3fn if exponent_bits == 4 else ml_dtypes.float8_e5m2
     values = np.array(np.arange(256, dtype=np.uint8).view(dtype), np.float32)
     if exponent_bits == 4:
@@ -23,7 +23,7 @@ def level_values(levels: NDArray[np.uint8], exponent_bits: int) -> NDArray[np.fl
 
 
 def row_bytes(depth: int, bits: int, group: int) -> int:
-    """What a backend keeps of a row: its levels, and a word for each group's scale and zero."""
+    """Return a packed row's size: its levels, and 4 bytes for each group's scale and zero."""
     return -(-depth // group) * (group * bits // 8 + 4)
 
 

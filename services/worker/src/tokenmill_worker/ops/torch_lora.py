@@ -1,4 +1,4 @@
-"""What adapters need of the backends whose tensors are torch's."""
+"""`Ops.put` and `Overlay`, which LoRA needs, for the backends that use torch's tensors."""
 
 from collections.abc import Callable
 

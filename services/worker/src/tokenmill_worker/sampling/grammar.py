@@ -1,4 +1,4 @@
-"""Grammars, compiled and advanced on other threads so that a slow one holds up only its own."""
+"""Structured outputs: the mask of tokens that each sequence's grammar allows next."""
 
 import contextlib
 import threading
@@ -21,25 +21,27 @@ if TYPE_CHECKING:
 
 _COMPILER_THREADS = 8
 _THREADS_PER_GRAMMAR = 2
-# Long enough that it seldom falls between start-up and a first request.
+# The vocabulary is indexed after this much idle time, which a first request seldom takes to come.
 _IDLE_MILLISECONDS = 5000
 _DEAD_END = "no token of this model can write what must follow"
 _NO_END = "the model names no end-of-sequence token to end it with; give stop_token_ids"
 
 
 class GrammarError(Exception):
-    pass
+    """A grammar cannot be enforced. It fails one request, and the message goes to the client."""
 
 
 class GrammarState(NamedTuple):
     matcher: "LLMatcher"
     stop_tokens: Sequence[int]
     allowed: Bitmask | None
-    """None once the text has ended, which a request that ignores its stop tokens outlives."""
+    """None after a stop token. A request that ignores its stop tokens then goes on freely."""
 
 
 @dataclass
-class _Line:
+class _Queue:
+    """The compilations of one grammar that are waiting, and the number that are running."""
+
     waiting: deque[tuple[Future[GrammarState], Callable[[], GrammarState]]] = field(
         default_factory=deque
     )
@@ -47,26 +49,26 @@ class _Line:
 
 
 class _Compilers:
-    """Equal grammars wait in one line, so the choices of one request never take every thread.
+    """Threads that compile grammars. Equal grammars queue, so one request never takes them all.
 
-    Each is compiled anew. A matcher's `deep_copy` would share its lexer, with the lexer's limits
-    and a lock for which `consume_token` waits while it holds the GIL.
+    Each sequence's grammar is compiled anew. Matchers made by `deep_copy` would share a lexer, and
+    so its limits and its lock, which `consume_token` waits for while holding the GIL.
     """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar-start")
         self._lock = threading.Lock()
-        self._lines: dict[str, _Line] = {}
+        self._queues: dict[str, _Queue] = {}
 
     def submit(self, grammar: str, work: Callable[[], GrammarState]) -> Future[GrammarState]:
         future: Future[GrammarState] = Future()
         with self._lock:
-            line = self._lines.setdefault(grammar, _Line())
-            if line.threads < _THREADS_PER_GRAMMAR:
-                line.threads += 1
+            queue = self._queues.setdefault(grammar, _Queue())
+            if queue.threads < _THREADS_PER_GRAMMAR:
+                queue.threads += 1
                 self._threads.submit(self._run, grammar, future, work)
             else:
-                line.waiting.append((future, work))
+                queue.waiting.append((future, work))
         return future
 
     def _run(
@@ -77,24 +79,29 @@ class _Compilers:
         except BaseException as error:  # A panic in Rust is no `Exception`.
             future.set_exception(error)
         with self._lock:
-            line = self._lines[grammar]
-            if line.waiting:
+            queue = self._queues[grammar]
+            if queue.waiting:
                 with contextlib.suppress(RuntimeError):  # The process is exiting.
-                    self._threads.submit(self._run, grammar, *line.waiting.popleft())
-            elif line.threads > 1:
-                line.threads -= 1
+                    self._threads.submit(self._run, grammar, *queue.waiting.popleft())
+            elif queue.threads > 1:
+                queue.threads -= 1
             else:
-                del self._lines[grammar]
+                del self._queues[grammar]
 
 
 class Grammars:
+    """Owns the indexed vocabulary, and the threads that compile and advance grammars.
+
+    No grammar runs on the step's thread, so a slow one delays only its own sequence.
+    """
+
     def __init__(self, tokenizer: str | ConfigError, vocab_size: int) -> None:
-        """`tokenizer` is the backend's JSON, or the reason why there is none."""
+        """`tokenizer` is the tokenizer's JSON, or the error that kept it from being read."""
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         # llguidance recurses through a grammar's rules. Frontends try each on half this stack.
         threading.stack_size(64 << 20)
-        # Apart, so that grammars which are slow to compile hold up none that runs.
+        # Two pools, so that a slow compilation does not delay the grammars that are running.
         self._compilers = _Compilers()
         self._threads = ThreadPoolExecutor(8, "grammar")
         self._loading = threading.Lock()
@@ -102,17 +109,17 @@ class Grammars:
         self._indexing: Future[Vocabulary] | None = None
 
     def preload(self) -> None:
-        """llguidance holds the GIL while it indexes, which later would pause every stream."""
+        """Index the vocabulary now. Doing so holds the GIL, which later would pause all decodes."""
         try:
             self._vocabulary()
         except GrammarError as error:
             raise ConfigError(f"--preload-grammars cannot be used: {error}.") from None
 
     def index_if_idle(self, wait_for_work: Callable[[int], object]) -> None:
-        """Does what `preload` does, at the first time when there is no stream to pause.
+        """Index the vocabulary in the background, unless work arrives within a few seconds.
 
-        `wait_for_work` takes milliseconds, and says whether any came. A failure is left for the
-        first grammar to meet again.
+        `wait_for_work` waits for a number of milliseconds, and says whether any work came. If the
+        indexing fails, the first grammar tries again and reports the error.
         """
         if not (self._indexing or self._loaded or wait_for_work(_IDLE_MILLISECONDS)):
             self._indexing = self._threads.submit(self._vocabulary)
@@ -120,6 +127,8 @@ class Grammars:
     def start(
         self, grammar: str, output: Sequence[int], stop_tokens: Sequence[int]
     ) -> Future[GrammarState]:
+        """Compile a grammar, and feed it the tokens that the sequence has already generated."""
+
         def compile_and_replay() -> GrammarState:
             from llguidance import LLMatcher, LLParserLimits
 
@@ -157,7 +166,7 @@ class Grammars:
         return GrammarState(matcher, stop_tokens, allowed)
 
     def _vocabulary(self) -> "Vocabulary":
-        """Built late, since it would add half again to the time that start-up takes."""
+        """Index the vocabulary on first use. Doing so at start-up would make that 50% longer."""
         with self._loading:
             if self._loaded is None:
                 from tokenmill_worker.sampling.grammar_vocabulary import index_vocabulary

@@ -19,7 +19,7 @@ _SENTENCEPIECE_DECODER = {
 class Vocabulary(NamedTuple):
     tokenizer: LLTokenizer
     known_bytes: bytes
-    """Those that are in some token. SmolLM2, for one, lacks a few."""
+    """The bytes that appear in some token. Some vocabularies, such as SmolLM2's, lack a few."""
 
 
 def index_vocabulary(tokenizer_json: str, vocab_size: int) -> Vocabulary:
@@ -29,9 +29,9 @@ def index_vocabulary(tokenizer_json: str, vocab_size: int) -> Vocabulary:
 
 
 def _with_known_decoder(tokenizer_json: str) -> str:
-    """llguidance knows SentencePiece's tokens only by a decoder that has byte fallback.
+    """Add byte fallback to a SentencePiece decoder, which llguidance does not recognise without.
 
-    Without tokens for bytes, such a decoder gives the same text as one that lacks it.
+    It changes no text, because it is added only if the vocabulary has no byte tokens.
     """
     if '"<0x' in tokenizer_json:
         return tokenizer_json
@@ -42,9 +42,10 @@ def _with_known_decoder(tokenizer_json: str) -> str:
 
 
 class _Lossless:
-    """Of text that a grammar dictates, llguidance allows only the tokenizer's encoding.
+    """A tokenizer whose tokens always spell exactly the text that it was given.
 
-    That would be other text if the tokenizer normalised it, or found a special token's name in it.
+    Where a grammar forces some text, llguidance allows only the tokenizer's encoding of it. The
+    model's own tokenizer might normalise that text, or find a special token's name in it.
     """
 
     bos_token_id = None
@@ -52,8 +53,8 @@ class _Lossless:
     def __init__(self, plain: LLTokenizer, vocab_size: int) -> None:
         self._plain = plain
         self.tokens = list(map(self._spell, range(plain.vocab_size)))
-        # Which tokens end an answer is each request's choice. So llguidance's own end is no token
-        # of the model: it comes after the last word of the model's masks.
+        # Each request chooses its own stop tokens. So llguidance's end token is an extra one, whose
+        # id lies past the last 32-bit word of the model's masks.
         self.eos_token_id = max(len(self.tokens), vocab_size + -vocab_size % 32)
         self.tokens += [b""] * (self.eos_token_id - len(self.tokens)) + [_END]
 

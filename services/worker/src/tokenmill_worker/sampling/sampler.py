@@ -1,4 +1,4 @@
-"""What a sequence's next draw depends on. All of it can be rebuilt from the tokens so far."""
+"""One sequence's sampling state: its penalties, banned tokens and grammar."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -14,7 +14,11 @@ _BIAS, _REPETITION, _PENALTY = range(3)
 
 
 class Sampler:
-    """Owns one sequence's tokens."""
+    """Owns one sequence's tokens, and says how to sample the next one.
+
+    All of its state follows from the request and the tokens so far. So a sequence that is preempted
+    or resumed on another engine goes on exactly as it would have.
+    """
 
     def __init__(
         self,
@@ -30,14 +34,14 @@ class Sampler:
         self._grammars = grammars
         self._top_k = min(sampling.top_k, vocab_size)
         self._counts: Counter[int] = Counter()
-        self._edits = _Edits(sampling.logit_bias)
+        self._edits = _LogitEdits(sampling.logit_bias)
         if sampling.repetition_penalty != 1:
             for token in set(tokens[:prompt_len]):
                 self._edits.set(token, _REPETITION, sampling.repetition_penalty)
         for token in tokens[prompt_len:]:
             self._penalize(token)
 
-        # By the token before the last, so that a draw looks at few words however many there are.
+        # Bad words are indexed by their second to last token, so that each step checks only a few.
         self._bad_tokens = [word[0] for word in sampling.bad_words if len(word) == 1]
         self._bad_after: dict[int, list[list[int]]] = defaultdict(list)
         for word in sampling.bad_words:
@@ -53,7 +57,7 @@ class Sampler:
             self.grammar = grammars.start(sampling.grammar, output, sampling.stop_token_ids)
 
     def next_params(self) -> SampleParams:
-        """Waits for `grammar`, and raises its `GrammarError` if it has one."""
+        """Say how to sample the next token. Waits for `grammar`, and may raise `GrammarError`."""
         sampling, allowed = self.sampling, self._allowed
         if self.grammar and (by_grammar := self.grammar.result().allowed) is not None:
             allowed = by_grammar if allowed is None else allowed & by_grammar
@@ -71,6 +75,7 @@ class Sampler:
         )
 
     def accept(self, token: int) -> None:
+        """Append a sampled token, and start computing the grammar's next mask."""
         self.tokens.append(token)
         self._penalize(token)
         if self.grammar:
@@ -87,6 +92,7 @@ class Sampler:
             self._edits.set(token, _PENALTY, penalty)
 
     def _banned(self) -> list[int]:
+        """Return the tokens that `bad_words` and `min_tokens` rule out next."""
         generated = len(self.tokens) - self.prompt_len
         banned = self._bad_tokens + [
             word[-1]
@@ -99,7 +105,7 @@ class Sampler:
         return banned
 
 
-class _Edits:
+class _LogitEdits:
     """A sparse table of changes to the logits, kept in the form that `SampleParams` takes."""
 
     def __init__(self, biases: dict[int, float]) -> None:

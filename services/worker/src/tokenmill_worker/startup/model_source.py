@@ -92,9 +92,10 @@ class TransformersSource(ModelSource):
     def __init__(
         self, config: Config, folder: Path, written: dict[str, Any], rank: int, memory: Memory
     ) -> None:
+        from tokenmill_worker.models.transformers.lora_probe import adaptable_parts
         from tokenmill_worker.models.transformers.matrices import Matrices
         from tokenmill_worker.models.transformers.pretrained import open_pretrained
-        from tokenmill_worker.models.transformers.probe import adaptable_parts, probe_spec
+        from tokenmill_worker.models.transformers.probe import probe_spec
         from tokenmill_worker.models.transformers.split_model import SplitModel
 
         declared, checkpoint = pop_quantization_config(written), _open_checkpoint(config, folder)

@@ -19,7 +19,7 @@ def claim_cores(config: Config, world: World) -> Config:
 
     Returns the configuration with that number of threads. Threads that start later inherit the pin.
     """
-    index, sharers = world.local_rank, len(world.neighbours)
+    index, sharers = world.local_rank, len(world.local_ranks)
     threads = config.device.cpu_threads or max(usable_cores() // sharers, 1)
     if sys.platform == "linux":
         cores = allowed_cores()
@@ -50,7 +50,7 @@ class Peers:
     def share_of(self, host: Memory) -> Memory:
         """Divide the machine's memory among its ranks, in proportion to their weights."""
         own = self._shards[self._world.rank].spec.parameters
-        together = sum(self._shards[rank].spec.parameters for rank in self._world.neighbours)
+        together = sum(self._shards[rank].spec.parameters for rank in self._world.local_ranks)
         return Memory(host.total * own // together, host.free * own // together)
 
     def agree_on(self, plan: MemoryPlan) -> MemoryPlan:

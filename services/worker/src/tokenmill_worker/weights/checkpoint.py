@@ -1,4 +1,4 @@
-"""Where weights come from: safetensors files, or a seed."""
+"""Where weights come from: safetensors files, or a seed for `--load-format dummy`."""
 
 import json
 import math
@@ -33,15 +33,16 @@ _REMEDY = "Download or copy the model again."
 class Checkpoint(Protocol):
     @property
     def names(self) -> Collection[str]:
-        """The tensors that are stored."""
+        """The names of the stored tensors."""
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Weight: ...
+    def read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """Return a floating-point tensor, which must have this shape."""
 
     def raw(self, name: str) -> Weight:
-        """Of whatever shape it has, and perhaps of a type that only quantised formats use."""
+        """Return a tensor of any shape, and of any type that a quantised format uses."""
 
     def weights_by_dtype(self) -> Counter[str]:
-        """How many weights the unquantised matrices hold in each type, by numpy's name for it."""
+        """Count the weights of the unquantised matrices, by the numpy name of their type."""
 
 
 class _Entry(NamedTuple):
@@ -101,7 +102,7 @@ class RandomWeights:
             return np.full(shape, 0 if name.endswith("bias") else 1, np.float32)
         random = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
         bits = random.integers(0, 1 << 16, shape, np.uint16)
-        # Either sign, from 2 ** -7 to 2 ** -5. Bits are far quicker to draw than normal floats.
+        # Either sign, from 2 ** -7 to 2 ** -5. Bits are far quicker to make than normal floats.
         bits &= 0x80FF
         bits |= 0x3C00
         weight: Weight = bits.view(ml_dtypes.bfloat16)

@@ -7,21 +7,22 @@ from tokenmill_worker.host import usable_cores
 from tokenmill_worker.ops.precision import Precision, choose_precision
 from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.formats.registry import open_format
-from tokenmill_worker.weights.quantizer import Quantizer, Rounding, Unpacking
+from tokenmill_worker.weights.quantizer import Prequantized, QuantizeOnLoad, Quantizer
 from tokenmill_worker.weights.rounding import Rounder
 
-_ROUNDED = {"int8": 8, "int4": 4}
+_BITS_ON_LOAD = {"int8": 8, "int4": 4}
 
 
-def pop_quantization_config(written: dict[str, Any]) -> Any:
-    """Removes from config.json what it says of quantisation, which is no part of the model."""
+def pop_quantization_config(raw_config: dict[str, Any]) -> Any:
+    """Remove the quantisation settings from config.json, and return them."""
     scheme, older = (
-        written.pop(key, None) for key in ("quantization_config", "compression_config")
+        raw_config.pop(key, None) for key in ("quantization_config", "compression_config")
     )
-    return scheme or older or (written.get("text_config") or {}).get("quantization_config")
+    return scheme or older or (raw_config.get("text_config") or {}).get("quantization_config")
 
 
 def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Quantizer | None:
+    """Return None if nothing is quantised. `declared` is the checkpoint's quantization_config."""
     asked = config.model.quantization
     if not declared:
         if any(name.endswith((".qweight", ".weight_packed")) for name in checkpoint.names):
@@ -29,13 +30,15 @@ def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Qua
                 "The weights are quantised, but config.json has no quantization_config to say how. "
                 "Give one, with its quant_method, in --hf-overrides."
             )
-        if asked and asked not in _ROUNDED:
+        if asked and asked not in _BITS_ON_LOAD:
             raise ConfigError(
                 f"--quantization {asked} is for checkpoints that are stored that way, and this one "
                 "is not quantised. Use --quantization int8 or int4, which quantise it as it loads."
             )
+        if not asked:
+            return None
         rounder = Rounder(config.device.cpu_threads or usable_cores())
-        return Quantizer(Rounding(_ROUNDED[asked], checkpoint, rounder)) if asked else None
+        return Quantizer(QuantizeOnLoad(_BITS_ON_LOAD[asked], checkpoint, rounder))
 
     method, reader = open_format(declared)
     if config.model.load_format == "dummy":
@@ -48,11 +51,11 @@ def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Qua
             f"--quantization {asked} does not fit this checkpoint, which is already quantised as "
             f"{method}. Leave the flag out."
         )
-    return Quantizer(Unpacking(method, declared, checkpoint, reader))
+    return Quantizer(Prequantized(method, declared, checkpoint, reader))
 
 
 def open_precision(dtype: str, checkpoint: Checkpoint, quantizer: Quantizer | None) -> Precision:
     precision = choose_precision(dtype, checkpoint.weights_by_dtype(), quantizer is not None)
-    if quantizer and isinstance(quantizer.source, Rounding):
-        return precision._replace(stored=frozenset())  # The user has asked for their rounding.
+    if quantizer and isinstance(quantizer.source, QuantizeOnLoad):
+        return precision._replace(stored=frozenset())  # The user asked for rounding: no warning.
     return precision

@@ -1,12 +1,12 @@
-"""Making `Quantized` matrices of a checkpoint's, whether they are stored plain or quantised."""
+"""Turning a checkpoint's matrices, plain or already quantised, into `Quantized` ones."""
 
 from collections.abc import Sequence
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.ops.interface import Floats, Matrix, Weight
 from tokenmill_worker.weights.checkpoint import Checkpoint
-from tokenmill_worker.weights.formats.stored import Module, Reader, Stored
-from tokenmill_worker.weights.regrouping import Layout, common_layout, dequantize
+from tokenmill_worker.weights.formats.stored import Module, Reader, StoredMatrix
+from tokenmill_worker.weights.regrouping import GroupLayout, common_layout, dequantize
 from tokenmill_worker.weights.rounding import GROUP, Rounder
 from tokenmill_worker.weights.slices import WeightSlice
 
@@ -18,8 +18,8 @@ UNUSED = tuple(
 )
 
 
-class Rounding:
-    """For plain checkpoints."""
+class QuantizeOnLoad:
+    """A plain checkpoint, whose matrices are quantised as they are read."""
 
     unused: tuple[str, ...] = ()
 
@@ -29,10 +29,10 @@ class Rounding:
         self.used: set[str] = set()
         self._bits, self._checkpoint, self._rounder = bits, checkpoint, rounder
 
-    def of(self, checkpoint: Checkpoint) -> "Rounding":
-        return Rounding(self._bits, checkpoint, self._rounder)
+    def of(self, checkpoint: Checkpoint) -> "QuantizeOnLoad":
+        return QuantizeOnLoad(self._bits, checkpoint, self._rounder)
 
-    def find(self, part: WeightSlice, delicate: bool) -> Stored:
+    def find(self, part: WeightSlice, sensitive: bool) -> StoredMatrix:
         name = f"{part.module}.weight"
 
         def weight(rows: slice, columns: slice) -> Weight:
@@ -41,22 +41,22 @@ class Rounding:
                 return self._checkpoint.read(name, part.shape[::-1]).T[rows, columns]
             return self._checkpoint.read(name, part.shape)[rows, columns]
 
-        return self._rounder.lazily(weight, part.shape[1], 8 if delicate else self._bits, GROUP)
+        return self._rounder.lazily(weight, part.shape[1], 8 if sensitive else self._bits, GROUP)
 
 
-class Unpacking:
-    """For quantised ones."""
+class Prequantized:
+    """A checkpoint that is stored quantised."""
 
     unused = UNUSED
 
     def __init__(self, name: str, scheme: object, checkpoint: Checkpoint, reader: Reader) -> None:
         self.name = name
         self.scheme = scheme
-        """All that decides the weights, beside the checkpoint's tensors."""
+        """The quantization_config, which is part of the model's fingerprint."""
         self.used: set[str] = set()
         self._checkpoint, self._reader = checkpoint, reader
 
-    def find(self, part: WeightSlice, delicate: bool) -> Stored | None:
+    def find(self, part: WeightSlice, sensitive: bool) -> StoredMatrix | None:
         module = Module(self._checkpoint, part.module, *part.shape, self.used)
         if part.transposed and (module.has("weight_scale") or module.has("weight_scale_inv")):
             raise ConfigError(
@@ -73,17 +73,23 @@ class Unpacking:
 
 
 class Quantizer:
-    """Matrices are laid out first, from headers, so a model's size is known before it loads."""
+    """Chooses a layout for each matrix, and later reads the matrix in that layout.
 
-    def __init__(self, source: Rounding | Unpacking) -> None:
+    Choosing reads almost none of the weights, so a model's size is known before it loads.
+    """
+
+    def __init__(self, source: QuantizeOnLoad | Prequantized) -> None:
         self.source = source
-        self._layouts: dict[WeightSlice, tuple[Layout | None, bool]] = {}
+        self._layouts: dict[WeightSlice, tuple[GroupLayout | None, bool]] = {}
 
     def lay_out(
-        self, fused: Sequence[WeightSlice], delicate: bool = False, looked_up: bool = False
-    ) -> Layout | None:
-        """None if they are held unquantised: a kernel cannot mix plain, integer and FP8 parts."""
-        found = [stored for part in fused if (stored := self.source.find(part, delicate))]
+        self, fused: Sequence[WeightSlice], sensitive: bool = False, looked_up: bool = False
+    ) -> GroupLayout | None:
+        """Choose one layout for the parts of a matmul, or None if they must be dequantised.
+
+        A kernel cannot mix plain, integer and FP8 parts. `looked_up` marks an embedding.
+        """
+        found = [stored for part in fused if (stored := self.source.find(part, sensitive))]
         layout = None
         if len(found) == len(fused) and len({stored.exponent_bits for stored in found}) == 1:
             columns = _as_slice(fused[0].columns)
@@ -92,13 +98,13 @@ class Quantizer:
             layout = layout._replace(exponent_bits=found[0].exponent_bits)
             if layout.order is not None and (looked_up or layout.row_bytes >= 2 * layout.inputs):
                 layout = None
-        self._layouts |= dict.fromkeys(fused, (layout, delicate))
+        self._layouts |= dict.fromkeys(fused, (layout, sensitive))
         return layout
 
     def matrix(self, part: WeightSlice) -> Matrix | None:
-        """Of a part that has been laid out. None if it is stored plain and stays so."""
-        layout, delicate = self._layouts[part]
-        if not (stored := self.source.find(part, delicate)):
+        """Read a slice that `lay_out` has seen. Returns None if it is stored plain and stays so."""
+        layout, sensitive = self._layouts[part]
+        if not (stored := self.source.find(part, sensitive)):
             return None
         columns = _as_slice(part.columns)
         levels, groups = stored.read(_as_slice(part.rows), columns), stored.groups[columns]
@@ -108,7 +114,7 @@ class Quantizer:
 
     def is_packed(self, part: WeightSlice) -> bool:
         """Whether it is quantised in the checkpoint."""
-        return isinstance(self.source, Unpacking) and bool(self.source.find(part, True))
+        return isinstance(self.source, Prequantized) and bool(self.source.find(part, True))
 
     def unpacked(self, part: WeightSlice) -> Floats:
         stored, columns = self.source.find(part, True), _as_slice(part.columns)

@@ -15,6 +15,8 @@ from tokenmill_worker.weights.slices import WeightSlice
 
 
 class Weights:
+    """Reads a checkpoint's tensors in the form that a backend takes, and tracks which were read."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -30,7 +32,7 @@ class Weights:
         return any(name.startswith(f"{module}.") for name in self._checkpoint.names)
 
     def tensor(self, name: str, *shape: int) -> Weight:
-        """For vectors, and for matrices that are too delicate to quantise."""
+        """Read a whole vector, or a whole matrix that is never quantised, such as a router."""
         stored = self._read(name, *shape)
         return self._precision.apply(stored) if len(shape) == 2 else stored
 
@@ -41,14 +43,14 @@ class Weights:
         return quantized if isinstance(quantized, Quantized) else self._precision.apply(quantized)
 
     def plain(self, part: WeightSlice) -> Weight:
-        """Of a part that is not quantised."""
+        """Read a slice without quantising it."""
         return self._precision.apply(self._stored(part))
 
     def projection(self, part: WeightSlice) -> Projection:
         if not part.biased:
             return Projection(self.matrix(part))
         bias = self.tensor(f"{part.module}.bias", part.shape[0])[part.rows.start : part.rows.stop]
-        # Where ranks share out the inputs, their results are summed, so only one adds the bias.
+        # In a row-parallel layer the ranks' outputs are summed, so only one adds the bias.
         return Projection(self.matrix(part), bias if part.columns.start == 0 else None)
 
     def same(self, one: WeightSlice, other: WeightSlice) -> bool:
@@ -57,7 +59,7 @@ class Weights:
         return np.array_equal(self._stored(one).view("u1"), self._stored(other).view("u1"))
 
     def refuse_unread(self, excused: Iterable[str]) -> None:
-        """`excused` are patterns of names."""
+        """Raise if a tensor was never read, unless its name matches a pattern in `excused`."""
         stray = self._unread
         if source := self._quantizer and self._quantizer.source:
             stray, excused = stray - source.used, [*excused, *source.unused]

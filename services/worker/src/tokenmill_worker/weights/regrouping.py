@@ -1,4 +1,4 @@
-"""From groups of any size and order to the one form that the kernels take, changing no weight."""
+"""Converting groups of any size and order to those that the kernels take, changing no weight."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from tokenmill_worker.ops.quantized import GROUP_SIZES, Quantized, level_values,
 from tokenmill_worker.weights.formats.stored import Levels
 
 
-class Layout(NamedTuple):
-    """What matrices that are fused have in common."""
+class GroupLayout(NamedTuple):
+    """The format, group size and order of inputs that the matrices of one matmul share."""
 
     bits: int
     group: int
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return row_bytes(self.depth, self.bits, self.group)
 
     def arrange(self, source: Levels, groups: Ints) -> Quantized:
-        """`groups` has the group of each of the source's columns."""
+        """Put a matrix in this layout. `groups` has the group of each of the source's columns."""
         own = (groups if self.order is None else groups[self.order])[:: self.group]
         scales, zeros = source.scales.take(own, axis=1), source.zeros.take(own, axis=1)
         levels = source.levels
@@ -50,8 +50,8 @@ class Layout(NamedTuple):
         )
 
 
-def common_layout(bits: int, groups: Sequence[Ints]) -> Layout:
-    """Inputs share a group only where they do so in every matrix."""
+def common_layout(bits: int, groups: Sequence[Ints]) -> GroupLayout:
+    """Find the smallest layout in which inputs share a group only if they do in every matrix."""
     shared = groups[0]
     for other in groups[1:]:
         if not np.array_equal(other, groups[0]):
@@ -61,18 +61,18 @@ def common_layout(bits: int, groups: Sequence[Ints]) -> Layout:
     # Inputs in their own order need no gathering, which is worth a few more scales.
     changes = np.flatnonzero(np.diff(shared)) + 1
     if even := [size for size in GROUP_SIZES if not (changes % size).any()]:
-        layouts = [Layout(bits, size, len(shared)) for size in even]
+        layouts = [GroupLayout(bits, size, len(shared)) for size in even]
         return min(layouts, key=lambda layout: layout.row_bytes)
 
     counts = np.unique(shared, return_counts=True)[1]
     group = min(GROUP_SIZES, key=lambda size: row_bytes(sum(counts + -counts % size), bits, size))
     padded = counts + -counts % group
-    places = np.arange(padded.sum()) - np.repeat(padded.cumsum() - padded, padded)
+    offsets = np.arange(padded.sum()) - np.repeat(padded.cumsum() - padded, padded)
     lasts = np.repeat(counts - 1, padded)
     # Padding repeats its group's last input, so it does not widen the range of the activations.
-    ranks = np.repeat(counts.cumsum() - counts, padded) + np.minimum(places, lasts)
+    ranks = np.repeat(counts.cumsum() - counts, padded) + np.minimum(offsets, lasts)
     order = np.argsort(shared, kind="stable").astype(np.int32)[ranks]
-    return Layout(bits, group, len(shared), order, places > lasts)
+    return GroupLayout(bits, group, len(shared), order, offsets > lasts)
 
 
 def dequantize(source: Levels, groups: Ints, exponent_bits: int = 0) -> Floats:

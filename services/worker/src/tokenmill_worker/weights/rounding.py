@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill_worker.ops.interface import Weight
 from tokenmill_worker.ops.quantized import Quantized
-from tokenmill_worker.weights.formats.stored import Levels, Stored, runs_of
+from tokenmill_worker.weights.formats.stored import Levels, StoredMatrix, runs_of
 
 if TYPE_CHECKING:
     from tokenmill_kernels.cpu import Cpu
@@ -19,7 +19,7 @@ GROUP = 64
 
 
 class Rounder:
-    """Gives the same levels on every machine, whichever backend they are for."""
+    """Quantises on the CPU, and gives the same levels on every machine and for every backend."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -35,8 +35,11 @@ class Rounder:
 
     def lazily(
         self, weight: Callable[[slice, slice], Weight], inputs: int, bits: int, group: int
-    ) -> Stored:
-        """Groups are rounded whole, so a weight is the same however ranks share the matrix."""
+    ) -> StoredMatrix:
+        """Return a matrix that is quantised as it is read.
+
+        Whole groups are quantised, so a weight is the same however the ranks split the matrix.
+        """
 
         def read(rows: slice, columns: slice) -> Levels:
             first, end = columns.start // group, -(-columns.stop // group)
@@ -46,7 +49,7 @@ class Rounder:
             levels = covering.levels[:, columns.start - start : columns.stop - start]
             return Levels(levels, np.pad(covering.scales, others), np.pad(covering.zeros, others))
 
-        return Stored(bits, runs_of(group, inputs), read)
+        return StoredMatrix(bits, runs_of(group, inputs), read)
 
     @cached_property
     def _cpu(self) -> "Cpu":

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3. Of a Gemma 3 that also sees images, the text model."""
+"""Gemma 2 and 3. A multimodal Gemma 3 runs as its text model."""
 
 from dataclasses import replace
 

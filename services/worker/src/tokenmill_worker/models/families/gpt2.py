@@ -25,7 +25,7 @@ _NAMES = WeightNames(
 
 def gpt2(config: Fields) -> DecoderSpec:
     width, heads = config["n_embd"], config["n_head"]
-    dim, fading = width // heads, config["scale_attn_by_inverse_layer_idx"]
+    dim, by_layer = width // heads, config["scale_attn_by_inverse_layer_idx"]
     return DecoderSpec(
         architecture="GPT2LMHeadModel",
         layouts=(_NAMES.under("transformer."), _NAMES),
@@ -33,7 +33,7 @@ def gpt2(config: Fields) -> DecoderSpec:
         width=width,
         mlp_width=config["n_inner"] or 4 * width,
         layer_specs=tuple(
-            LayerSpec(Rotary(), score_factor=1 / (index + 1) if fading else 1.0)
+            LayerSpec(Rotary(), score_factor=1 / (index + 1) if by_layer else 1.0)
             for index in range(config["n_layer"])
         ),
         heads=Heads(heads, heads, dim, dim**-0.5 if config["scale_attn_weights"] else 1.0),

@@ -39,10 +39,11 @@ def like_llama(
     *,
     partial_rotary: bool = False,
 ) -> DecoderSpec:
+    """Read the fields that Llama's descendants share. `windows` has each layer's window, or 0."""
     queries, positions = config["num_attention_heads"], config["max_position_embeddings"]
     dim = config.get("head_dim") or config["hidden_size"] // queries
     rope = config["rope_parameters"]
-    # Either one for all layers, or one for each type of layer.
+    # There is either one set of rope parameters for all layers, or one for each type of layer.
     ropes = [rope.get("sliding_attention" if w else "full_attention", rope) for w in windows]
     if not partial_rotary and any(own.get("partial_rotary_factor", 1) != 1 for own in ropes):
         raise ConfigError(f"partial_rotary_factor is not supported for {architecture}.")

@@ -1,4 +1,4 @@
-"""Models of no family of ours: transformers' own layers, on our paged attention.
+"""The transformers backend: a model with no native family runs its own layers on paged attention.
 
 Importing this package's modules imports torch and transformers, which takes seconds.
 """

@@ -1,4 +1,4 @@
-"""A matrix of a transformers model that the backend holds, in the place of its parameter."""
+"""A matrix that the backend holds, standing in for a parameter of a transformers model."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +14,9 @@ from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.slices import WeightSlice
 
 Read = Callable[[Sequence[WeightSlice]], list[Matrix]]
-"""Of parts that are multiplied as one matrix."""
+"""Reads the slices that make up one matmul."""
 
-_WIDENED_ROWS = 4096
+_ROWS_AT_ONCE = 4096
 
 
 def as_torch(ops: Ops[Any], x: Any) -> Tensor:
@@ -32,17 +32,18 @@ def from_torch(ops: Ops[Any], x: Tensor) -> Any:
 
 
 class BackendMatrix:
-    """No tensor, so code that would do more than multiply by it or look rows up in it fails.
+    """Intercepts torch's matmuls and embedding look-ups, and runs them on the backend.
 
-    Until it is bound, it does both in plain torch, widening a few rows at a time.
+    It is not a tensor, so a model that does anything else with it fails instead of going wrong.
+    Until `bind` is called it works in plain torch, dequantising a few rows at a time.
     """
 
     def __init__(self, parts: Sequence[WeightSlice], read: Read, dtype: torch.dtype) -> None:
         self.dtype, self.device = dtype, torch.device("cpu")
         self._parts = parts
         self._read: Read | None = read
-        self._multiply: Callable[[Tensor], Tensor] = self._multiply_widened
-        self._look_up: Callable[[Tensor], Tensor] = self._look_up_widened
+        self._multiply: Callable[[Tensor], Tensor] = self._multiply_in_torch
+        self._look_up: Callable[[Tensor], Tensor] = self._look_up_in_torch
 
     def bind(
         self,
@@ -51,7 +52,7 @@ class BackendMatrix:
         adapters: Adapters[Any] | None,
         table: bool,
     ) -> None:
-        """To a rank's share of its parts."""
+        """Load the rank's slices of the matrix into the backend. `table` marks the embedding."""
         assert self._read, "It is bound once."
         matrices, self._read, self._parts = self._read(parts), None, parts
         self.device = as_torch(ops, ops.upload(np.zeros(1, np.int32))).device
@@ -67,7 +68,7 @@ class BackendMatrix:
             self._multiply = on_backend(ops.linear(*map(Projection, matrices)))
 
     def release(self) -> None:
-        """For one that belongs to another stage."""
+        """Let go of the weights, because they belong to another pipeline stage."""
         self._read = None
 
     @classmethod
@@ -75,36 +76,36 @@ class BackendMatrix:
         cls, function: object, types: object, arguments: Sequence[Any], options: Any = None
     ) -> Any:
         if function is functional.embedding:
-            ids, held = arguments
-            return held._look_up(ids.flatten()).unflatten(0, ids.shape)
+            ids, matrix = arguments
+            return matrix._look_up(ids.flatten()).unflatten(0, ids.shape)
         if function is functional.linear:
             return cls._linear(*arguments, **options or {})
         if function is torch.addmm:  # Conv1D's.
-            bias, x, held = arguments
-            return cls._linear(x, held, bias)
+            bias, x, matrix = arguments
+            return cls._linear(x, matrix, bias)
         return NotImplemented
 
     @staticmethod
-    def _linear(x: Tensor, held: "BackendMatrix", bias: Tensor | None = None) -> Tensor:
-        outputs = sum(len(part.rows) for part in held._parts)
+    def _linear(x: Tensor, matrix: "BackendMatrix", bias: Tensor | None = None) -> Tensor:
+        outputs = sum(len(part.rows) for part in matrix._parts)
         rows = x.reshape(-1, x.shape[-1])
-        out = held._multiply(rows) if len(rows) else x.new_empty(0)  # An expert may get none.
+        out = matrix._multiply(rows) if len(rows) else x.new_empty(0)  # An expert may get none.
         out = out.view(*x.shape[:-1], outputs)
         return out if bias is None else out + bias
 
-    def _multiply_widened(self, x: Tensor) -> Tensor:
+    def _multiply_in_torch(self, x: Tensor) -> Tensor:
         blocks = (
-            self._widened(part, part.rows[first : first + _WIDENED_ROWS])
+            self._as_float32(part, part.rows[first : first + _ROWS_AT_ONCE])
             for part in self._parts
-            for first in range(0, len(part.rows), _WIDENED_ROWS)
+            for first in range(0, len(part.rows), _ROWS_AT_ONCE)
         )
         return torch.cat([x.float() @ block.T for block in blocks], 1).to(self.dtype)
 
-    def _look_up_widened(self, ids: Tensor) -> Tensor:
-        rows = [self._widened(self._parts[0], range(id, id + 1)) for id in ids.tolist()]
+    def _look_up_in_torch(self, ids: Tensor) -> Tensor:
+        rows = [self._as_float32(self._parts[0], range(id, id + 1)) for id in ids.tolist()]
         return torch.cat(rows).to(self.dtype)
 
-    def _widened(self, part: WeightSlice, rows: range) -> Tensor:
+    def _as_float32(self, part: WeightSlice, rows: range) -> Tensor:
         assert self._read, "No other stage's layer is run."
         (matrix,) = self._read([part._replace(rows=rows)])
         plain = matrix.dequantized() if isinstance(matrix, Quantized) else np.array(matrix, "f4")

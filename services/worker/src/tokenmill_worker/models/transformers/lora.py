@@ -25,19 +25,19 @@ from tokenmill_worker.lora.changes import (
     update_of,
     values_of,
 )
-from tokenmill_worker.models.transformers.probe import row_axes
+from tokenmill_worker.models.transformers.lora_probe import row_axes
 from tokenmill_worker.models.transformers.split_model import SplitModel
 from tokenmill_worker.ops.interface import Ops, Weight
 
 _COPIED_ROWS = 4096
 
 _Apply = Callable[[Tensor, Tensor], Tensor]
-"""From some rows' inputs, and the outputs that they have so far, to their new outputs."""
+"""Takes some rows' inputs and their outputs so far, and returns their new outputs."""
 
 
 class AdaptedModules:
     def __init__(self, split: SplitModel, adapters: Adapters[Any]) -> None:
-        """Adds the modules to `adapters.facts`. The model must still be whole."""
+        """Hook the modules and add them to `adapters.facts`. Call it before sharding the model."""
         model, facts = split.model, adapters.facts
         self._model, self._selection = model, adapters.selection
         self._modules: dict[str, Any] = {}
@@ -66,7 +66,7 @@ class AdaptedModules:
                 self._modules[key], self._own[key] = module, {}
                 module.register_forward_hook(partial(self._overwrite, key, axes[module]))
         adapters.facts = replace(facts, outer=outer, replaceable=replaceable)
-        adapters.holders.append(self)
+        adapters.saved_modules.append(self)
 
     def clear(self, slot: int) -> None:
         self._vocab_sizes.pop(slot, None)
@@ -107,12 +107,12 @@ class AdaptedModules:
         steps = self._whole_table(module, change.weight, None)
         if change.rows:
             tokens, values = trained_rows(change.rows, range(module.num_embeddings))
-            places = torch.full([module.num_embeddings], -1)
-            places[tokens.tolist()] = torch.arange(len(tokens))
-            places, few = places.to(self._device), _with(module, weight=self._tensor(values))
+            row_of = torch.full([module.num_embeddings], -1)
+            row_of[tokens.tolist()] = torch.arange(len(tokens))
+            row_of, few = row_of.to(self._device), _with(module, weight=self._tensor(values))
 
             def replace_rows(ids: Tensor, x: Tensor) -> Tensor:
-                found = places[ids]
+                found = row_of[ids]
                 return torch.where(found[..., None] < 0, x, few.forward(found.clamp(min=0)))
 
             steps.append(replace_rows)
@@ -163,7 +163,7 @@ class AdaptedModules:
         return _with(norm, **tensors)
 
     def _tensor(self, values: Weight, rows: int = 0, dtype: torch.dtype | None = None) -> Tensor:
-        """With zeros after them, up to `rows`."""
+        """Copy the values to the device, padded with zeros to at least `rows` rows."""
         shape = max(rows, len(values)), *values.shape[1:]
         tensor = torch.zeros(shape, dtype=dtype or self._model.dtype, device=self._device)
         for first in range(0, len(values), _COPIED_ROWS):
@@ -182,7 +182,7 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _with(module: Any, **tensors: Tensor) -> Any:
-    """A copy that has these tensors. Its `forward` runs no hooks."""
+    """Return a shallow copy of the module that has these tensors. Its `forward` runs no hooks."""
     other = copy.copy(module)
     vars(other).update(tensors, padding_idx=None)  # Attributes come before parameters.
     return other

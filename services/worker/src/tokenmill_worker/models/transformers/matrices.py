@@ -17,13 +17,13 @@ from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.transformers.backend_matrix import BackendMatrix
 from tokenmill_worker.models.transformers.parameters import MatrixParameter, find_matrix_parameters
 from tokenmill_worker.models.transformers.sharding import divisible, find_layers
-from tokenmill_worker.models.weight_plan import Tally
+from tokenmill_worker.models.weight_plan import FormatCounts
 from tokenmill_worker.ops.interface import Matrix, Ops, Weight
 from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.quantization import open_precision
-from tokenmill_worker.weights.quantizer import Quantizer, Rounding
+from tokenmill_worker.weights.quantizer import QuantizeOnLoad, Quantizer
 from tokenmill_worker.weights.reader import Weights
-from tokenmill_worker.weights.regrouping import Layout
+from tokenmill_worker.weights.regrouping import GroupLayout
 from tokenmill_worker.weights.slices import WeightSlice
 
 _log = logging.getLogger(__name__)
@@ -57,15 +57,15 @@ class _Loaded:
 
 
 class _Entry(NamedTuple):
-    site: MatrixParameter
+    parameter: MatrixParameter
     parts: list[WeightSlice]
     weights: Weights
     quantizer: Quantizer | None
-    delicate: bool
+    sensitive: bool
     table: bool
 
-    def lay_out(self, parts: Sequence[WeightSlice]) -> Layout | None:
-        return self.quantizer.lay_out(parts, self.delicate, self.table) if self.quantizer else None
+    def lay_out(self, parts: Sequence[WeightSlice]) -> GroupLayout | None:
+        return self.quantizer.lay_out(parts, self.sensitive, self.table) if self.quantizer else None
 
     def read(self, parts: Sequence[WeightSlice]) -> list[Matrix]:
         self.lay_out(parts)
@@ -73,7 +73,10 @@ class _Entry(NamedTuple):
 
 
 class Matrices:
-    """Takes the parameters' places at once. The backend gets a matrix only if the rank needs it."""
+    """Owns the `BackendMatrix` objects that replace a transformers model's parameters.
+
+    They are put in place at once. The backend loads one only in `bind`, if the rank needs it.
+    """
 
     def __init__(
         self,
@@ -81,79 +84,84 @@ class Matrices:
         spec: DecoderSpec,
         checkpoint: Checkpoint,
         quantizer: Quantizer | None,
-        stood_in: Collection[str],
+        deferred: Collection[str],
         adaptable: Collection[str],
         dtype: str = "auto",
     ) -> None:
+        """`deferred` names the parameters that transformers has not loaded."""
         self.layers = layers = find_layers(model, spec.layers)
         self._model, self._adaptable = model, adaptable
         self._layer_of = {own: i for i, layer in enumerate(layers) for own in layer.modules()}
         self._divisible = set(divisible(layers, spec.heads.queries))
         self._entries: dict[BackendMatrix, _Entry] = {}
-        # What torch rounds has been logged, and the backend rounds no more.
+        # Any rounding was logged when transformers loaded the model, and the backend adds none.
         self._precision = open_precision(dtype, checkpoint, quantizer)._replace(stored=frozenset())
         files = Weights(checkpoint, quantizer, self._precision)
         embedding = model.get_input_embeddings().weight
         source = quantizer and quantizer.source
-        rounding = source if isinstance(source, Rounding) else None
+        on_load = source if isinstance(source, QuantizeOnLoad) else None
 
-        def hold(site: MatrixParameter, parts: list[WeightSlice], matrix: Tensor) -> BackendMatrix:
-            table, weights, own = site.parameter is embedding, files, quantizer
-            if site.name not in stood_in:
+        def wrap(
+            parameter: MatrixParameter, parts: list[WeightSlice], matrix: Tensor
+        ) -> BackendMatrix:
+            table, weights, own = parameter.tensor is embedding, files, quantizer
+            if parameter.name not in deferred:
                 names = (f"{part.module}.weight" for part in parts)
                 loaded = _Loaded(dict(zip(names, matrix.chunk(len(parts)), strict=True)))
-                own = Quantizer(rounding.of(loaded)) if rounding else None
+                own = Quantizer(on_load.of(loaded)) if on_load else None
                 weights = Weights(loaded, own)
-            outer = site.module not in self._layer_of
-            delicate = outer or bool(_QKV.search(site.name))
-            entry = _Entry(site, parts, weights, own, delicate, table)
-            self._entries[held := BackendMatrix(parts, entry.read, matrix.dtype)] = entry
-            return held
+            outer = parameter.module not in self._layer_of
+            sensitive = outer or bool(_QKV.search(parameter.name))
+            entry = _Entry(parameter, parts, weights, own, sensitive, table)
+            self._entries[wrapped := BackendMatrix(parts, entry.read, matrix.dtype)] = entry
+            return wrapped
 
-        sites, made = list(find_matrix_parameters(model)), dict[Tensor, object]()
-        for site in sorted(sites, key=lambda site: site.name not in stood_in):
-            wanted = rounding or site.name in stood_in or site.parts[0].module in adaptable
-            if wanted and (matrix := site.parameter) not in made:
-                stack = zip(site.matrices, matrix if matrix.dim() == 3 else [matrix], strict=True)
-                held = [hold(site, parts, own) for parts, own in stack]
-                made[matrix] = held if matrix.dim() == 3 else held[0]
-        for site in sites:
-            if own := made.get(site.parameter):
-                delattr(site.module, site.attribute)
-                setattr(site.module, site.attribute, own)
+        parameters, made = list(find_matrix_parameters(model)), dict[Tensor, object]()
+        for parameter in sorted(parameters, key=lambda parameter: parameter.name not in deferred):
+            wanted = on_load or parameter.name in deferred or parameter.parts[0].module in adaptable
+            if wanted and (matrix := parameter.tensor) not in made:
+                stack = zip(
+                    parameter.matrices, matrix if matrix.dim() == 3 else [matrix], strict=True
+                )
+                wrapped = [wrap(parameter, parts, own) for parts, own in stack]
+                made[matrix] = wrapped if matrix.dim() == 3 else wrapped[0]
+        for parameter in parameters:
+            if own := made.get(parameter.tensor):
+                delattr(parameter.module, parameter.attribute)
+                setattr(parameter.module, parameter.attribute, own)
         left = [name for name, own in model.named_parameters() if own.dim() == 3]
-        if rounding and left:
+        if on_load and left:
             _log.warning(
                 "%d tensors, such as %s, are not quantised: the model's code uses them whole.",
                 *(len(left), left[0]),
             )
 
     def plan(self, shard: Shard) -> Shard:
-        """The shard comes back knowing how its matrices will be held."""
-        tally = Tally(self._precision)
+        """Return the shard with its matrices' formats filled in."""
+        counts = FormatCounts(self._precision)
         for entry in self._entries.values():
             if entry.quantizer and (parts := self._share(entry, shard)):
                 if layout := entry.lay_out(parts):
-                    tally.add_packed("embedding" if entry.table else "linear", parts, layout)
+                    counts.add_packed("embedding" if entry.table else "linear", parts, layout)
                 else:
-                    tally.add_widened(parts)
-        return tally.planned(shard)
+                    counts.add_dequantized(parts)
+        return counts.planned(shard)
 
     def bind(self, shard: Shard, ops: Ops[Any], adapters: Adapters[Any] | None) -> None:
         # Views of the files would keep all of their pages in the process, and change with them.
         for tensor in (*self._model.parameters(), *self._model.buffers()):
             tensor.data = tensor.data.clone()
         while self._entries:  # Each lets go of the plain matrix, if transformers loaded one.
-            held, entry = self._entries.popitem()
+            wrapped, entry = self._entries.popitem()
             if parts := self._share(entry, shard):
                 adapted = parts[0].module in self._adaptable
-                held.bind(parts, ops, adapters if adapted else None, entry.table)
+                wrapped.bind(parts, ops, adapters if adapted else None, entry.table)
             else:
-                held.release()
+                wrapped.release()
 
     def _share(self, entry: _Entry, shard: Shard) -> list[WeightSlice]:
-        if self._layer_of.get(entry.site.module, shard.layers.start) not in shard.layers:
+        if self._layer_of.get(entry.parameter.module, shard.layers.start) not in shard.layers:
             return []
-        if entry.site.module not in self._divisible:
+        if entry.parameter.module not in self._divisible:
             return entry.parts
         return [part._replace(rows=shard.share(len(part.rows))) for part in entry.parts]

@@ -12,7 +12,7 @@ import transformers
 from tokenmill_config import ConfigError, ModelConfig
 from tokenmill_worker.host import Memory
 from tokenmill_worker.models.config_fields import Fields, refuse_set
-from tokenmill_worker.models.transformers.parameters import other_tensors, stand_ins
+from tokenmill_worker.models.transformers.state_dict import other_tensors, placeholder_parameters
 from tokenmill_worker.weights.checkpoint import Checkpoint, Safetensors
 from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import Quantizer
@@ -23,19 +23,22 @@ _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "atten
 def open_pretrained(
     model: ModelConfig,
     folder: Path,
-    written: Fields,
+    raw_config: Fields,
     memory: Memory,
     checkpoint: Checkpoint,
     quantizer: Quantizer | None,
 ) -> tuple[Any, Collection[str]]:
-    """With the names of the parameters that only stand in for matrices that are to be quantised."""
+    """Return the model, and the names of the parameters that hold only a placeholder.
+
+    Those matrices are read later, straight into their quantised form.
+    """
     auto: Any = transformers.AutoModelForCausalLM
     precision = open_precision(model.dtype, checkpoint, quantizer)
     options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
-    if quantizer:  # The one that takes each expert's matrices by themselves.
+    if quantizer:  # This implementation multiplies by each expert's matrices separately.
         options["experts_implementation"] = "eager"
     with explained("transformers cannot load the model"):
-        config = _read_config(folder, written, model.trust_remote_code)
+        config = _read_config(folder, raw_config, model.trust_remote_code)
         # config.json could name a kernel on the hub, which is code.
         config._attn_implementation = config._experts_implementation = None
         _check_config(config)
@@ -43,19 +46,19 @@ def open_pretrained(
         precision.warn_of_rounding_to(dtype)
         options["dtype"] = getattr(torch, dtype)
         with torch.device("meta"):
-            outline = auto.from_config(copy.deepcopy(config), **options)
+            meta_model = auto.from_config(copy.deepcopy(config), **options)
         if not isinstance(checkpoint, Safetensors):
-            _check_outline(outline, written, memory, ())
+            _check_meta_model(meta_model, raw_config, memory, ())
             torch.manual_seed(model.seed or 0)
             return auto.from_config(config, **options).eval(), ()
-        stood_in = stand_ins(outline, checkpoint, quantizer) if quantizer else {}
-        _check_outline(outline, written, memory, stood_in)
+        deferred = placeholder_parameters(meta_model, checkpoint, quantizer) if quantizer else {}
+        _check_meta_model(meta_model, raw_config, memory, deferred)
         transformers.logging.disable_progress_bar()
         # Given the folder, transformers would follow its files to pickles.
-        tensors = other_tensors(outline, checkpoint, quantizer, stood_in) | stood_in
-        if type(outline.config) is not type(config):  # The text model of a composite one.
+        tensors = other_tensors(meta_model, checkpoint, quantizer, deferred) | deferred
+        if type(meta_model.config) is not type(config):  # The text model of a composite one.
             config = config.get_text_config()
-        loaded, report = type(outline).from_pretrained(
+        loaded, report = type(meta_model).from_pretrained(
             None, config=config, state_dict=tensors, output_loading_info=True, **options
         )
     # transformers only warns, and fills the gaps with random numbers.
@@ -65,17 +68,18 @@ def open_pretrained(
                 f"The weights in {folder} {verb} tensor {min(report[kind])}, so the answers would "
                 "be wrong. Check config.json and --hf-overrides."
             )
-    for name, stand_in in stood_in.items():
-        if loaded.get_parameter(name).data_ptr() != stand_in.data_ptr():
+    for name, placeholder in deferred.items():
+        if loaded.get_parameter(name).data_ptr() != placeholder.data_ptr():
             raise ConfigError(
                 f"transformers converts {name} as it loads, so it cannot be quantised. "
                 "Serve the unquantised model, without --quantization."
             )
-    return loaded, stood_in.keys()
+    return loaded, deferred.keys()
 
 
 @contextlib.contextmanager
 def explained(problem: str) -> Iterator[None]:
+    """Turn any error into a `ConfigError` that names the problem and its cause."""
     try:
         yield
     except ConfigError:
@@ -85,15 +89,16 @@ def explained(problem: str) -> Iterator[None]:
         raise ConfigError(f"{problem} ({type(error).__name__}: {cause}).") from error
 
 
-def _read_config(folder: Path, written: Fields, trusted: bool) -> Any:
-    kind, own_code = written.get("model_type"), "AutoConfig" in (written.get("auto_map") or {})
+def _read_config(folder: Path, raw_config: Fields, trusted: bool) -> Any:
+    kind = raw_config.get("model_type")
+    own_code = "AutoConfig" in (raw_config.get("auto_map") or {})
     if own_code and trusted:
         shipped = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-        return type(shipped).from_dict({**written, "_name_or_path": str(folder)})
-    if kind == "mistral" and "layer_types" in written:  # As AutoConfig.from_pretrained does.
-        written = {**written, "model_type": "ministral"}
+        return type(shipped).from_dict({**raw_config, "_name_or_path": str(folder)})
+    if kind == "mistral" and "layer_types" in raw_config:  # As AutoConfig.from_pretrained does.
+        raw_config = {**raw_config, "model_type": "ministral"}
     if kind in transformers.CONFIG_MAPPING:
-        config = transformers.AutoConfig.for_model(**written)
+        config = transformers.AutoConfig.for_model(**raw_config)
         config.name_or_path = str(folder)
         return config
     if own_code:
@@ -109,8 +114,9 @@ def _read_config(folder: Path, written: Fields, trusted: bool) -> Any:
 
 def _check_config(config: Any) -> None:
     text = config.get_text_config().to_dict()
-    # The last scales queries by their row in the batch, but only far into a context.
     refuse_set(config.to_dict(), "is_encoder_decoder")
+    # Temperature tuning scales queries by their row in the batch. It does so only far into a
+    # context, so the start-up check would miss it.
     refuse_set(text, "add_cross_attention", "alibi", "attn_temperature_tuning")
     if others := set(text.get("layer_types") or ()) - _ATTENDING:
         raise ConfigError(
@@ -119,14 +125,14 @@ def _check_config(config: Any) -> None:
         )
 
 
-def _check_outline(
-    outline: Any, written: Fields, memory: Memory, stood_in: Collection[str]
+def _check_meta_model(
+    meta_model: Any, raw_config: Fields, memory: Memory, deferred: Collection[str]
 ) -> None:
-    name = type(outline).__name__
-    architectures = written.get("architectures") or [name]
+    name = type(meta_model).__name__
+    architectures = raw_config.get("architectures") or [name]
     if name not in architectures and name.replace("Ministral", "Mistral") not in architectures:
         raise ConfigError(f"The architecture {architectures[0]} is not supported; {name} is.")
-    size = sum(own.nbytes for name, own in outline.named_parameters() if name not in stood_in)
+    size = sum(own.nbytes for name, own in meta_model.named_parameters() if name not in deferred)
     if size > memory.free:
         raise ConfigError(
             f"transformers loads the model's {size / 2**30:.2f} GiB into the host's memory, but "

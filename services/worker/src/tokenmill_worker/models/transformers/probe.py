@@ -1,10 +1,6 @@
 """Finding out what a model asks of attention, by running it, and refusing what we cannot give."""
 
-import contextlib
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,25 +10,23 @@ from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids
 from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec
-from tokenmill_worker.models.transformers.parameters import find_matrix_parameters
 from tokenmill_worker.models.transformers.pretrained import explained
 from tokenmill_worker.models.transformers.sharding import count_parameters, divisible, find_layers
 from tokenmill_worker.models.transformers.split_model import Call, Mask, SplitModel
 from tokenmill_worker.ops.interface import Heads
-from tokenmill_worker.weights.slices import WeightSlice
 
 _UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout"}
 # Models hand these down to every layer, and attention has no use for them.
-_BYSTANDERS = {"position_ids", "cache_position", "position_embeddings", "use_cache", "return_dict"}
+_IGNORED = {"position_ids", "cache_position", "position_embeddings", "use_cache", "return_dict"}
 _KNOWN_AS = {"s_aux": "attention sinks", "alibi": "ALiBi", "position_bias": "a bias on its scores"}
 
 
 @dataclass(frozen=True)
 class _TransformersLayer(LayerSpec):
     parameters: int = 0
-    """That every rank of its stage holds."""
+    """The number of weights that every rank of its stage holds."""
     head_parameters: int = 0
-    """For each attention head that a rank has."""
+    """The number of further weights for each attention head that a rank has."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ def probe_spec(split: SplitModel, max_model_len: int | None) -> TransformersSpec
     model, name = split.model, type(split.model).__name__
     text = model.config.get_text_config()
     with explained(f"{name} does not run on transformers' attention interface alone"):
-        hidden, calls = _without_attention(split, [0, 1, 2])
+        hidden, calls = run_without_attention(split, [0, 1, 2])
         if not calls:
             raise ConfigError(
                 f"{name} does not use transformers' attention interface, as is so of state-space "
@@ -91,47 +85,8 @@ def probe_spec(split: SplitModel, max_model_len: int | None) -> TransformersSpec
     )
 
 
-def adaptable_parts(split: SplitModel, layers: int) -> list[WeightSlice]:
-    """The layers' matrices that get each row once and in order, as a row's adapter needs."""
-    inner = {own for layer in find_layers(split.model, layers) for own in layer.modules()}
-    # A second number in a name is an expert's.
-    sites = [
-        s for s in find_matrix_parameters(split.model) if len(re.findall(r"\.\d+\.", s.name)) == 1
-    ]
-    sites = [site for site in sites if site.module in inner and site.attribute == "weight"]
-    rows: dict[object, list[int]] = {site.module: [] for site in sites}
-
-    def note(module: object, inputs: tuple[Tensor, ...]) -> None:
-        rows[module].append(inputs[0].shape[:-1].numel())
-
-    with contextlib.ExitStack() as hooks:
-        for site in sites:
-            hooks.enter_context(site.module.register_forward_pre_hook(note))
-        _without_attention(split, [0, 1, 2])
-    return [site.parts[0] for site in sites if rows[site.module] == [3]]
-
-
-def row_axes(split: SplitModel, modules: Sequence[torch.nn.Module]) -> dict[Any, int]:
-    """Of those that run once, from one tensor to another: the axis along which both have rows."""
-    seen: dict[Any, list[set[int]]] = {module: [] for module in modules}
-
-    def note(rows: int, module: object, inputs: tuple[Any, ...], options: Any, out: Any) -> None:
-        plain = len(inputs) == 1 and not options and all(map(torch.is_tensor, (*inputs, out)))
-        sizes = zip(inputs[0].shape, out.shape, strict=False) if plain else ()
-        seen[module].append({axis for axis, both in enumerate(sizes) if both == (rows, rows)})
-
-    for rows in (2, 3):  # Another axis may happen to have one of these sizes.
-        with contextlib.ExitStack() as hooks:
-            for module in modules:
-                hook = module.register_forward_hook(partial(note, rows), with_kwargs=True)
-                hooks.enter_context(hook)
-            _without_attention(split, list(range(rows)))
-    found = {module: calls[0] & calls[1] for module, calls in seen.items() if len(calls) == 2}
-    return {module: axes.pop() for module, axes in found.items() if len(axes) == 1}
-
-
-def _without_attention(split: SplitModel, positions: list[int]) -> tuple[Tensor, list[Call]]:
-    """Each row attends to itself alone. All have one token, from the middle of the vocabulary."""
+def run_without_attention(split: SplitModel, positions: list[int]) -> tuple[Tensor, list[Call]]:
+    """Run one token at each position, each attending only to itself, and record the calls."""
     calls = []
 
     def attend(call: Call) -> Tensor:
@@ -144,14 +99,14 @@ def _without_attention(split: SplitModel, positions: list[int]) -> tuple[Tensor,
 
 
 def _check_isolation(split: SplitModel) -> None:
-    """A batch is many sequences in a row, so only attention may carry anything between rows."""
+    """Check that only attention mixes rows, because a batch runs as if it were one sequence."""
 
     def poison(module: object, inputs: object, embedded: Tensor) -> None:
         embedded[:, 1:-1] = torch.nan
 
     name = type(split.model).__name__
     with split.model.get_input_embeddings().register_forward_hook(poison):
-        hidden, calls = _without_attention(split, [0, *range(14), 0])
+        hidden, calls = run_without_attention(split, [0, *range(14), 0])
     if not hidden[[0, -1]].isfinite().all():
         raise ConfigError(
             f"In {name} tokens also meet outside attention, as in state-space or convolution "
@@ -170,7 +125,7 @@ def _positions(text: Any, asked: int | None) -> int:
         )
     rope: Fields = getattr(text, "rope_parameters", None) or {}
     for own in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):
-        # Past this, transformers turns every row by the frequencies of the batch's longest.
+        # Past this, transformers rotates each row by the frequencies of the batch's longest.
         if own.get("rope_type") == "longrope":
             positions = min(positions, own["original_max_position_embeddings"])
     return int(positions)
@@ -178,7 +133,7 @@ def _positions(text: Any, asked: int | None) -> int:
 
 def _heads(call: Call, context: int) -> Heads:
     options = call.options
-    for key in sorted(options.keys() - _UNDERSTOOD - _BYSTANDERS):
+    for key in sorted(options.keys() - _UNDERSTOOD - _IGNORED):
         if options[key] is not None and options[key] is not False:
             raise ConfigError(
                 f"The model's attention takes {_KNOWN_AS.get(key, repr(key))}, which paged "
@@ -195,7 +150,7 @@ def _heads(call: Call, context: int) -> Heads:
 
 
 def _window(call: Call, context: int) -> int:
-    """By the mask, because not every model that has a window also tells attention of it."""
+    """Read the window off the mask, because not every model passes it to attention."""
     if call.mask is None:
         return int(call.options.get("sliding_window") or 0)
     if isinstance(call.mask, Mask):

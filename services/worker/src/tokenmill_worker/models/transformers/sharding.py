@@ -1,7 +1,8 @@
 """Cutting a transformers model down to one rank's share, whatever its layers compute.
 
-A stage keeps its own layers. In those, a rank keeps some outputs of each `nn.Linear` and gathers
-the rest from its peers. That moves more than the native decoder's sums, but needs no plan.
+A pipeline stage keeps its own layers. In those, every `nn.Linear` is column-parallel: a rank keeps
+some outputs and gathers the rest from its peers. That sends more data than the native decoder does,
+but needs no knowledge of the model.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from tokenmill_worker.models.transformers.split_model import run_up_to
 
 
 def find_layers(model: nn.Module, count: int) -> list[nn.Module]:
-    """The largest list of that many modules, or nothing."""
+    """Return the largest `ModuleList` of `count` modules, or an empty list if there is none."""
     lists = [list(m) for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count]
     return max(lists, key=count_parameters, default=[])
 
@@ -35,7 +36,7 @@ def count_parameters(modules: list[nn.Module]) -> int:
 def divide(
     layers: list[nn.Module], shard: Shard, collectives: Collectives[Any], run: Callable[[], object]
 ) -> None:
-    """`run` calls the whole model, to show what its layers return."""
+    """Keep only the shard's weights. `run` calls the whole model, to show what a layer returns."""
     if not layers:
         raise ConfigError(
             f"{shard.whole.architecture} has no list of layers to divide. Run it on one worker."

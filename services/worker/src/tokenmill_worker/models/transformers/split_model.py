@@ -13,13 +13,13 @@ _NAME = "tokenmill"
 
 
 class Mask(NamedTuple):
-    """Takes the place of an attention mask, which is never built."""
+    """Passed in place of an attention mask, which is never built. `rule` says who sees whom."""
 
     rule: Callable[..., Tensor]
 
 
 class Call(NamedTuple):
-    """Of the attention interface. The tensors are [row, head, dim], and already rotated."""
+    """A layer's call of the attention interface. Tensors are [row, head, dim], already rotated."""
 
     module: torch.nn.Module
     queries: Tensor
@@ -33,19 +33,19 @@ Attend = Callable[[Call], Tensor]
 _attend: ContextVar[Attend] = ContextVar("attend")
 
 
-class _Enough(Exception):
-    """Ends a forward pass."""
+class _StopForward(Exception):
+    """Ends a forward pass early."""
 
 
 def run_up_to(module: torch.nn.Module, run: Callable[[], object]) -> Any:
-    """What the module returns. The rest of the model is not run."""
+    """Call `run` until `module` returns, and return the module's output."""
     caught = []
 
     def catch(module: object, inputs: object, outputs: Any) -> None:
         caught.append(outputs)
-        raise _Enough
+        raise _StopForward
 
-    with module.register_forward_hook(catch), contextlib.suppress(_Enough):
+    with module.register_forward_hook(catch), contextlib.suppress(_StopForward):
         run()
     return caught[0]
 
@@ -61,7 +61,7 @@ class SplitModel:
         self._outputs_type: Any = None
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """All the rows go in as one sequence. Only `attend` knows whose they are."""
+        """Run the rows as one sequence. Only `attend` knows which sequence each belongs to."""
         _attend.set(attend)
         outputs = run_up_to(self._body, lambda: self._run(tokens, position_ids=positions[None]))
         self._outputs_type = type(outputs)
@@ -69,7 +69,7 @@ class SplitModel:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """By the model's own code, since many scale or cap them."""
+        """Compute the logits with the model's own code, because many models scale or cap them."""
         outputs = self._outputs_type(last_hidden_state=hidden[None].to(self._dtype))
         self._body.forward = lambda *inputs, **options: outputs
         try:
@@ -78,7 +78,7 @@ class SplitModel:
             del self._body.forward
 
     def own_logits(self, tokens: Tensor) -> Tensor:
-        """Of one sequence, with nothing of ours."""
+        """Return one sequence's logits as transformers computes them, with its eager attention."""
         self.model.set_attn_implementation("eager")
         try:
             return self._run(tokens)

@@ -1,4 +1,4 @@
-"""The CPU backend's adapters, in the layout of `Lora` in kernels/cpu/kernels.h."""
+"""The CPU backend's LoRA slots, in the layout of `Lora` in kernels/cpu/kernels.h."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,9 @@ from tokenmill_worker.ops.interface import (
 from tokenmill_worker.ops.lora_factors import split_factors
 
 
-class _Part(NamedTuple):
+class _Factors(NamedTuple):
+    """One projection's packed factors and rank, for every slot."""
+
     down: NDArray[np.uint32]
     up: NDArray[np.uint32]
     ranks: Ints
@@ -64,7 +66,7 @@ class CpuLoraSlots:
         self._cpu, self._fuse, self._count = cpu, fuse, count
         self._precise, max_rank = terms > 1, max_rank * terms
         self._max_rank = max_rank + -max_rank % STRIP
-        self._arena = Arena()  # Apart from the weights, so that those stay one stream.
+        self._arena = Arena()  # Its own, so that the model's weights stay contiguous.
         self._row_slots = np.full(max_rows, NO_SLOT, np.int32)
 
     def select(self, slots: Ints) -> None:
@@ -73,33 +75,33 @@ class CpuLoraSlots:
     def linear(self, activation: Activation | None, *projections: Projection) -> LoraLinear[Any]:
         gated = bool(activation) and len(projections) > 1
         width, first = PANEL // 2 if gated else PANEL, 0
-        parts, places = [], []
+        parts, extents = [], []
         for projection in projections:
             outputs, inputs = projection.weight.shape
             first_panel, skipped = divmod(first, width)
             columns = skipped + outputs + -(skipped + outputs) % width
             down = self._arena.zeros((self._count, self._max_rank * -(-inputs // 2)), np.uint32)
             up = self._arena.zeros((self._count, columns * self._max_rank // 2), np.uint32)
-            parts.append(_Part(down, up, np.zeros(self._count, np.int32), first_panel))
-            places.append((skipped, columns))
+            parts.append(_Factors(down, up, np.zeros(self._count, np.int32), first_panel))
+            extents.append((skipped, columns))
             first += 0 if gated else outputs
         linear = self._fuse(activation, projections, (self._row_slots, self._max_rank, parts))
-        return LoraLinear(linear, partial(self._store, parts, places))
+        return LoraLinear(linear, partial(self._store, parts, extents))
 
     def _store(
         self,
-        parts: Sequence[_Part],
-        places: Sequence[tuple[int, int]],
+        parts: Sequence[_Factors],
+        extents: Sequence[tuple[int, int]],
         slot: int,
         updates: Sequence[LoraUpdate | None],
     ) -> None:
-        for part, place, update in zip(parts, places, updates, strict=True):
+        for part, extent, update in zip(parts, extents, updates, strict=True):
             part.ranks[slot] = 0
             if update:
                 down, up = split_factors(update, "bfloat16") if self._precise else update
                 rank = part.ranks[slot] = len(down)
                 self._pack(part.down[slot], down, 0, rank + -rank % STRIP)
-                self._pack(part.up[slot], up, *place)
+                self._pack(part.up[slot], up, *extent)
 
     def _pack(self, room: NDArray[np.uint32], matrix: Floats, skipped: int, columns: int) -> None:
         pairs = -(-matrix.shape[1] // 2)

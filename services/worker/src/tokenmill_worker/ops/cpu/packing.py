@@ -27,13 +27,14 @@ class Packed(NamedTuple):
 
 
 def pack_side_by_side(cpu: Cpu, arena: Arena, parts: Sequence[Projection]) -> Packed:
+    """Pack the projections as one matrix, with each one's outputs after the last one's."""
     ends = np.cumsum([len(part.weight) for part in parts])
     columns = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
     return Packed(*_pack(cpu, arena, parts, columns), int(ends[-1]))
 
 
 def pack_gated(cpu: Cpu, arena: Arena, gate: Projection, up: Projection) -> Packed:
-    """Strips alternate, so that one tile holds both factors of its outputs."""
+    """Interleave strips of gate and up, so that a tile has both values for each output."""
     outputs = np.arange(len(gate.weight), dtype=np.int32)
     gates = outputs + outputs // STRIP * STRIP
     return Packed(*_pack(cpu, arena, [gate, up], [gates, gates + STRIP]), len(outputs))

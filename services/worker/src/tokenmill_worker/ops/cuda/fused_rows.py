@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tokenmill_worker.ops.interface import Projection
 
 WHOLE = [slice(None)]
-# So that one tile holds both factors of its outputs.
+# Gate and up alternate, so that one tile has both values for each of its outputs.
 ALTERNATING = [slice(0, None, 2), slice(1, None, 2)]
 
 

@@ -1,4 +1,4 @@
-"""The CUDA backend's adapters."""
+"""The CUDA backend's LoRA slots."""
 
 from collections.abc import Callable, Sequence
 
@@ -42,7 +42,7 @@ class CudaLoraSlots:
     def linear(self, activation: Activation | None, *parts: Projection) -> LoraLinear[Tensor]:
         gated = bool(activation) and len(parts) > 1
         gpu, row_slices = self._gpu, ALTERNATING if gated else side_by_side(parts)
-        product = self._fuse(parts, row_slices, False)
+        matmul = self._fuse(parts, row_slices, False)
         shape = sum(len(part.weight) for part in parts), parts[0].weight.shape[1]
         low_rank = LowRank(gpu, self._tiles, shape, row_slices, self._max_rank)
 
@@ -59,6 +59,6 @@ class CudaLoraSlots:
             low_rank.ranks[slot].copy_(gpu.upload(ranks))
 
         def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            return low_rank(x, product(x), residual, gated, activation)
+            return low_rank(x, matmul(x), residual, gated, activation)
 
         return LoraLinear(linear, store)

@@ -13,7 +13,7 @@ from tokenmill_worker.weights.formats.stored import (
     Levels,
     Module,
     Reader,
-    Stored,
+    StoredMatrix,
     forbid,
     require,
     runs_of,
@@ -23,18 +23,18 @@ from tokenmill_worker.weights.formats.stored import (
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 
 
-def awq(written: Mapping[str, Any]) -> Reader:
-    forbid(written, rotation="rotated weights", adapter="an adapter that corrects the weights")
+def awq(config: Mapping[str, Any]) -> Reader:
+    forbid(config, rotation="rotated weights", adapter="an adapter that corrects the weights")
     for key in ("bits", "w_bit"):
-        require(written, key, 4)
+        require(config, key, 4)
     for key in ("version", "format", "checkpoint_format"):
-        require(written, key, "gemm")
-    if written.get("backend") == "llm-awq":
-        require(written, "backend", "autoawq")
-    return partial(_find, int(written.get("group_size") or written.get("q_group_size") or 128))
+        require(config, key, "gemm")
+    if config.get("backend") == "llm-awq":
+        require(config, "backend", "autoawq")
+    return partial(_find, int(config.get("group_size") or config.get("q_group_size") or 128))
 
 
-def _find(group_size: int, module: Module) -> Stored | None:
+def _find(group_size: int, module: Module) -> StoredMatrix | None:
     if not module.has("qweight"):
         return None
     outputs, inputs = module.outputs, module.inputs
@@ -48,7 +48,7 @@ def _find(group_size: int, module: Module) -> Stored | None:
         own_scales = scales.T[rows].astype(np.float32)
         return Levels(_outputs(words[columns], rows), own_scales, _outputs(zeros, rows))
 
-    return Stored(4, groups, read)
+    return StoredMatrix(4, groups, read)
 
 
 def _outputs(words: NDArray[np.int32], rows: slice) -> Bytes:

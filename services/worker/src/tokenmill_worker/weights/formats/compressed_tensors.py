@@ -15,7 +15,7 @@ from tokenmill_worker.weights.formats.stored import (
     Levels,
     Module,
     Reader,
-    Stored,
+    StoredMatrix,
     forbid,
     group_index,
     require,
@@ -43,15 +43,15 @@ class _Scheme(NamedTuple):
     reordered: bool
 
 
-def compressed_tensors(written: Mapping[str, Any]) -> Reader:
-    forbid(written, transform_config="rotated weights", moe_sparsity_config="pruned experts")
+def compressed_tensors(config: Mapping[str, Any]) -> Reader:
+    forbid(config, transform_config="rotated weights", moe_sparsity_config="pruned experts")
     # Weights that are sparse but stored whole are like any others.
-    if (written.get("sparsity_config") or {}).get("format", "dense") != "dense":
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         unsupported("weights in a sparse layout (sparsity_config)")
-    groups = [group for group in (written.get("config_groups") or {}).values() if group["weights"]]
+    groups = [group for group in (config.get("config_groups") or {}).values() if group["weights"]]
     if groups:
-        require(written, "format", *_FORMATS, "mixed-precision")
-        require(written, "quantization_status", "compressed", "frozen")
+        require(config, "format", *_FORMATS, "mixed-precision")
+        require(config, "quantization_status", "compressed", "frozen")
     return partial(_find, [_scheme(group) for group in groups])
 
 
@@ -72,7 +72,7 @@ def _scheme(group: Mapping[str, Any]) -> _Scheme:
     return _Scheme(floats, bits, tile, symmetric, reordered)
 
 
-def _find(schemes: Sequence[_Scheme], module: Module) -> Stored | None:
+def _find(schemes: Sequence[_Scheme], module: Module) -> StoredMatrix | None:
     if not module.has("weight_scale"):
         return None
     outputs, inputs, packed = module.outputs, module.inputs, module.has("weight_packed")
@@ -99,7 +99,7 @@ def _find(schemes: Sequence[_Scheme], module: Module) -> Stored | None:
     else:
         groups = runs_of(tiling.inputs, inputs)
 
-    # Levels and zeros are signed. Packed ones have had this added, and the others have not.
+    # Levels and zeros are signed. Packed ones are stored with this offset, and int8 ones without.
     middle = np.uint8(1 << bits - 1)
     zeros = np.broadcast_to(middle, tiling.shape)
     if module.has("weight_zero_point") or not any(scheme.symmetric for scheme in schemes):
@@ -118,4 +118,4 @@ def _find(schemes: Sequence[_Scheme], module: Module) -> Stored | None:
         own_scales = tiling.by_row(scales, rows).astype(np.float32)
         return Levels(levels, own_scales, tiling.by_row(zeros, rows))
 
-    return Stored(bits, groups, read)
+    return StoredMatrix(bits, groups, read)

@@ -11,7 +11,7 @@ from tokenmill_worker.weights.formats.stored import (
     Levels,
     Module,
     Reader,
-    Stored,
+    StoredMatrix,
     require,
     runs_of,
 )
@@ -26,14 +26,14 @@ from tokenmill_worker.weights.formats.tiles import (
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz")
 
 
-def fp8(written: Mapping[str, Any]) -> Reader:
-    require(written, "expert_dtype", "fp8")
+def fp8(config: Mapping[str, Any]) -> Reader:
+    require(config, "expert_dtype", "fp8")
     # Despite its name, weight_scale_inv multiplies. Only GPTQModel's divides, and says so here.
-    divide = require(written, "weight_scale_semantics", None, "inverse") == "inverse"
-    block = written.get("weight_block_size")
+    divide = require(config, "weight_scale_semantics", None, "inverse") == "inverse"
+    block = config.get("weight_block_size")
     tiles = [declared_tile(*block)] if block else [TENSOR, CHANNEL]
 
-    def find(module: Module) -> Stored | None:
+    def find(module: Module) -> StoredMatrix | None:
         for part in ("weight_scale_inv", "weight_scale"):
             if module.has(part):
                 return read_floats(module, part, tiles, divide)
@@ -42,7 +42,9 @@ def fp8(written: Mapping[str, Any]) -> Reader:
     return find
 
 
-def read_floats(module: Module, part: str, tiles: Collection[Tile], divide: bool = False) -> Stored:
+def read_floats(
+    module: Module, part: str, tiles: Collection[Tile], divide: bool = False
+) -> StoredMatrix:
     weight = module.tensor("weight", FP8, (module.outputs, module.inputs))
     tiling, scales = tiled_scales(module, part, tiles)
     kind = weight.dtype.name
@@ -57,11 +59,13 @@ def read_floats(module: Module, part: str, tiles: Collection[Tile], divide: bool
         own[_has_nan(levels, kind)] = np.nan
         return Levels(levels, own, np.zeros(own.shape, np.uint8))
 
-    return Stored(8, runs_of(tiling.inputs, module.inputs), read, 5 if kind == "float8_e5m2" else 4)
+    return StoredMatrix(
+        8, runs_of(tiling.inputs, module.inputs), read, 5 if kind == "float8_e5m2" else 4
+    )
 
 
 def _has_nan(levels: Bytes, kind: str) -> NDArray[np.bool_]:
-    """By row. The kernels read E4M3's NaNs as numbers, so the scales have to carry them."""
+    """Say which rows have a NaN. The kernels read E4M3's as numbers, so scales must carry them."""
     signed = levels.view(np.int8)
     if kind == "float8_e4m3fnuz":
         return np.asarray(signed.min(axis=1) == -128)

@@ -11,7 +11,7 @@ from tokenmill_worker.weights.formats.stored import (
     Levels,
     Module,
     Reader,
-    Stored,
+    StoredMatrix,
     forbid,
     group_index,
     require,
@@ -20,28 +20,28 @@ from tokenmill_worker.weights.formats.stored import (
 )
 
 
-def gptq(written: Mapping[str, Any]) -> Reader:
+def gptq(config: Mapping[str, Any]) -> Reader:
     forbid(
-        written,
+        config,
         rotation="rotated weights",
         adapter="an adapter that corrects the weights",
         activation="calibrated activations",
         is_marlin_format="weights in Marlin's layout",
     )
-    require(written, "pack_dtype", "int32")
+    require(config, "pack_dtype", "int32")
     # GPTQModel lets some layers differ, so each layer's own width is taken from its shape.
-    for rule in (written, *filter(None, (written.get("dynamic") or {}).values())):
+    for rule in (config, *filter(None, (config.get("dynamic") or {}).values())):
         require(rule, "bits", 4, 8)
-    version = require(written, "format", "gptq", "gptq_v2")
-    if written.get("checkpoint_format"):
-        agreeing = [version] if written.get("format") else ["gptq", "gptq_v2"]
-        version = require(written, "checkpoint_format", *agreeing)
+    version = require(config, "format", "gptq", "gptq_v2")
+    if config.get("checkpoint_format"):
+        agreeing = [version] if config.get("format") else ["gptq", "gptq_v2"]
+        version = require(config, "checkpoint_format", *agreeing)
     # Without an index, only the config can say which inputs share a scale.
-    plain = not written.get("desc_act") and not written.get("dynamic")
-    return partial(_find, version == "gptq", int(written.get("group_size", 128)) if plain else None)
+    plain = not config.get("desc_act") and not config.get("dynamic")
+    return partial(_find, version == "gptq", int(config.get("group_size", 128)) if plain else None)
 
 
-def _find(zeros_less_one: bool, group_size: int | None, module: Module) -> Stored | None:
+def _find(zeros_less_one: bool, group_size: int | None, module: Module) -> StoredMatrix | None:
     if not module.has("qweight"):
         return None
     outputs, inputs = module.outputs, module.inputs
@@ -58,10 +58,11 @@ def _find(zeros_less_one: bool, group_size: int | None, module: Module) -> Store
     zero_words = module.tensor("qzeros", ["int32"], (count, -(-outputs * bits // 32)))
 
     def read(rows: slice, columns: slice) -> Levels:
-        # The ones were taken from whole words, so a zero of 0 has borrowed from its neighbour.
+        # GPTQ v1 stores each zero less one. It subtracts from whole words, so a zero of 0 borrows
+        # from the next field, and the ones must be added back to whole words too.
         ones = (0x11111111 if bits == 4 else 0x01010101) if zeros_less_one else 0
         zeros = split_words(zero_words + np.int32(ones), bits)
         levels = split_words(words[:, rows].T, bits)
         return Levels(levels[:, columns], scales.T[rows].astype(np.float32), zeros.T[rows])
 
-    return Stored(bits, groups, read)
+    return StoredMatrix(bits, groups, read)

@@ -18,13 +18,13 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
 }
 
 
-def open_format(written: Any) -> tuple[str, Reader]:
-    """With the method's name."""
+def open_format(config: Any) -> tuple[str, Reader]:
+    """Return the `quant_method`, and the reader of its matrices."""
     try:
-        method = str(written.get("quant_method")).lower()
+        method = str(config.get("quant_method")).lower()
         if method not in _FORMATS:
             unsupported(f"quant_method {method!r}", f"; it can be {' or '.join(_FORMATS)}")
-        return method, _FORMATS[method](written)
+        return method, _FORMATS[method](config)
     except ConfigError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

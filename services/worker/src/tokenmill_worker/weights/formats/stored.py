@@ -24,21 +24,21 @@ class Levels(NamedTuple):
     """Like the scales, [rows, groups] for all of the matrix's groups."""
 
 
-class Stored(NamedTuple):
-    """A quantised matrix whose size is known, and whose bulk has not been read."""
+class StoredMatrix(NamedTuple):
+    """A quantised matrix whose format is known, and whose levels have not been read yet."""
 
     bits: int
     groups: Ints
     """Each input's group. They may have any sizes, and be in any order."""
     read: Callable[[slice, slice], Levels]
-    """Some outputs by some inputs."""
+    """Reads a range of outputs by a range of inputs."""
     exponent_bits: int = 0
     """As in `Quantized`."""
 
 
 @dataclass(frozen=True)
 class Module:
-    """The tensors that together stand for one matrix."""
+    """The tensors in which a checkpoint stores one matrix, such as its levels and its scales."""
 
     checkpoint: Checkpoint
     name: str
@@ -51,7 +51,7 @@ class Module:
         return f"{self.name}.{part}" in self.checkpoint.names
 
     def tensor(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> NDArray[Any]:
-        """Of one of these types and, if any are given, shapes."""
+        """Read a tensor, which must have one of `dtypes` and, if any are given, one of `shapes`."""
         self.used.add(f"{self.name}.{part}")
         tensor = self.checkpoint.raw(f"{self.name}.{part}")
         if tensor.dtype.name not in dtypes:
@@ -68,13 +68,13 @@ class Module:
         )
 
 
-Reader = Callable[[Module], Stored | None]
-"""Gives None for a matrix that was left unquantised."""
+Reader = Callable[[Module], StoredMatrix | None]
+"""Finds a module's quantised matrix. Returns None if the module was left unquantised."""
 
 
-def require(written: Mapping[str, Any], key: str, *supported: object) -> Any:
-    """The key's value. Where it is absent, it has the first that is supported."""
-    value = written.get(key)
+def require(config: Mapping[str, Any], key: str, *supported: object) -> Any:
+    """Return the key's value, which must be one of `supported`. The first is the default."""
+    value = config.get(key)
     if value is None:
         return supported[0]
     value = value.lower() if isinstance(value, str) else value
@@ -83,9 +83,10 @@ def require(written: Mapping[str, Any], key: str, *supported: object) -> Any:
     return value
 
 
-def forbid(written: Mapping[str, Any], **meanings: str) -> None:
+def forbid(config: Mapping[str, Any], **meanings: str) -> None:
+    """Refuse a config that sets any of these keys. Each comes with its meaning, for the error."""
     for key, meaning in meanings.items():
-        if written.get(key):
+        if config.get(key):
             unsupported(f"{meaning} ({key})")
 
 
@@ -97,12 +98,12 @@ def unsupported(what: str, limit: str = "") -> NoReturn:
 
 
 def runs_of(size: int, count: int) -> Ints:
-    """The groups of `count` things that are taken `size` at a time."""
+    """Return the group of each of `count` items, where each group is `size` consecutive ones."""
     return np.arange(count, dtype=np.int32) // size
 
 
 def split_words(words: NDArray[np.int32], bits: int) -> Bytes:
-    """Each row's fields of 4 or 8 bits, lowest first."""
+    """Unpack each row's 32-bit words into fields of 4 or 8 bits, lowest first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return octets

@@ -11,7 +11,7 @@ from tokenmill_worker.weights.formats.stored import FLOATS, Module, runs_of
 
 
 class Tile(NamedTuple):
-    """None is the whole way across."""
+    """The outputs and inputs that one scale covers. None means all of them."""
 
     outputs: int | None
     inputs: int | None
@@ -27,11 +27,12 @@ def declared_tile(outputs: Any, inputs: Any) -> Tile:
 
 
 class Tiling(NamedTuple):
+    """A `Tile` fitted to one matrix."""
+
     outputs: int
     inputs: int
-    """The size of a tile in one matrix."""
     shape: tuple[int, int]
-    """How many there are."""
+    """The number of tiles along each axis."""
 
     def by_row(self, by_tile: NDArray[Any], rows: slice) -> NDArray[Any]:
         return by_tile.reshape(self.shape)[runs_of(self.outputs, rows.stop)[rows]]
@@ -44,7 +45,7 @@ def fit(tile: Tile, module: Module) -> Tiling:
 
 
 def tiled_scales(module: Module, part: str, tiles: Collection[Tile]) -> tuple[Tiling, NDArray[Any]]:
-    """The scales, and which of the tiles that the config allows they are for."""
+    """Read the scales, and work out from their shape which of the allowed `tiles` they cover."""
     scales = module.tensor(part, (*FLOATS, "float8_e8m0fnu"))
     shape = scales.shape + (1,) * (2 - scales.ndim)
     fitting = {tiling for tile in tiles if (tiling := fit(tile, module)).shape == shape}
