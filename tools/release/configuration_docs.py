@@ -18,7 +18,7 @@ INTRODUCTION = """\
 
 <!-- Written by `python -m tools.release.configuration_docs`. Edit the config classes instead. -->
 
-Each setting has four spellings. Flags go over variables, and variables over the file.
+Each setting has four spellings. Flags override variables, and variables override the file.
 
 | where | example |
 | --- | --- |
@@ -27,7 +27,7 @@ Each setting has four spellings. Flags go over variables, and variables over the
 | a YAML file, named with `--config` | `max-model-len: 4K` |
 | a keyword of `LLM` | `LLM(model, max_model_len=4096)` |
 
-- Every switch has a `--no-` twin. In a variable or file it is `true` or `false`.
+- Every switch also has a `--no-` form. In a variable or file it is `true` or `false`.
 - Whole numbers take `k`, `m`, `g` and `t` (powers of 1000) and `K`, `M`, `G` and `T` (of 1024).
 - A list is several values after its flag, or one JSON list: `TOKENMILL_API_KEY='["a", "b"]'`.
 - A JSON object is given whole, or one key at a time: `--hf-overrides.rope_theta 1e6`. A whole
@@ -78,8 +78,8 @@ def _row(setting: Setting) -> str:
 
 
 def _unsupported(name: str) -> str:
-    idle = [] if name in vllm_flags.SWITCHES else vllm_flags.idle_values(name)
-    return f"`{flag(name)}`" + (f" (`{'` or `'.join(idle)}`)" if idle else "")
+    accepted = [] if name in vllm_flags.SWITCHES else vllm_flags.accepted_values(name)
+    return f"`{flag(name)}`" + (f" (`{'` or `'.join(accepted)}`)" if accepted else "")
 
 
 def _paragraph(lead: str, items: Iterable[str]) -> str:

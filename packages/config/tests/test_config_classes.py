@@ -70,7 +70,7 @@ def test_a_config_is_frozen():
         ({"gpu_memory_utilization": "nan"}, "--gpu-memory-utilization cannot be 'nan'"),
         ({"dtype": "int8"}, "'bfloat16', 'float16' or 'float32'"),
         ({"hf_overrides": "{a: 1}"}, "it is not JSON"),
-        ({"hf_overrides": {"a": object()}}, "only what JSON can"),
+        ({"hf_overrides": {"a": object()}}, "only values that JSON has"),
         ({"enable_auto_tool_choice": True}, "needs --tool-call-parser"),
         ({"ssl_keyfile": "key.pem"}, "needs --ssl-certfile"),
         ({"max_model_length": 5}, "max_model_length is not a setting. Did you mean max_model_len?"),

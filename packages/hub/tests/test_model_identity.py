@@ -163,26 +163,26 @@ def test_a_change_is_named_in_place_of_the_error_that_it_causes(folder):
 
 
 @pytest.fixture
-def quick(folder, monkeypatch):
+def deferred(folder, monkeypatch):
     """Resolved with weights that count as large."""
     monkeypatch.setattr(file_digests, "_PIECE_BYTES", 8)
     monkeypatch.setattr(file_digests, "_READ_BYTES", 4)
-    return resolve_model(configured(folder), quick=True)
+    return resolve_model(configured(folder), defer_hashing=True)
 
 
-def test_large_weights_can_be_read_after_the_model_is_resolved(folder, quick):
+def test_large_weights_can_be_read_after_the_model_is_resolved(folder, deferred):
     whole = resolved(folder)
-    assert whole.marks.items() - quick.marks.items() == {
+    assert whole.marks.items() - deferred.marks.items() == {
         (mark := "the digest of the weights", whole.marks[mark])
     }
-    assert not differences(quick.checked().marks, whole.marks)
-    assert quick.identified() == whole
+    assert not differences(deferred.checked().marks, whole.marks)
+    assert deferred.with_weights_hashed() == whole
 
 
 @pytest.mark.parametrize("change", [flip_a_bit, os.unlink])
-def test_weights_that_change_before_they_are_read_do_not_become_the_model(folder, quick, change):
+def test_weights_that_change_before_they_are_read_do_not_become_the_model(folder, deferred, change):
     change(folder / SHARDS[0])
-    for model in (quick, quick.identified()):
+    for model in (deferred, deferred.with_weights_hashed()):
         with pytest.raises(ModelChanged, match=SHARDS[0]):
             model.checked()
 

@@ -10,13 +10,13 @@ from typing import get_args
 
 
 class NotInDigest:
-    """Marks a field, inside `Annotated`, as one that does not count."""
+    """Marks a field, inside `Annotated`, as one that `digest` leaves out."""
 
 
 def digest(value: object) -> str:
-    """The SHA-256 of a value, in hex, whatever the order of its keys and sets.
+    """Return the SHA-256 of a value, in hex. The order of its keys and sets does not matter.
 
-    Raises `TypeError` for a type with no canonical form, whose `repr` may hold an address.
+    Raises `TypeError` for a type with no canonical form, since its `repr` may hold an address.
     """
     return hashlib.sha256(json.dumps(_canonical(value)).encode()).hexdigest()
 

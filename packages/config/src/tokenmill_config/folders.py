@@ -1,11 +1,11 @@
-"""Paths as users write them, and where tokenmill keeps what it can make again."""
+"""Paths as users write them, and tokenmill's cache folder."""
 
 import os
 from pathlib import Path
 
 
 def user_path(written: str | Path) -> Path:
-    """As a shell reads it: `~models` stays as it is, where `Path.expanduser` would raise."""
+    """Expand `~` as a shell does: `~models` stays as it is, where `Path.expanduser` raises."""
     return Path(os.path.expanduser(written))  # noqa: PTH111
 
 

@@ -6,7 +6,7 @@ import sys
 
 from tokenmill_config.settings.sections import LogConfig
 
-# Whatever could end a line, move a terminal's cursor or reverse the text.
+# Characters that could end a line, move a terminal's cursor or reverse the text.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -24,7 +24,7 @@ def configure_logging(log: LogConfig, service: str) -> None:
 
 
 class _LineFormatter(logging.Formatter):
-    """One line for a record, so that only a record can begin a line. A traceback is indented."""
+    """Escapes control characters and indents tracebacks, so no message can forge a log line."""
 
     def __init__(self, service: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Answers that are slow to work out, kept in tokenmill's cache if there is one to write to."""
+"""Keeps results that are slow to compute in tokenmill's cache folder, if that is writable."""
 
 import contextlib
 import json
@@ -13,13 +13,13 @@ _NO_CACHE = OSError, RuntimeError
 
 
 class Memo:
-    """One JSON value. Without a cache, the next start is only as slow as this one."""
+    """One cached JSON value. A failure to read or write it is ignored, since it only costs time."""
 
     def __init__(self, kind: str, key: object) -> None:
         self._name = Path(kind, f"{digest(key)}.json")
 
     def read(self) -> object:
-        """None if nothing readable was kept."""
+        """Return the value, or None if it is missing or damaged."""
         with contextlib.suppress(*_NO_CACHE, ValueError):
             return json.loads((cache_dir() / self._name).read_bytes())
         return None
@@ -28,6 +28,6 @@ class Memo:
         with contextlib.suppress(*_NO_CACHE):
             file = cache_dir() / self._name
             file.parent.mkdir(parents=True, exist_ok=True)
-            draft = file.with_suffix(f".{os.urandom(4).hex()}")
-            draft.write_text(json.dumps(value))
-            draft.replace(file)
+            temporary = file.with_suffix(f".{os.urandom(4).hex()}")
+            temporary.write_text(json.dumps(value))
+            temporary.replace(file)

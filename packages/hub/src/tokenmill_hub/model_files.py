@@ -42,8 +42,11 @@ def locate(model: ModelConfig, *, weights: bool) -> Path:
         return missing_weights(folder) if weights else None
 
     repository = Repository(model.model, model.revision, model.download_dir)
-    decisive = (*CONFIGS, *(_TOKENIZER_SETTINGS if model.tokenizer in (None, model.model) else ()))
-    return repository.fetch(Wanted(_small_files(model), weights, lacks, decisive))
+    affects_answers = (
+        *CONFIGS,
+        *(_TOKENIZER_SETTINGS if model.tokenizer in (None, model.model) else ()),
+    )
+    return repository.fetch(Wanted(_small_files(model), weights, lacks, affects_answers))
 
 
 def locate_tokenizer(model: ModelConfig) -> Path:
@@ -67,7 +70,7 @@ def tokenizer_origin(model: ModelConfig) -> str | None:
 
 
 def with_tokenizer(folder: Path) -> Path:
-    """Return the folder if it has a tokenizer."""
+    """Return the folder, or raise `ConfigError` if it has no tokenizer."""
     if missing := _missing_tokenizer(folder):
         raise ConfigError(
             f"{folder} has no {missing}. Name a folder or model that has with --tokenizer."
@@ -101,7 +104,7 @@ def draft_model(config: Config) -> ModelConfig:
 
 
 def missing_weights(folder: Path) -> str | None:
-    """Name what the folder lacks, if it holds less than a whole checkpoint."""
+    """Return what the folder lacks, or None if it holds a whole checkpoint."""
     names = weight_files(folder)
     # Another program may have cached a few shards, or the copy that is in Mistral's own layout.
     partial = all(re.search(r"^consolidated|-of-\d", name) for name in names)
@@ -111,7 +114,7 @@ def missing_weights(folder: Path) -> str | None:
 
 
 def _local_folder(name: str, holding: str = "config.json and safetensors") -> Path | None:
-    """None for a name on the hub."""
+    """Return the folder that `name` refers to, or None if it is a name on the hub."""
     path = user_path(name)
     try:
         next(path.iterdir(), None)
@@ -120,8 +123,8 @@ def _local_folder(name: str, holding: str = "config.json and safetensors") -> Pa
         # Unlike pathlib's, these do not raise in a working directory that cannot be read.
         if os.path.isfile(path):  # noqa: PTH113
             raise ConfigError(f"{name} is a file. Give the folder that holds {holding}.") from None
-        unseen = isinstance(error, PermissionError) and not _HUB_NAME.fullmatch(name)
-        if unseen or os.path.isdir(path):  # noqa: PTH112
+        unreadable = isinstance(error, PermissionError) and not _HUB_NAME.fullmatch(name)
+        if unreadable or os.path.isdir(path):  # noqa: PTH112
             raise ConfigError(f"Cannot read the folder {name}: {error.strerror}.") from None
     if not _HUB_NAME.fullmatch(name):
         raise ConfigError(f"There is no folder {name}, and it is not a hub name (owner/model).")

@@ -1,4 +1,4 @@
-"""One model for a server's life: its folders are found once, and its files known by content."""
+"""Pins a server to one model: finds its folders once, and identifies its files by content."""
 
 import contextlib
 import dataclasses
@@ -44,9 +44,10 @@ class ModelChanged(ConfigError):
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """Real, absolute folders, and the content of every file in them that is part of the model.
+    """A model's real, absolute folders, and a digest of each file that is part of the model.
 
-    Whatever reads those files does so inside `reading`, and keeps nothing open or mapped after it.
+    It guarantees that every process loads the same bytes, or raises `ModelChanged`. For that, code
+    reads the files only inside `reading`, and keeps none open or mapped afterwards.
     """
 
     folder: str
@@ -63,17 +64,20 @@ class ResolvedModel:
 
     @property
     def digest(self) -> str:
-        """Of all that decides the answers, wherever it is kept. A draft model decides none."""
-        assert not self._unread
+        """A digest of the files that affect answers. Their paths and a draft model do not count."""
+        assert not self._unhashed
         return digest([self._digests(_MODEL), self._digests(_TOKENIZER), self._weights_digest])
 
     @property
     def marks(self) -> dict[str, str]:
-        """For `differences`, between services that may each have only some of the files."""
+        """A digest for each part of the model, by its name in messages.
+
+        Services compare these with `differences`, since each may have only some of the files.
+        """
         marks = {
             f"the tokenizer's {name}": mark for name, mark in self._digests(_TOKENIZER).items()
         }
-        if self.tokenizer == self.folder:  # Said once is enough.
+        if self.tokenizer == self.folder:  # Then it is the model's own config.json.
             marks.pop("the tokenizer's config.json", None)
         marks |= self._digests(_MODEL)
         marks |= {_WEIGHTS_MARK: self._weights_digest, _HUB_NAME_MARK: self.hub_name.lower()}
@@ -87,22 +91,22 @@ class ResolvedModel:
         return digest(shards) if shards else self.random_weights
 
     @property
-    def _unread(self) -> list[str]:
+    def _unhashed(self) -> list[str]:
         return [key for key, file in self.files.items() if not file.digest]
 
-    def identified(self) -> "ResolvedModel":
-        """Read the weights that a quick `resolve_model` only stamped.
+    def with_weights_hashed(self) -> "ResolvedModel":
+        """Hash the weights whose hashing `resolve_model` deferred.
 
-        One that has changed since stays unread, and so `checked` refuses it for good.
+        A file that has changed since gets no digest, so `checked` will always refuse it.
         """
         with contextlib.suppress(OSError):
-            read = self._read(self._unread)
+            read = self._hash(self._unhashed)
             same = {k: file for k, file in read.items() if self.files[k].stamp == self._stamp(k)}
             return dataclasses.replace(self, files=self.files | same)
         return self
 
     def applied_to(self, config: Config) -> Config:
-        """With these folders in place of names, so that nothing is looked up again."""
+        """Return the config with these folders in place of names, so none is looked up again."""
         if self.draft:
             config = replace(config, scheduler={"speculative_config": {"model": self.draft}})
         names = config.frontend.served_model_name or (config.model.model,)
@@ -133,7 +137,7 @@ class ResolvedModel:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Raise `ModelChanged` unless all that the block read of the files was this model."""
+        """Raise `ModelChanged` if any of the files changed before or during the block."""
         before = self.checked()
         try:
             yield
@@ -141,7 +145,7 @@ class ResolvedModel:
             before.checked()  # A change is then the likelier cause.
             raise
         for key, file in before.checked().files.items():
-            # It is as it was, but may have been otherwise in between.
+            # The content is the same now, but it may have differed while the block read it.
             if file.stamp != before.files[key].stamp:
                 raise ModelChanged(_WRITTEN_WHILE_LOADING.format(self._path(key)))
 
@@ -155,12 +159,12 @@ class ResolvedModel:
         return cls(**fields, files=files)
 
     def _digests(self, part: str) -> dict[str, str]:
-        """By the names of the part's files."""
+        """Return the digests of one part's files, by file name."""
         own = (key for key in self.files if key.startswith(f"{part}:"))
         return {key.partition(":")[2]: self.files[key].digest for key in own}
 
     def _keys(self) -> list[str]:
-        """Of the files that the folders have now."""
+        """Return the keys of the files that the folders hold now."""
         folder, tokenizer = Path(self.folder), Path(self.tokenizer)
         names = {
             _MODEL: files_in(folder, CONFIGS),
@@ -183,8 +187,8 @@ class ResolvedModel:
     def _stamp(self, key: str) -> Stamp:
         return Stamp.of(self._path(key))
 
-    def _read(self, keys: list[str], *, quick: bool = False) -> dict[str, FileDigest]:
-        digests = file_digests(map(self._path, keys), quick=quick)
+    def _hash(self, keys: list[str], *, defer_hashing: bool = False) -> dict[str, FileDigest]:
+        digests = file_digests(map(self._path, keys), defer_hashing=defer_hashing)
         return {key: digests[self._path(key)] for key in keys}
 
     def _same_files(self) -> dict[str, FileDigest]:
@@ -195,32 +199,32 @@ class ResolvedModel:
             raise _changed(f"{path} is {how}")
         stamps = {key: self._stamp(key) for key in self.files}
         touched = [key for key, file in self.files.items() if file.stamp != stamps[key]]
-        if unread := set(touched).intersection(self._unread):
-            raise ModelChanged(_WRITTEN_WHILE_LOADING.format(self._path(min(unread))))
+        if unhashed := set(touched).intersection(self._unhashed):
+            raise ModelChanged(_WRITTEN_WHILE_LOADING.format(self._path(min(unhashed))))
         # Sizes first: a file that is still being copied is not worth reading.
         other = [key for key in touched if stamps[key].size != self.files[key].stamp.size]
-        now = {} if other else self._read(touched)
+        now = {} if other else self._hash(touched)
         other += [key for key, file in now.items() if file.digest != self.files[key].digest]
         if other:
             raise _changed(f"{self._path(other[0])} has other content")
         return self.files | now
 
 
-def resolve_model(config: Config, *, quick: bool = False) -> ResolvedModel:
-    """Find or download the model, its tokenizer and any draft model, and read what they hold.
+def resolve_model(config: Config, *, defer_hashing: bool = False) -> ResolvedModel:
+    """Find or download the model, its tokenizer and any draft model, and hash their files.
 
-    If `quick`, large new weights are held to their stamps alone until `identified` reads them,
-    which it can do while they load.
+    With `defer_hashing`, large weights with no cached digest are checked only by their stamps.
+    `with_weights_hashed` can then hash them while they load.
     """
     speculation = config.scheduler.speculative_config
     folder = locate(config.model, weights=True)
     has_draft = speculation and speculation.draft_model
     draft = locate(draft_model(config), weights=True) if has_draft else None
-    return _identify(config, folder, draft, weights=True, quick=quick)
+    return _identify(config, folder, draft, weights=True, defer_hashing=defer_hashing)
 
 
 def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
-    """Downloads no weights. With `weights`, they count if all of them are at hand."""
+    """Downloads no weights. With `weights`, includes them if all of them are already there."""
     folder = locate(config.model, weights=False)
     weights = weights and config.model.load_format != "dummy"
     weights = weights and not missing_weights(folder)
@@ -228,9 +232,9 @@ def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    """In words, or nothing if the marks that both have agree."""
+    """Describe how two `ResolvedModel.marks` differ, or return no text if the shared ones agree."""
     shared = [key for key in ours if key in theirs]
-    if _WEIGHTS_MARK in shared:  # The name only stands in for them.
+    if _WEIGHTS_MARK in shared:  # The name is only compared when the weights cannot be.
         shared = [key for key in shared if key != _HUB_NAME_MARK]
 
     def shown(key: str, mark: str) -> str:
@@ -244,11 +248,11 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 
 
 def _identify(
-    config: Config, folder: Path, draft: Path | None, *, weights: bool, quick: bool = False
+    config: Config, folder: Path, draft: Path | None, *, weights: bool, defer_hashing: bool = False
 ) -> ResolvedModel:
     model, dummy = config.model, config.model.load_format == "dummy"
     real = folder.resolve()
-    # Not by its name again, which by now could lead to another folder or commit.
+    # The model's name is not looked up again, since by now it could lead to another commit.
     own_tokenizer = model.tokenizer in (None, model.model)
     tokenizer = with_tokenizer(real) if own_tokenizer else locate_tokenizer(model)
     found = ResolvedModel(
@@ -265,7 +269,7 @@ def _identify(
         keys = found._keys()
         small = [key for key in keys if key.startswith((_MODEL, _TOKENIZER))]
         large = [key for key in keys if key not in small]
-        files = found._read(small) | found._read(large, quick=quick)
+        files = found._hash(small) | found._hash(large, defer_hashing=defer_hashing)
         return dataclasses.replace(found, files=files)
     except FileNotFoundError as error:
         raise ConfigError(

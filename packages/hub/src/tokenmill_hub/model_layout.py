@@ -37,16 +37,16 @@ _IMPORTED_MODULE = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 
 def files_in(folder: Path, patterns: Collection[str]) -> list[str]:
-    """Hidden files, such as editors and copying programs leave, do not count."""
+    """Return the matching names, without the hidden files that editors and copy tools leave."""
     found = {path for pattern in patterns for path in folder.glob(pattern)}
     shown = (path for path in found if path.is_file() and not path.name.startswith("."))
     return sorted(str(path.relative_to(folder)) for path in shown)
 
 
 def code_files(folder: Path, overrides: str) -> list[str]:
-    """The Python files that transformers may run, unlike a user's scripts in the same folder.
+    """Return the Python files that transformers may run, but no other scripts in the folder.
 
-    `overrides` is JSON, which may have an `auto_map` as the folder's configs may.
+    `overrides` is `--hf-overrides` as JSON. Like the folder's configs, it may have an `auto_map`.
     """
     configs = files_in(folder, ["config.json", "tokenizer_config.json"])
     texts = [overrides.encode(), *((folder / name).read_bytes() for name in configs)]
@@ -62,7 +62,7 @@ def code_files(folder: Path, overrides: str) -> list[str]:
 def weight_files(folder: Path, names: Collection[str] | None = None) -> list[str]:
     """The files to load, chosen in transformers' order. An index may name some that are missing.
 
-    `names` are the files to choose among, if not those that the folder has now.
+    `names` are the files to choose among. By default, those that the folder has now.
     """
     if names is None:
         names = files_in(folder, ["*.safetensors", INDEX])

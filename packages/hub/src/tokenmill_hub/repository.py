@@ -1,7 +1,7 @@
-"""Getting a repository's files from the hub. huggingface_hub alone knows and writes its cache.
+"""Downloads a repository's files. Only huggingface_hub writes to its cache, or knows its layout.
 
-Importing its client takes a few tenths of a second, so what it found is remembered until anything
-changes in that part of its cache.
+Its client takes a few tenths of a second to import. So the folder that it finds is remembered, and
+used without it until anything changes in that repository's part of the cache.
 """
 
 import contextlib
@@ -23,31 +23,33 @@ from tokenmill_hub.model_layout import weight_files
 _log = logging.getLogger(__name__)
 
 # Most of the client's requests have no time limit, and a firewall may drop them in silence.
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 class _Snapshot(NamedTuple):
     folder: Path
-    """The client names it for its commit."""
+    """The folder of one commit, which is named after the commit."""
     listing: list[str] | None
-    """Every file of the commit, if the hub has told. Only this shows whether any is missing."""
+    """Every file of the commit, if known. Without it, a missing file cannot be noticed."""
 
 
 @dataclass(frozen=True)
 class Wanted:
+    """Which of a repository's files are needed."""
+
     patterns: Collection[str]
     """Every file that matches is downloaded. The first is a name that most repositories have."""
     weights: bool
     lacks: Callable[[Path], str | None]
-    """What a folder cannot be used without, in words."""
-    decisive: Collection[str] = ()
+    """Names something essential that a folder is missing, or returns None."""
+    affects_answers: Collection[str] = ()
     """Files that a repository need not have, but that change its answers if it does."""
 
     def matching(self, listing: list[str]) -> list[str]:
         return [name for name in listing if any(_matches(name, p) for p in self.patterns)]
 
     def missing(self, listing: list[str], folder: Path) -> list[str]:
-        """The shards are among them only once the folder has their index."""
+        """Return the wanted files that the folder lacks. Shards count once it has their index."""
         names = set(self.matching(listing))
         if self.weights and (folder / "config.json").is_file():
             names.update(weight_files(folder, listing))
@@ -65,7 +67,7 @@ class Repository:
         known = self._recall() or self._remember(self._look_up())
         if known and not wanted.lacks(known.folder):
             return self._completed(known, wanted)
-        with self._explained():
+        with self._as_config_errors():
             commit = self._served_commit(wanted)
             snapshot = self._download(commit, wanted)
             if commit != self.revision and not (known and known.folder == snapshot.folder):
@@ -76,17 +78,17 @@ class Repository:
         return snapshot.folder
 
     def _completed(self, known: _Snapshot, wanted: Wanted) -> Path:
-        """Another program, or a download that broke off, may have left out a chat template."""
+        """Download what another program or a broken download left out, such as a chat template."""
         missing = wanted.missing(known.listing or [], known.folder)
         if not missing and (known.listing or _offline()):
             return known.folder
         try:
-            with self._explained():
+            with self._as_config_errors():
                 self._probe()
                 self._remember(self._download(known.folder.name, wanted))
         except ConfigError as error:
             lacking = wanted.missing(known.listing or [], known.folder)
-            if names := ", ".join(name for name in lacking if name in wanted.decisive):
+            if names := ", ".join(name for name in lacking if name in wanted.affects_answers):
                 raise ConfigError(
                     f"The cache lacks {names}, without which the answers would be wrong. {error}"
                 ) from None
@@ -107,17 +109,17 @@ class Repository:
     def _recall(self) -> _Snapshot | None:
         match self._memo.read():
             case [str(folder), list() | None as listing, str(state)]:
-                if state == self._state_around(Path(folder)):
+                if state == self._cache_state(Path(folder)):
                     return _Snapshot(Path(folder), listing)
         return None
 
     def _remember(self, snapshot: _Snapshot | None) -> _Snapshot | None:
-        if snapshot and (state := self._state_around(snapshot.folder)):
+        if snapshot and (state := self._cache_state(snapshot.folder)):
             self._memo.write([str(snapshot.folder), snapshot.listing, state])
         return snapshot
 
-    def _state_around(self, folder: Path) -> str | None:
-        """Changes with any file of the cache's entry around `folder`, as when a branch moves."""
+    def _cache_state(self, folder: Path) -> str | None:
+        """Return a digest that changes with any cached file of the repository, even a branch."""
         try:
             entry = self._cache / folder.relative_to(self._cache).parts[0]
             files = {path: path.lstat() for path in (folder, *entry.rglob("*"))}
@@ -146,17 +148,17 @@ class Repository:
     def _probe(self) -> None:
         from huggingface_hub import HfApi
 
-        HfApi().repo_info(self.name, timeout=_PATIENCE_SECONDS)
+        HfApi().repo_info(self.name, timeout=_TIMEOUT_SECONDS)
 
     def _served_commit(self, wanted: Wanted) -> str:
-        """The one that files come from. Asked outright, a mirror may name one it cannot list."""
+        """Return the commit that files come from. A mirror's API may name one that it lacks."""
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
         if self.revision and _is_commit(self.revision):
             return self.revision
         url = hf_hub_url(self.name, next(iter(wanted.patterns)), revision=self.revision)
         try:
-            commit = get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS).commit_hash
+            commit = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).commit_hash
         except errors.RemoteEntryNotFoundError as error:
             commit = error.response.headers.get("X-Repo-Commit")
         return commit if commit and _is_commit(commit) else self.revision or "main"
@@ -164,7 +166,7 @@ class Repository:
     def _download(self, commit: str, wanted: Wanted) -> _Snapshot:
         from huggingface_hub import HfApi
 
-        # Where its own listing fails, the client would pass off what it has as the whole.
+        # Listed here, because if the client's own listing fails it treats its cache as complete.
         listing = self._cached_listing(commit) or HfApi().list_repo_files(
             self.name, revision=commit
         )
@@ -194,7 +196,7 @@ class Repository:
         )
 
     def _note_revision(self, wanted: Wanted) -> None:
-        """The client records a branch's commit, for use offline, only when asked by the branch."""
+        """Fetch a file by branch, so the client records the branch's commit for offline use."""
         from huggingface_hub import hf_hub_download
 
         with contextlib.suppress(*_failures()):
@@ -202,7 +204,7 @@ class Repository:
             hf_hub_download(self.name, file, revision=self.revision, cache_dir=self.download_dir)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_config_errors(self) -> Iterator[None]:
         from huggingface_hub import errors
 
         name = self.name

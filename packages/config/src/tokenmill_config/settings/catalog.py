@@ -14,6 +14,8 @@ from tokenmill_config.settings.sections import Config
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """One field of one section of `Config`."""
+
     section: dataclasses.Field[Any]
     field: dataclasses.Field[Any]
 
@@ -24,7 +26,7 @@ class Setting:
 
     @property
     def shown_default(self) -> str:
-        """The default as one would write it, or nothing if it is empty."""
+        """The default as a user would write it. A default of None or no items gives no text."""
         default = self.default
         if default in (None, (), {}):
             return ""

@@ -1,7 +1,7 @@
-"""The `config` decorator, and what every config class can do because of it.
+"""The `config` decorator, and the functions that work on any class that it makes.
 
-pydantic is imported when the first value is validated. It takes a fifth of a second, which the
-engine and the workers, whose config was validated by their parent, do not pay.
+pydantic takes a fifth of a second to import, so that waits until a value is validated. The engine
+and the workers never import it, because their parent has validated their config.
 """
 
 import dataclasses
@@ -56,12 +56,12 @@ def fields_of(cls_or_instance: Any) -> dict[str, dataclasses.Field[Any]]:
 
 
 def replace(original: T, /, **changes: object) -> T:
-    """A validated copy. A mapping given for a nested config changes only the keys that it has."""
+    """Return a validated copy. A mapping for a nested config changes only the keys that it has."""
     return type(original)(**_overlay(original, changes))
 
 
 def metric_labels(section: object) -> dict[str, str]:
-    """A config's fields, secrets aside, as the labels of an info metric."""
+    """Return a config's fields, except its secrets, as the labels of an info metric."""
     return {
         name: str(getattr(section, name))
         for name, field in fields_of(section).items()

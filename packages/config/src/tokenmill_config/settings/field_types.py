@@ -1,4 +1,4 @@
-"""Field types that take the spellings people use on command lines, in files and in variables."""
+"""Field types that accept values as people write them in flags, files and variables."""
 
 import json
 import os
@@ -71,10 +71,10 @@ def _json(value: object) -> object:
 
 def json_object(value: object) -> object:
     try:
-        # Children get their config as JSON, so what cannot travel that way is refused here.
+        # Children get their config as JSON, so anything that JSON cannot hold is refused here.
         return _json(value if isinstance(value, str) else json.dumps(value))
     except TypeError:
-        raise ValueError("it should hold only what JSON can") from None
+        raise ValueError("it should hold only values that JSON has") from None
 
 
 def _path_as_text(value: Any) -> object:
@@ -88,7 +88,7 @@ def _with_home(value: object) -> object:
 
 
 def _class_as_text(value: object) -> object:
-    """`folder:module.Class`, by which a process with another `sys.path` can import it."""
+    """Turn a class into `folder:module.Class`, so a process with any `sys.path` can import it."""
     if not isinstance(value, type):
         return value
     module, name = sys.modules.get(value.__module__), value.__qualname__
@@ -104,28 +104,28 @@ def _class_as_text(value: object) -> object:
     return f"{Path(file).absolute().parents[depth]}:{dotted}"
 
 
-def also(spellings: Mapping[str, str | None]) -> _Before:
-    """Other spellings of a field's values, in any letter case."""
+def other_spellings(spellings: Mapping[str, str | None]) -> _Before:
+    """Let a field take these spellings, in any letter case, for the values that they map to."""
     return _Before(lambda value: spellings.get(str(value).lower(), value))
 
 
-WHOLE = _Before(_whole_number)
-"""An integer: not a bool, but also `1k` (1000) and `1K` (1024), and likewise m, g and t."""
-Count = Annotated[int, Within(ge=1), WHOLE]
+WHOLE_NUMBER = _Before(_whole_number)
+"""Refuses a bool, and accepts `1k` (1000) and `1K` (1024). The suffixes m, g and t work alike."""
+Count = Annotated[int, Within(ge=1), WHOLE_NUMBER]
 Text = Annotated[str, Within(min_length=1), _Before(_path_as_text)]
 LocalPath = Annotated[str, Within(min_length=1), _Before(_with_home)]
 LocalPaths = Annotated[tuple[LocalPath, ...], _Before(_names)]
 ClassName = Annotated[LocalPath, _Before(_class_as_text)]
 Names = Annotated[tuple[Text, ...], _Before(_names)]
 Entries = Annotated[tuple[Text, ...], _Before(_entries)]
-"""As `Names`, and an object among them becomes its JSON."""
+"""Like `Names`, but an entry may also be an object, which is kept as JSON text."""
 FROM_JSON = _Before(_json)
 """A nested config, given as JSON text."""
 JsonObject = Annotated[dict[str, Any], _Before(json_object)]
 
 
 def json_or_text(text: str) -> object:
-    """The value of a dotted key, whose type no field declares."""
+    """Parse the value of a dotted key. No field declares its type, so what is not JSON is text."""
     try:
         return json.loads(text)
     except json.JSONDecodeError:

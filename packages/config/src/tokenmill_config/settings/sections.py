@@ -8,7 +8,7 @@ from tokenmill_config.errors import ConfigError
 from tokenmill_config.settings.declare import config
 from tokenmill_config.settings.field_types import (
     FROM_JSON,
-    WHOLE,
+    WHOLE_NUMBER,
     ClassName,
     Count,
     Entries,
@@ -18,24 +18,24 @@ from tokenmill_config.settings.field_types import (
     Names,
     Text,
     Within,
-    also,
+    other_spellings,
 )
 from tokenmill_config.settings.lora_modules import LoraModule, read_lora_module
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_DTYPES = also(
+_DTYPES = other_spellings(
     {"half": "float16", "float": "float32"}
     | {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")}
 )
 _Quantization = Literal["int8", "int4", "awq", "compressed-tensors", "fp8", "gptq"]
-# vLLM also names its kernels. moe_wna16 is one for both AWQ and GPTQ.
-_QUANTIZATIONS = also(
+# vLLM also accepts the names of its kernels. moe_wna16 stands for either AWQ or GPTQ.
+_QUANTIZATIONS = other_spellings(
     {name: name for name in get_args(_Quantization)}
     | {"awq_marlin": "awq", "gptq_marlin": "gptq", "gptq_bitblas": "gptq"}
     | {"compressed_tensors": "compressed-tensors", "moe_wna16": None, "none": None}
 )
-_LOG_LEVELS = also({level: level for level in ("debug", "info", "warning", "error")})
+_LOG_LEVELS = other_spellings({level: level for level in ("debug", "info", "warning", "error")})
 
 
 @config
@@ -43,31 +43,35 @@ class ModelConfig:
     """Which model to run."""
 
     model: Annotated[Text, NotInDigest] = DEFAULT_MODEL
-    """A name on the Hugging Face hub, or a folder."""
+    """The model to serve: its name on the Hugging Face hub, or a local folder."""
     tokenizer: Annotated[Text | None, NotInDigest] = None
     """A hub name or folder to take the tokenizer from, instead of the model's."""
     tokenizer_origin: Annotated[Text | None, NotInDigest] = None
-    """The hub name that a tokenizer's folder was copied from. transformers corrects a few by it."""
+    """The hub name of a tokenizer that is given as a folder. transformers corrects a few
+    tokenizers, which it recognises by that name."""
     revision: Annotated[Text | None, NotInDigest] = None
-    """The branch, tag or commit to take from the hub."""
+    """The branch, tag or commit of the model to download."""
     download_dir: Annotated[LocalPath | None, NotInDigest] = None
     """Where downloads are kept, instead of the Hugging Face cache."""
     trust_remote_code: Annotated[bool, NotInDigest] = False
     """Allow Python code that comes with the model to run."""
     model_impl: Literal["auto", "vllm", "transformers"] = "auto"
-    """Whose layers run the model. `vllm` means ours, which `auto` takes where they exist."""
+    """Which implementation runs the model: tokenmill's own (`vllm`), or the transformers backend.
+    `auto` takes tokenmill's own if it has one."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """Where the weights come from. `dummy` makes random ones, for benchmarks."""
     hf_overrides: JsonObject = field(default_factory=dict)
     """Values that replace those in the model's config.json."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _DTYPES] = "auto"
-    """The type of the weights and the KV cache. `auto` follows the checkpoint, up to 16 bits."""
+    """The type of the weights and the KV cache. `auto` takes the checkpoint's type, but at most 16
+    bits."""
     quantization: Annotated[_Quantization | None, _QUANTIZATIONS, NotInDigest] = None
-    """`int8` and `int4` quantise a plain model as it loads. A quantised one needs no flag."""
-    seed: Annotated[Annotated[int, Within(ge=0, lt=2**63), WHOLE] | None, NotInDigest] = None
-    """Seeds the dummy weights, and the seeds given to requests that bring none. Without it, those
-    requests get new samples in every run."""
-    max_model_len: Annotated[Count | None, also({"auto": None, "-1": None})] = None
+    """`int8` and `int4` quantise an unquantised model as it loads. A checkpoint that is already
+    quantised needs no flag."""
+    seed: Annotated[Annotated[int, Within(ge=0, lt=2**63), WHOLE_NUMBER] | None, NotInDigest] = None
+    """Makes the seeds of requests that give none repeat from run to run. It also seeds the dummy
+    weights."""
+    max_model_len: Annotated[Count | None, other_spellings({"auto": None, "-1": None})] = None
     """The most tokens in a prompt and its answer together. By default, the model's own limit."""
 
 
@@ -75,14 +79,14 @@ class ModelConfig:
 class CacheConfig:
     """The KV cache."""
 
-    block_size: Annotated[int, Within(ge=16, multiple_of=16), WHOLE] = 16
-    """Tokens in a block of the KV cache: a multiple of 16."""
+    block_size: Annotated[int, Within(ge=16, multiple_of=16), WHOLE_NUMBER] = 16
+    """The number of tokens in a block of the KV cache. It must be a multiple of 16."""
     kv_cache_memory_bytes: Count | None = None
-    """The size of the KV cache. By default it is planned from the free memory."""
+    """The size of the KV cache in bytes. By default, it is worked out from the free memory."""
     gpu_memory_utilization: Annotated[float, Within(gt=0, le=1)] = 0.9
-    """The share of the device's memory that the weights and the KV cache may fill."""
+    """The fraction of the device's memory that the weights and the KV cache may fill."""
     enable_prefix_caching: bool = True
-    """Reuse the KV blocks of prompts that begin alike."""
+    """Reuse KV cache blocks between prompts that share a prefix."""
 
 
 @config
@@ -90,18 +94,18 @@ class LoraConfig:
     """LoRA adapters."""
 
     enable_lora: bool = False
-    """Set memory aside for adapters. In a fleet, frontends and engines both need it."""
+    """Reserve memory for LoRA adapters. In a fleet, give it to both frontends and engines."""
     lora_modules: Entries = ()
     """PEFT adapters to serve, each as `NAME=PATH` or `{"name": NAME, "path": PATH}`. A path is a
     folder or a hub name."""
-    max_loras: Annotated[int, Within(ge=1, le=1024), WHOLE] = 1
-    """The most adapters in one batch. Requests for others wait their turn."""
-    max_lora_rank: Annotated[int, Within(ge=1, le=1024), WHOLE] = 16
+    max_loras: Annotated[int, Within(ge=1, le=1024), WHOLE_NUMBER] = 1
+    """The most adapters in one batch. A request for another adapter waits until there is room."""
+    max_lora_rank: Annotated[int, Within(ge=1, le=1024), WHOLE_NUMBER] = 16
     """The highest rank that an adapter may have."""
     allow_runtime_lora_updating: bool = False
     """Serve /v1/load_lora_adapter and /v1/unload_lora_adapter."""
     allowed_lora_dirs: LocalPaths = ()
-    """The folders under which /v1/load_lora_adapter may read."""
+    """The folders from which /v1/load_lora_adapter may load adapters."""
 
     @property
     def modules(self) -> list[LoraModule]:
@@ -121,7 +125,7 @@ class SpeculativeConfig:
 
     method: Literal["ngram", "draft_model"] | None = None
     model: Text | None = None
-    num_speculative_tokens: Annotated[int, Within(ge=1, le=32), WHOLE] = 8
+    num_speculative_tokens: Annotated[int, Within(ge=1, le=32), WHOLE_NUMBER] = 8
     quantization: Literal["int8", "int4"] | None = "int8"
     prompt_lookup_min: Count = 1
     prompt_lookup_max: Count = 16
@@ -146,21 +150,24 @@ class SchedulerConfig:
     max_num_seqs: Count = 256
     """The most requests that run at once."""
     max_num_batched_tokens: Count | None = None
-    """The most tokens in a step. Fewer keep streams steadier while prompts are read."""
+    """The token budget of a step. A smaller one keeps decodes steadier during long prefills."""
     enable_chunked_prefill: bool = True
-    """Let a prompt be read over several steps."""
+    """Allow a prompt's prefill to be split over several steps."""
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     """The order of requests: by arrival, or by their `priority` (lowest first) and then arrival."""
     async_scheduling: bool = True
-    """Plan the next step while this one runs."""
+    """Schedule the next step while the current one runs."""
     preload_grammars: bool = False
-    """Index the vocabulary at start-up, so that the first structured output pauses no stream."""
+    """Prepare the vocabulary for structured outputs at start-up, so that the first such request
+    does not pause other streams."""
     speculative_config: Annotated[SpeculativeConfig | None, FROM_JSON] = None
-    """Check guessed tokens in one step, with unchanged answers: `{"method": "ngram"}`, or
-    `{"model": DRAFT_MODEL}`. `num_speculative_tokens` (8) is the most that one guess may have."""
+    """Speculative decoding, which does not change answers: `{"method": "ngram"}` or `{"model":
+    DRAFT_MODEL}`. `num_speculative_tokens` (default 8) is the most draft tokens for a request in
+    one step."""
 
     @property
     def longest_draft(self) -> int:
+        """The most draft tokens for a request in one step, or 0 without speculation."""
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
 
@@ -169,7 +176,8 @@ class DeviceConfig:
     """The kernels that run the model."""
 
     backend: Literal["auto", "cuda", "cpu", "reference"] = "auto"
-    """`auto` is `cuda` given a GPU, else `cpu`. `reference` is plain torch, and not repeatable."""
+    """`auto` takes `cuda` if there is a GPU, and otherwise `cpu`. `reference` is plain torch, and
+    its answers are not repeatable."""
     cpu_isa: Literal["auto", "amx", "avx512-bf16", "avx512-vnni", "avx512", "avx2", "portable"] = (
         "auto"
     )
@@ -179,9 +187,10 @@ class DeviceConfig:
     enforce_eager: bool = False
     """Call the kernels one by one from Python, instead of replaying a recorded step."""
     max_cudagraph_capture_size: Count = 2048
-    """The most tokens in a step that a GPU replays as a CUDA graph. Fewer save memory."""
+    """The largest step, in tokens, that a GPU replays as a CUDA graph. A smaller value saves
+    memory."""
     batch_invariant: bool = True
-    """Keep a GPU's answers the same in any batch. Without it, matrix products are cuBLAS's."""
+    """Keep a GPU's answers the same in any batch. If this is off, matmuls use cuBLAS."""
 
 
 @config
@@ -189,17 +198,19 @@ class ParallelConfig:
     """How workers are started."""
 
     tensor_parallel_size: Count = 1
-    """The workers that share each layer."""
+    """The number of workers that each layer is split across."""
     pipeline_parallel_size: Count = 1
-    """The stages that the layers are divided into. Each has `--tensor-parallel-size` workers."""
+    """The number of pipeline stages that the layers are divided into. Each stage has
+    `--tensor-parallel-size` workers."""
     distributed_executor_backend: ClassName = "mp"
-    """What starts workers: `mp` (local processes), `uni` (only one), `ray`, or a `module.Class`."""
+    """How workers are started: `mp` (local processes), `uni` (a single worker), `ray`, or your own
+    executor as `module.Class`."""
     placement_timeout: Annotated[float, Within(ge=1, le=86400)] = 300.0
     """Seconds that the `ray` executor waits for its cluster to have room for the workers."""
 
     @property
     def world_size(self) -> int:
-        """The workers of one engine."""
+        """The number of workers in one engine."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
@@ -208,29 +219,34 @@ class FleetConfig:
     """How frontends and engines find each other, and what they do when one fails."""
 
     data_parallel_size: Count = 1
-    """Engines that share this host's cores, memory and GPUs. `tokenmill serve` starts them all."""
+    """The number of engines that share this host's cores, memory and GPUs. `tokenmill serve` starts
+    them all."""
     engines: Names = ("127.0.0.1",)
-    """Where `tokenmill-frontend` finds engines: `host[:port]`, at every address of the host."""
+    """Where `tokenmill-frontend` finds engines, each as `host[:port]`. It connects to every address
+    that a host resolves to."""
     engine_host: Text = "127.0.0.1"
-    """The address that `tokenmill-engine` listens on. Off loopback it needs `--fleet-secret`."""
-    engine_port: Annotated[int, Within(ge=1, le=65535), WHOLE] = 5550
-    """The port that `tokenmill-engine` listens on, and that of `--engines` which name none."""
+    """The address that `tokenmill-engine` listens on. Any but loopback needs `--fleet-secret`."""
+    engine_port: Annotated[int, Within(ge=1, le=65535), WHOLE_NUMBER] = 5550
+    """The port that `tokenmill-engine` listens on. It is also the default port for `--engines`."""
     fleet_secret: Text | None = field(default=None, repr=False)
-    """At least 16 characters that frontends and engines share, to authenticate and encrypt."""
+    """A secret of at least 16 characters, with which frontends and engines authenticate each other
+    and encrypt their traffic."""
     fleet_secret_file: LocalPath | None = None
     """A file that holds the fleet's secret."""
     peer_timeout: Annotated[float, Within(ge=1, le=3600)] = 4.0
     """Seconds of silence after which an engine or a frontend counts as dead."""
     step_timeout: Annotated[float, Within(ge=1)] = 60.0
-    """Seconds idle in a step after which a worker counts as hung. A busy one gets ten times it."""
+    """Seconds that a worker may be idle during a step before it counts as hung. A worker that is
+    still computing gets ten times as long."""
     engine_wait_timeout: Annotated[float, Within(ge=0)] = 120.0
     """Seconds that a request waits while no engine can run it, before it gets a 503."""
     shutdown_timeout: Annotated[float, Within(ge=0)] = 20.0
-    """Seconds that a frontend or an engine gives its requests after SIGTERM."""
-    max_engine_restarts: Annotated[int, Within(ge=0), WHOLE] = 8
-    """How often in a row a local engine is restarted without serving a token in between."""
+    """Seconds that a frontend or an engine gives its requests to finish after SIGTERM."""
+    max_engine_restarts: Annotated[int, Within(ge=0), WHOLE_NUMBER] = 8
+    """How many times in a row a local engine is restarted if it serves no token in between."""
     gpu_lock_dir: LocalPath | None = None
-    """Where engines that see the same GPUs note their claims. By default, in tokenmill's cache."""
+    """The folder for the lock files with which engines on one host divide its GPUs. By default, it
+    is in tokenmill's cache."""
 
     def __post_init__(self) -> None:
         if self.fleet_secret and self.fleet_secret_file:
@@ -242,20 +258,21 @@ class FrontendConfig:
     """How requests become tokens, and tokens become replies."""
 
     served_model_name: Names = ()
-    """The names that requests may give as `model`. By default, the model's own."""
+    """The names that requests may give as `model`. By default, the value of `--model`."""
     chat_template: Text | None = None
     """A Jinja chat template, or a file that holds one, instead of the model's."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
-    """How the template gets a message's content: as one `string`, or as `openai`'s list of parts.
-    `auto` finds out which it takes."""
+    """How the template gets a message's content: as one `string`, or as a list of parts (`openai`).
+    `auto` detects which the template expects."""
     default_chat_template_kwargs: JsonObject = field(default_factory=dict)
-    """Variables for the chat template. A request's `chat_template_kwargs` go over them."""
+    """Variables for the chat template. A request's `chat_template_kwargs` override them."""
     generation_config: Text = "auto"
-    """Where sampling defaults come from: `auto` (the model), `vllm` (none), or a folder."""
+    """Where sampling defaults come from: `auto` (the model's generation_config.json), `vllm` (no
+    file), or a folder with such a file."""
     override_generation_config: JsonObject = field(default_factory=dict)
     """Sampling defaults that replace those of `--generation-config`."""
-    max_logprobs: Annotated[int, Within(ge=-1), WHOLE] = 20
-    """The most alternatives that a request may ask for at each position. -1 is no limit."""
+    max_logprobs: Annotated[int, Within(ge=-1), WHOLE_NUMBER] = 20
+    """The most top logprobs that a request may ask for at each position. -1 means no limit."""
     enable_auto_tool_choice: bool = False
     """Let the model decide when to call a tool. Needs `--tool-call-parser`."""
     tool_call_parser: (
@@ -265,13 +282,14 @@ class FrontendConfig:
     reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = None
     """The format in which the model writes its reasoning."""
     max_choices: Count = 2048
-    """The most choices in one request: its prompts times its `n`."""
+    """The most choices in one request, which is its number of prompts times its `n`."""
     max_stop_strings: Count = 128
     """The most stop strings in one request."""
     max_num_queued_reqs: Count = 8192
     """The most choices that run or wait at once. Requests beyond it get a 503."""
     max_queued_bytes: Count = 256 * 2**20
-    """The most bytes of requests that run or wait at once, as bodies or as sent to engines."""
+    """The most bytes that running and waiting requests may hold. It applies separately to their
+    bodies and to what is sent to engines. Requests beyond it get a 503."""
 
     def __post_init__(self) -> None:
         if self.enable_auto_tool_choice and self.tool_call_parser is None:
@@ -285,27 +303,29 @@ class HttpConfig:
     """The HTTP server."""
 
     host: Text = "127.0.0.1"
-    """The address to listen on. 0.0.0.0 accepts other machines."""
-    port: Annotated[int, Within(ge=0, le=65535), WHOLE] = 8000
+    """The address to listen on. Use 0.0.0.0 to accept connections from other machines."""
+    port: Annotated[int, Within(ge=0, le=65535), WHOLE_NUMBER] = 8000
     """The port to listen on. 0 takes a free one."""
     api_key: Names = field(default=(), repr=False)
-    """Keys, one of which every route but /health and /metrics then needs as a bearer token."""
+    """API keys. If any are given, every route but /health and /metrics needs one of them as a
+    bearer token."""
     share_prefix_cache: bool = False
-    """Let API keys reuse each other's cached prompts. Each can then tell what the others sent."""
+    """Share one prefix cache among all API keys. The holder of one key can then find out whether
+    another has sent a given prompt."""
     ssl_keyfile: LocalPath | None = None
-    """The TLS private key."""
+    """The file with the TLS private key."""
     ssl_certfile: LocalPath | None = None
-    """The TLS certificate."""
+    """The file with the TLS certificate."""
     allowed_origins: Names = ()
-    """The origins that browsers may call from, beside local ones. A proxy on this machine may pass
-    their names as `Host`. `*` allows all."""
+    """The origins that browsers may call from, in addition to local ones. Their host names are also
+    accepted as `Host`, for a proxy on this machine. `*` allows all."""
     published_at: Text | None = None
-    """In a container, the host's `address:port` for this server. If that is on loopback, a foreign
-    `Host` is refused whatever `--host` is."""
+    """In a container, the `address:port` at which the host publishes this server. If that is on
+    loopback, requests with an unknown `Host` are refused, whatever `--host` is."""
     head_timeout: Annotated[float, Within(gt=0)] = 20.0
     """Seconds that a client has for its TLS handshake and a request's URL and headers."""
     max_body_bytes: Count = 16 * 2**20
-    """The largest request body. A larger one gets a 413."""
+    """The largest request body, in bytes. A larger one gets a 413."""
 
     def __post_init__(self) -> None:
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -317,9 +337,9 @@ class LogConfig:
     """Logging."""
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _LOG_LEVELS] = "info"
-    """The least serious messages to log."""
+    """The lowest level of message to log."""
     disable_log_stats: bool = False
-    """Leave out the periodic line on throughput and load."""
+    """Do not log the periodic line about throughput and load."""
 
 
 @config

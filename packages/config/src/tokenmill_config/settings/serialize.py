@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def to_json(config: Config, *, secrets: bool = True) -> str:
-    """With `secrets`, the text belongs in no log and on no command line."""
+    """With `secrets`, the text must not be logged or put on a command line."""
     sections = dataclasses.asdict(config)
     for section, values in sections.items():
         for name, field in fields_of(getattr(config, section)).items():

@@ -1,4 +1,4 @@
-"""A flag for every setting, and the config that a command line, variables and a file make."""
+"""Declares a flag for every setting, and builds a config from flags, variables and a file."""
 
 import argparse
 import os
@@ -13,23 +13,28 @@ from tokenmill_config.settings.sections import Config
 from tokenmill_config.sources import vllm_flags
 from tokenmill_config.sources.environment import read_environment
 from tokenmill_config.sources.flag_parser import FlagParser
-from tokenmill_config.sources.merge import KNOWN_NAMES, Given, apply
+from tokenmill_config.sources.merge import KNOWN_NAMES, GivenValue, apply
 
 _DOTTED = re.compile(r"(--?\w[\w-]*)\.([^=]+)(?:=(.*))?", re.DOTALL)
 
 
 def parse_config(parser: FlagParser, argv: Sequence[str]) -> tuple[Config, argparse.Namespace]:
-    """Add the settings to a command's own flags, and parse. Flags go over variables over file."""
+    """Add the settings to a command's own flags, and parse.
+
+    Flags override environment variables, which override the `--config` file.
+    """
     _add_flags(parser, described="-h" in argv or "--help" in argv)
     plain, dotted = _take_dotted(argv)
     arguments = parser.parse(plain)
     given = [*_read_file(arguments.config), *read_environment(os.environ)]
-    given += [Given(name, value) for name, value in vars(arguments).items() if name in KNOWN_NAMES]
+    given += [
+        GivenValue(name, value) for name, value in vars(arguments).items() if name in KNOWN_NAMES
+    ]
     given += dotted
     if arguments.positional_model is not None:
         if getattr(arguments, "model", arguments.positional_model) != arguments.positional_model:
             raise ConfigError("Two models are given. Give either MODEL or --model.")
-        given.append(Given("model", arguments.positional_model))
+        given.append(GivenValue("model", arguments.positional_model))
     if not any(name == "model" for name, _, _ in given):
         _check_model_not_swallowed(arguments)
     return apply(Config(), given), arguments
@@ -40,7 +45,7 @@ def _add_flags(parser: FlagParser, *, described: bool) -> None:
     parser.add_argument(
         "--config",
         metavar="FILE",
-        help="A YAML file of settings. TOKENMILL_* variables go over it, and flags over those.",
+        help="A YAML file of settings. TOKENMILL_* variables override it, and flags override both.",
     )
     for title, settings in sections():
         group = parser.add_argument_group(title)
@@ -50,15 +55,15 @@ def _add_flags(parser: FlagParser, *, described: bool) -> None:
                 default=argparse.SUPPRESS,
                 # Descriptions come from parsing the source, which a start should not wait for.
                 help=_help(setting) if described else None,
-                **_shape(setting),
+                **_argparse_options(setting),
             )
     for name in KNOWN_NAMES:
         if name not in SETTINGS:
-            shape: dict[str, Any] = {"nargs": "+"} if name in vllm_flags.LISTS else {}
+            options: dict[str, Any] = {"nargs": "+"} if name in vllm_flags.LISTS else {}
             if name in vllm_flags.SWITCHES:
-                shape = {"action": argparse.BooleanOptionalAction}
+                options = {"action": argparse.BooleanOptionalAction}
             parser.add_argument(
-                *_spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape
+                *_spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options
             )
 
 
@@ -66,7 +71,7 @@ def _spellings(name: str) -> list[str]:
     return [flag(name), *(short for short, of in vllm_flags.SHORT_FLAGS.items() if of == name)]
 
 
-def _shape(setting: Setting) -> dict[str, Any]:
+def _argparse_options(setting: Setting) -> dict[str, Any]:
     match setting.default:
         case bool():
             return {"action": argparse.BooleanOptionalAction}
@@ -82,8 +87,8 @@ def _help(setting: Setting) -> str:
     return (setting.description + default).replace("%", "%%")
 
 
-def _take_dotted(argv: Sequence[str]) -> tuple[list[str], list[Given]]:
-    """Separate `--hf-overrides.key value`, for which argparse has no notion, from the rest."""
+def _take_dotted(argv: Sequence[str]) -> tuple[list[str], list[GivenValue]]:
+    """Take out flags such as `--hf-overrides.key value`, which argparse cannot parse."""
     plain, dotted = [], []
     words = iter(argv)
     for word in words:
@@ -94,11 +99,11 @@ def _take_dotted(argv: Sequence[str]) -> tuple[list[str], list[Given]]:
         if value is None and (value := next(words, "--")).startswith("--"):
             raise ConfigError(f"{word} needs a value.")
         name = vllm_flags.SHORT_FLAGS.get(head, head.lstrip("-").replace("-", "_"))
-        dotted.append(Given(f"{name}.{keys}", json_or_text(value)))
+        dotted.append(GivenValue(f"{name}.{keys}", json_or_text(value)))
     return plain, dotted
 
 
-def _read_file(path: str | None) -> list[Given]:
+def _read_file(path: str | None) -> list[GivenValue]:
     if path is None:
         return []
     from tokenmill_config.sources.yaml_file import read_yaml

@@ -11,13 +11,13 @@ _FLAG = re.compile(r"--.+|-[a-zA-Z]{1,4}")
 
 
 class FlagParser(argparse.ArgumentParser):
-    """Takes `_` for `-`, and raises `ConfigError` with the nearest name for a typo."""
+    """Accepts `_` for `-` in a flag. For a typo, raises `ConfigError` with the nearest name."""
 
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
         super().__init__(prog, usage=usage, description=description, allow_abbrev=False)
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
-        # No value is quoted, because a mistyped --api-key leaves its key among them.
+        # No error quotes a value, because after a mistyped --api-key that value is the key.
         words = [_with_dashes(word) for word in argv]
         for word in words:
             name, space, _ = word.partition(" ")

@@ -1,4 +1,7 @@
-"""Settings given by their flat names, as flags, files, variables and `LLM` give them."""
+"""Merges values from any source into a validated config.
+
+Sources name a setting without its section, as in `block_size`. That is its flat name.
+"""
 
 import copy
 from collections import defaultdict
@@ -16,23 +19,23 @@ from tokenmill_config.sources.vllm_flags import ALIASES, IGNORED, UNSUPPORTED
 KNOWN_NAMES = [*SETTINGS, *ALIASES, *IGNORED, *UNSUPPORTED]
 
 
-class Given(NamedTuple):
+class GivenValue(NamedTuple):
     """One value from the user."""
 
     name: str
     """A flat name, perhaps followed by dotted keys into its JSON object."""
     value: object
     origin: str = ""
-    """Where it was written, if the name does not tell: a variable, or a line of a file."""
+    """For error messages: the variable, or the line of a file, that it came from."""
 
 
 def with_settings(config: Config, settings: Mapping[str, object]) -> Config:
-    """A validated copy, with settings given by their flat names. None stands for the default."""
-    return apply(config, [Given(name, value) for name, value in settings.items()])
+    """Return a validated copy with these settings changed. None stands for the default."""
+    return apply(config, [GivenValue(name, value) for name, value in settings.items()])
 
 
-def apply(config: Config, given: Iterable[Given]) -> Config:
-    """Later values go over earlier ones, and only the outcome is validated."""
+def apply(config: Config, given: Iterable[GivenValue]) -> Config:
+    """Later values override earlier ones, and only the final values are validated."""
     values: dict[str, object] = {}
     origins: dict[str, str] = {}
     try:
@@ -86,7 +89,7 @@ def _validated(config: Config, values: Mapping[str, object]) -> Config:
             unset = value is None or (setting.default is None and value in ("", "None"))
             changes[setting.section.name][name] = setting.default if unset else value
         elif name in UNSUPPORTED:
-            vllm_flags.refuse_unless_idle(name, value)
+            vllm_flags.check_unsupported(name, value)
     sections = {name: replace(getattr(config, name), **new) for name, new in changes.items()}
     if ignored := [name for name in values if name in IGNORED]:
         vllm_flags.warn_ignored(ignored)

@@ -1,4 +1,4 @@
-"""Names that are not settings, but that people bring from vLLM."""
+"""vLLM's flags that are not settings here: aliases, ignored flags and unsupported ones."""
 
 import json
 import logging
@@ -52,8 +52,8 @@ _IGNORED_OPTIONS = """
 """
 IGNORED = sorted((_IGNORED_SWITCHES + _IGNORED_OPTIONS).split())
 
-# Leaving these out would change answers, or who can reach the server. Each has the values at
-# which it asks for nothing.
+# Ignoring these would change answers, or who can reach the server, so they are refused. Each is
+# listed with the values that are accepted, because they ask for what tokenmill does anyway.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allow_credentials": (False,),
     "allowed_headers": (["*"],),
@@ -96,7 +96,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "trust_request_chat_template": (False,),
     "uds": (),
 }
-_INSTEAD = {
+_ALTERNATIVES = {
     "hf_token": "Set HF_TOKEN instead.",
     "rope_scaling": "Use --hf-overrides instead.",
     "rope_theta": "Use --hf-overrides instead.",
@@ -105,7 +105,7 @@ _INSTEAD = {
 LISTS = {"cudagraph_capture_sizes", "ignore_patterns", "logits_processors"}
 SWITCHES = {
     *_IGNORED_SWITCHES.split(),
-    *(name for name, idle in UNSUPPORTED.items() if idle and idle[0] is False),
+    *(name for name, accepted in UNSUPPORTED.items() if accepted and accepted[0] is False),
 }
 
 
@@ -114,18 +114,18 @@ def warn_ignored(names: list[str]) -> None:
     logger.warning("Ignoring %s: vLLM's tuning has no effect on tokenmill.", flags)
 
 
-def idle_values(name: str) -> list[str]:
-    """The values at which an unsupported flag is accepted, as one would write them."""
+def accepted_values(name: str) -> list[str]:
+    """The values at which an unsupported flag is accepted, as a user would write them."""
     return [_written(value) for value in UNSUPPORTED[name]]
 
 
-def refuse_unless_idle(name: str, value: object) -> None:
-    idle = idle_values(name)
-    if value in (None, {}, []) or _written(value).lower() in ("", "none", *idle):
+def check_unsupported(name: str, value: object) -> None:
+    accepted = accepted_values(name)
+    if value in (None, {}, []) or _written(value).lower() in ("", "none", *accepted):
         return
     # The value is not quoted, because some of these flags carry credentials.
-    limit = f" except as {' or '.join(idle)}" if idle and name not in SWITCHES else ""
-    way_out = _INSTEAD.get(name, "Leave it out.")
+    limit = f" except as {' or '.join(accepted)}" if accepted and name not in SWITCHES else ""
+    way_out = _ALTERNATIVES.get(name, "Leave it out.")
     raise InvalidSetting(f"{flag(name)} is not supported{limit}. {way_out}", name)
 
 

@@ -7,7 +7,7 @@ import yaml
 
 from tokenmill_config.errors import ConfigError
 from tokenmill_config.settings.catalog import SETTINGS
-from tokenmill_config.sources.merge import Given
+from tokenmill_config.sources.merge import GivenValue
 from tokenmill_config.text_files import read_text
 
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
@@ -23,7 +23,7 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def read_yaml(path: str) -> list[Given]:
+def read_yaml(path: str) -> list[GivenValue]:
     # Editors do not show blanks at the end of a line, and PyYAML refuses a tab there.
     text = re.sub(r"(?m)\t[ \t]*$", "", read_text(path))
     try:
@@ -39,7 +39,7 @@ def read_yaml(path: str) -> list[Given]:
         raise ConfigError(f"{path}, line {line}: YAML allows no control characters.") from None
 
 
-def _entries(loader: _Loader, path: str) -> Iterator[Given]:
+def _entries(loader: _Loader, path: str) -> Iterator[GivenValue]:
     root = loader.get_single_node()
     if root is None or root.tag == _NULL:
         return
@@ -56,7 +56,7 @@ def _entries(loader: _Loader, path: str) -> Iterator[Given]:
         value = loader.construct_document(node) if dot else _value(loader, node)
         if name.startswith("no_") and node.tag == _BOOL:
             name, value = name.removeprefix("no_"), not loader.construct_yaml_bool(node)
-        # A key that begins with #, & or ! reads as nothing, which would leave the server open.
+        # YAML reads a secret that begins with #, & or ! as empty, which leaves the server open.
         if node.value == "" and name in SETTINGS and not SETTINGS[name].field.repr:
             raise ConfigError(
                 f"{origin}: {key.value} is empty. Put its value in quotes, or remove the line."
@@ -64,11 +64,11 @@ def _entries(loader: _Loader, path: str) -> Iterator[Given]:
         if name in lines:
             raise ConfigError(f"{origin}: {key.value} was given already, on line {lines[name]}.")
         lines[name] = line
-        yield Given(name, value, origin)
+        yield GivenValue(name, value, origin)
 
 
 def _value(loader: _Loader, node: yaml.Node) -> object:
-    """Scalars stay text for the field's type to read, or `revision: 1.10` would become 1.1."""
+    """Leave scalars as text for the field to parse, or `revision: 1.10` would become 1.1."""
     if isinstance(node, yaml.SequenceNode) and all(
         isinstance(item, yaml.ScalarNode) for item in node.value
     ):

@@ -1,6 +1,6 @@
 """Calls into transformers, made in a subprocess and cached on disk.
 
-Importing transformers takes longer than all the rest of start-up, and its memory never comes back.
+Importing transformers takes longer than all the rest of start-up, and its memory is never freed.
 A call carries everything that it reads, so its result is a function of its cache key.
 """
 
@@ -82,7 +82,7 @@ def _code_version() -> str:
 
 
 def _read(call: Call) -> str | None:
-    """None for an entry that is missing, damaged or still being written."""
+    """Return None if the entry is missing, damaged or still being written."""
     with contextlib.suppress(*_NO_CACHE), call.entry.open("rb") as entry:
         checksum, content = entry.readline(), entry.read()
         if checksum == _checksum(content):
@@ -93,7 +93,7 @@ def _read(call: Call) -> str | None:
 def _write(call: Call, result: str) -> None:
     if call.cacheable:
         content = result.encode()
-        with contextlib.suppress(*_NO_CACHE):  # Then the next start is only as slow as this one.
+        with contextlib.suppress(*_NO_CACHE):  # Without a cache, the next start just calls again.
             call.entry.write_bytes(_checksum(content) + content)
 
 
@@ -127,10 +127,10 @@ def _run_in_subprocess(calls: Sequence[Call]) -> list[str]:
     command = [sys.executable, "-P", "-m", "tokenmill_hub.hf.calls"]
     done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
     if done.returncode != 0:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ConfigError(
             "The process in which transformers reads the model's files ended with status "
-            f"{done.returncode}. {last_words}".strip()
+            f"{done.returncode}. {last_line}".strip()
         )
     replies = json.loads(done.stdout)
     if "error" in replies[0]:

@@ -20,7 +20,7 @@ class ResolvedTokenizer(NamedTuple):
     backend_json: str
     """For `tokenizers.Tokenizer.from_str`."""
     named_tokens: dict[str, str]
-    """`bos_token` and its kin, as a chat template gets them."""
+    """`bos_token`, `eos_token` and so on, as a chat template gets them."""
     chat_templates: dict[str, str]
     """By name. The main one is `default`."""
     split_special_tokens: bool

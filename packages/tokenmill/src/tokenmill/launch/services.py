@@ -31,7 +31,7 @@ def start_engine(config: Config, model: ResolvedModel | None = None) -> Iterator
     """Keep engines running with their workers, all on one model: by default, `config`'s now."""
     # A worker on another machine sees other stamps, so it needs the digests from the start.
     local = config.parallel.distributed_executor_backend in ("mp", "uni")
-    model = model or resolve_model(config, quick=local)
+    model = model or resolve_model(config, defer_hashing=local)
     config = _sharing_cores(model.applied_to(config))
     with socket_folder() as folder:
         ranks = range(config.fleet.data_parallel_size)

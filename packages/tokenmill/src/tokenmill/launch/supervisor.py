@@ -55,7 +55,7 @@ class Supervisor:
 
     def identify_model(self) -> ResolvedModel:
         """Call it while the engines load. From then on, restarts know the weights by content."""
-        self._model = self._model.identified()
+        self._model = self._model.with_weights_hashed()
         return self._model
 
     def stop(self) -> None:
