@@ -1,20 +1,16 @@
-"""Real servers on real models, for tests that cross processes."""
+"""The fixtures that every folder uses, and how the tests are spread over processes."""
 
-import contextlib
 import gc
 import os
-import re
 import signal
-import subprocess
-import sys
-import urllib.request
 
-import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from xdist.scheduler import LoadFileScheduling
 
-from tests.support.fault_rig import brake, expected, finishes, fleet  # noqa: F401
-from tests.support.tiny_llama import SMOL, save_tiny_llama
+from tests.support import ROOT
+from tests.support.fault_injection import brake, expected, finishes, fleet  # noqa: F401
+from tests.support.server import servers
+from tests.support.tiny_llama import save_tiny_llama
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -38,69 +34,36 @@ def pytest_unconfigure():
     gc.unfreeze()  # Or Triton's bindings report leaks at exit.
 
 
-class Server:
-    """`tokenmill serve`, on a free port."""
+class RealModelTogether(LoadFileScheduling):
+    """Gives each file to one process, as `--dist loadfile` does, and all of real_model/ to one."""
 
-    def __init__(self, log_path, model, *flags):
-        self.model = str(model)
-        self._log_path = log_path
-        command = [sys.executable, "-m", "tokenmill", "serve", self.model, "--port", "0"]
-        with log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *map(str, flags)], stdout=subprocess.PIPE, stderr=log, text=True
-            )
-        self.ready_line = self.process.stdout.readline()
-        found = re.match(r"tokenmill is ready at (https?://[\w.:\[\]]+:\d+)", self.ready_line)
-        if not found:
-            self.stop()
-            pytest.fail(f"The server did not start:\n{self.ready_line}{self.log()}")
-        self.url = found[1]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    def log(self):
-        return self._log_path.read_text()
-
-    def metric(self, name):
-        """The sum over all labels."""
-        with urllib.request.urlopen(f"{self.url}/metrics") as reply:
-            families = text_string_to_metric_families(reply.read().decode())
-        values = [s.value for family in families for s in family.samples if s.name == name]
-        assert values, f"There is no metric {name}."
-        return sum(values)
-
-    def stop(self):
-        self.process.terminate()
-        self.process.communicate(timeout=60)
+    def _split_scope(self, nodeid):
+        folder = "tests/real_model/"
+        return folder if nodeid.startswith(folder) else super()._split_scope(nodeid)
 
 
-@contextlib.contextmanager
-def _servers(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-
-        def start(model, *flags):
-            server = Server(tmp_path_factory.mktemp("server") / "log", model, *flags)
-            stack.callback(server.stop)
-            return server
-
-        yield start
+def pytest_xdist_make_scheduler(config, log):
+    return RealModelTogether(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.fixture
 def serve(tmp_path_factory):
-    with _servers(tmp_path_factory) as start:
+    with servers(tmp_path_factory) as start:
         yield start
 
 
 @pytest.fixture(scope="module")
 def serve_for_module(tmp_path_factory):
-    with _servers(tmp_path_factory) as start:
+    with servers(tmp_path_factory) as start:
         yield start
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with _servers(tmp_path_factory) as start:
-        yield start(SMOL, "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+@pytest.fixture
+def serve_drafting(serve, monkeypatch):
+    """Like `serve`, with a fixed cost model. One measured under load might allow no draft."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    executor = ["--distributed-executor-backend", "tests.support.drafting_worker.DraftingExecutor"]
+    return lambda *arguments: serve(*arguments, *executor)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from tests.support import ROOT
-from tests.support.fault_rig import HTTP
+from tests.support.fault_injection import HTTP
 from tests.support.snapshot import SKIP_COMPILING, snapshot
 
 SUITE = "bookworm"
@@ -39,7 +39,7 @@ BODIES = [
     for seed in range(6)
 ]
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
 def run(*command, **options):

@@ -8,6 +8,8 @@ import pytest
 from tests.support.tools import run_tool
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("uv"), reason="uv is not on the PATH")
 @pytest.mark.parametrize("route", ["pip-git", "wheels"])
 def test_an_install_serves_without_its_clone_and_asks_no_index_for_us(route, tiny_model):

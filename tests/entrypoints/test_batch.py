@@ -113,6 +113,7 @@ def test_equal_requests_with_no_seed_get_different_answers(unbroken):
     assert found[1][2] != found[13][2]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_resumes_to_the_same_answers(unbroken, tiny_model, tmp_path):
     source, expected, _ = unbroken
     target = tmp_path / "out.jsonl"
@@ -143,6 +144,7 @@ def test_a_run_that_is_killed_resumes_to_the_same_answers(unbroken, tiny_model, 
     assert target.read_bytes().startswith(kept[: kept.rfind(b"\n")])
 
 
+@pytest.mark.slow
 def test_a_new_output_gets_new_samples_unless_a_seed_is_given(unbroken, run, tmp_path):
     source = tmp_path / "in"
     source.write_text(LINES[0])
@@ -155,6 +157,7 @@ def test_a_new_output_gets_new_samples_unless_a_seed_is_given(unbroken, run, tmp
     assert old != new != zero == again
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_its_model_has_moved(run, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, source, target = Path("first"), Path("in"), Path("out")
@@ -167,6 +170,7 @@ def test_a_run_resumes_after_its_model_has_moved(run, tiny_model, tmp_path, monk
     assert answers(target) == expected
 
 
+@pytest.mark.slow
 def test_a_run_stops_if_its_models_files_are_replaced(unbroken, tiny_model, tmp_path):
     source, expected, _ = unbroken
     model, target = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "out"
@@ -189,6 +193,7 @@ def test_a_run_stops_if_its_models_files_are_replaced(unbroken, tiny_model, tmp_
     assert answers(target) == found
 
 
+@pytest.mark.slow
 def test_when_every_line_fails_the_run_fails_and_a_rerun_tries_them(run, tmp_path, capsys):
     source, target = tmp_path / "in", tmp_path / "out"
     source.write_text("\n".join(request(name, model="mine", prompt="a") for name in "ab"))
@@ -200,6 +205,7 @@ def test_when_every_line_fails_the_run_fails_and_a_rerun_tries_them(run, tmp_pat
     assert sorted(tmp_path.iterdir()) == [source, target]
 
 
+@pytest.mark.slow
 def test_a_line_that_met_a_503_fails_the_run_and_is_tried_again(
     unbroken, run, tmp_path, monkeypatch
 ):
@@ -221,6 +227,7 @@ def test_a_line_that_met_a_503_fails_the_run_and_is_tried_again(
     assert answers(target) == answers(unbroken[1])[:5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), [("default-seed", []), ("seed-7", ["--seed", "7"])])
 def test_an_output_of_release_0_1_is_finished_with_its_answers(
     run, tiny_model, tmp_path, monkeypatch, name, flags
@@ -290,6 +297,7 @@ def test_a_bad_line_becomes_a_record_with_its_number(run, tmp_path):
     assert texts == ["a\u2028b"] * 20
 
 
+@pytest.mark.slow
 def test_reading_stays_near_writing_when_one_line_is_slow(run, tmp_path, monkeypatch):
     source, target = tmp_path / "in", tmp_path / "out"
     slow = request("slow", prompt="a", max_tokens=400, ignore_eos=True)
@@ -352,6 +360,7 @@ def test_the_output_of_another_input_is_left_alone(
     assert target.read_bytes() == stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changed",
     [
@@ -438,6 +447,7 @@ def test_a_wrong_path_gets_one_message_and_makes_no_file(unbroken, run, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_line_that_crashes_engines_gets_an_error_record_and_the_run_goes_on(
     run, tmp_path, monkeypatch
 ):

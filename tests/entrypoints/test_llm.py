@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import tokenmill
-from tests.support.fault_rig import alive
 from tests.support.fleet import wait_until
+from tests.support.processes import alive
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams, TokensPrompt
 from tokenmill.launch.loop_thread import LoopThread
 from tokenmill.sampling_params import RepetitionDetectionParams
@@ -111,10 +111,10 @@ def test_a_seed_repeats_each_of_n_different_answers(llm):
 def test_logprobs_are_ranked_by_token_id_and_agree_with_scoring(llm):
     (result,) = llm.generate("Hi there", SamplingParams(seed=1, max_tokens=4, logprobs=2))
     (output,) = result.outputs
-    drawn = [at[token] for token, at in zip(output.token_ids, output.logprobs, strict=True)]
-    assert output.cumulative_logprob == sum(entry.logprob for entry in drawn)
-    assert "".join(entry.decoded_token for entry in drawn) == output.text
-    for entry, position in zip(drawn, output.logprobs, strict=True):
+    sampled = [at[token] for token, at in zip(output.token_ids, output.logprobs, strict=True)]
+    assert output.cumulative_logprob == sum(entry.logprob for entry in sampled)
+    assert "".join(entry.decoded_token for entry in sampled) == output.text
+    for entry, position in zip(sampled, output.logprobs, strict=True):
         assert {other.rank for other in position.values()} == {1, 2, entry.rank}
 
     whole = result.prompt_token_ids + output.token_ids
@@ -173,12 +173,12 @@ def test_vllms_other_sampling_params_are_honoured(llm):
 
 
 def test_minus_infinity_bans_a_token_at_any_temperature(llm):
-    def drawn(bias):
+    def sampled(bias):
         fields = {"allowed_token_ids": [8, 9], "temperature": 1e6, "seed": 0, "max_tokens": 32}
         (result,) = llm.generate("Hi", SamplingParams(logit_bias={9: bias}, **fields))
         return set(result.outputs[0].token_ids)
 
-    assert (drawn(-100), drawn(float("-inf"))) == ({8, 9}, {8})
+    assert (sampled(-100), sampled(float("-inf"))) == ({8, 9}, {8})
 
 
 def test_chat_renders_tools_and_variables_for_one_conversation_or_many(llm):
@@ -256,6 +256,7 @@ def test_ctrl_c_aborts_the_work_and_leaves_the_llm_usable(llm):
     wait_until(lambda: not running(llm))
 
 
+@pytest.mark.slow
 def test_a_failure_to_start_raises_its_cause_and_leaves_no_process(tiny_model):
     before = descendants()
     with pytest.raises(ValueError, match="Did you mean max_model_len"):
@@ -267,6 +268,7 @@ def test_a_failure_to_start_raises_its_cause_and_leaves_no_process(tiny_model):
     assert descendants() <= before
 
 
+@pytest.mark.slow
 def test_with_no_restarts_a_workers_death_is_raised_in_this_call_and_the_next(tiny_model):
     llm, processes = start(tiny_model, max_engine_restarts=0)
     with llm, ThreadPoolExecutor() as pool:
@@ -304,6 +306,7 @@ def test_work_that_fails_as_its_loop_ends_raises_the_reason_for_the_end():
         thread.result(failed)
 
 
+@pytest.mark.slow
 def test_dropping_the_last_reference_ends_the_processes(tiny_model):
     llm, processes = start(tiny_model)
     (result,) = llm.generate("Hi")

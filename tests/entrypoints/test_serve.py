@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.fault_rig import alive, ask
 from tests.support.fleet import wait_until
+from tests.support.processes import alive, query
 
 
 @pytest.fixture
@@ -26,14 +26,15 @@ def temp_folder(monkeypatch):
 
 
 def processes(temp_folder):
-    """By the module that each runs."""
-    return {
-        process.info["cmdline"][process.info["cmdline"].index("-m") + 1]: process
-        for process in psutil.process_iter(["environ", "cmdline"])
-        if (process.info["environ"] or {}).get("TMPDIR") == str(temp_folder)
-        and "-m" in (process.info["cmdline"] or [])
-        and process.pid != os.getpid()
-    }
+    """Return the server's processes, orphans included, by the module that each runs."""
+    found = {}
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if "-m" in words and process.pid != os.getpid():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TMPDIR") == str(temp_folder):
+                    found[words[words.index("-m") + 1]] = process
+    return found
 
 
 def assert_nothing_is_left(temp_folder):
@@ -74,23 +75,28 @@ def test_it_runs_three_services_without_torch_and_prints_one_line_and_no_secret(
     assert "hunter2" not in "".join([*shown, server.ready_line, server.log()])
 
 
-def test_a_grammar_process_waits_for_the_first_constraint_and_dies_with_its_frontend(
+@pytest.mark.slow
+def test_a_killed_frontend_ends_the_server_and_its_preloaded_grammar_process(
     tiny_model, temp_folder, serve
 ):
-    serve(tiny_model, "--preload-grammars")
+    server = serve(tiny_model, "--preload-grammars")
     frontend = processes(temp_folder)["tokenmill_frontend"]
 
     def waiting():
         return [
-            p for p in alive(frontend.children()) if "grammar_process" in str(ask(p, "cmdline"))
+            p for p in alive(frontend.children()) if "grammar_process" in str(query(p, "cmdline"))
         ]
 
     wait_until(waiting)
     started = waiting()
     frontend.kill()
     wait_until(lambda: not alive(started))
+    assert server.process.wait(60) == 1
+    assert "The frontend was killed by signal 9." in server.log()
+    assert_nothing_is_left(temp_folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_in_mid_stream_leaves_nothing(tiny_model, temp_folder, serve, how):
     server = serve(tiny_model)
@@ -108,6 +114,7 @@ def test_a_signal_in_mid_stream_leaves_nothing(tiny_model, temp_folder, serve, h
     assert "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("started", ["tokenmill_engine", "tokenmill_worker"])
 def test_a_signal_during_start_up_leaves_nothing(tiny_model, temp_folder, how, started):
@@ -117,23 +124,6 @@ def test_a_signal_during_start_up_leaves_nothing(tiny_model, temp_folder, how, s
     finally:
         launcher.send_signal(how)
     assert "Traceback" not in launcher.communicate(timeout=60)[1]
-    assert_nothing_is_left(temp_folder)
-
-
-def test_a_killed_engine_takes_its_worker_with_it(tiny_model, temp_folder, serve):
-    server = serve(tiny_model)
-    running = processes(temp_folder)
-    running["tokenmill_engine"].kill()
-    wait_until(lambda: running["tokenmill_worker"] not in processes(temp_folder).values())
-    server.stop()
-    assert_nothing_is_left(temp_folder)
-
-
-def test_a_killed_frontend_ends_the_server(tiny_model, temp_folder, serve):
-    server = serve(tiny_model)
-    processes(temp_folder)["tokenmill_frontend"].kill()
-    assert server.process.wait(60) == 1
-    assert "The frontend was killed by signal 9." in server.log()
     assert_nothing_is_left(temp_folder)
 
 
@@ -152,6 +142,7 @@ def test_a_port_in_use_is_one_message(tiny_model, temp_folder):
     assert str(port) in message and "--port" in message
 
 
+@pytest.mark.slow
 def test_a_truncated_or_missing_weight_file_is_one_message(tiny_model, temp_folder, tmp_path):
     weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
     os.truncate(weights, 100_000)
@@ -160,11 +151,13 @@ def test_a_truncated_or_missing_weight_file_is_one_message(tiny_model, temp_fold
     assert "safetensors" in refusal(temp_folder, weights.parent)
 
 
+@pytest.mark.slow
 def test_a_model_too_big_for_memory_is_one_message(tiny_model, temp_folder):
     flags = ["--load-format", "dummy", "--hf-overrides", '{"intermediate_size": 100000000000}']
     assert "is free. Choose a smaller model" in refusal(temp_folder, tiny_model, *flags)
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_its_temporary_folder_and_working_directory_are_removed(
     tiny_model, temp_folder, serve, monkeypatch
 ):
@@ -185,6 +178,8 @@ def test_it_goes_on_after_its_temporary_folder_and_working_directory_are_removed
         with contextlib.suppress(psutil.NoSuchProcess):
             running["tokenmill_engine"].resume()
         assert answer() == expected
+        # A killed engine takes its worker with it.
+        wait_until(lambda old=running["tokenmill_worker"]: not alive([old]))
     assert processes(temp_folder)["tokenmill_worker"].cwd() == "/"
     (sockets,) = temp_folder.glob("tokenmill-*")
     assert sockets.stat().st_mode & 0o777 == 0o700

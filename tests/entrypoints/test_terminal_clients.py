@@ -1,3 +1,5 @@
+"""`tokenmill chat` and `tokenmill complete`."""
+
 import contextlib
 import os
 import pty
@@ -81,6 +83,7 @@ def test_chat_sends_the_system_prompt_and_the_conversation_so_far(server):
     assert sent == sum(reply.usage.prompt_tokens for reply in replies)
 
 
+@pytest.mark.slow
 def test_in_a_terminal_neither_ctrl_c_nor_an_error_ends_the_session(fleet):
     server = fleet.server(*GREEDY).sees(1)  # With its brake on, the answer takes half an hour.
     command = ["complete", "--url", server.url, "--max-tokens", "4000", "--stats"]

@@ -1,7 +1,7 @@
 """Features at once give the answers of a plain server that takes one request at a time.
 
-Every server here has int4 weights, a sliding window and adapters. The crowded ones also cache,
-chunk, guess and preempt, and their counters show that they did.
+Every server here has int4 weights, a sliding window and adapters. The busy ones also cache,
+chunk, speculate and preempt, and their counters show that they did.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from tests.support.mixed_traffic import (
     HTTP,
     PLAIN,
     ask,
-    crowded,
-    draw_request,
+    random_request,
     route,
+    under_pressure,
     write_model,
 )
 from tokenmill_kernels.cpu import instruction_sets
@@ -33,9 +33,11 @@ HITS = "vllm:prefix_cache_hits_total"
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 RESUMES = "tokenmill:resumes_total"
 ASKED = {"seed": 1, "temperature": 0.03, "max_tokens": 60, "logprobs": 1, "return_token_ids": True}
-# One token for each digit, and the repeats are there to be guessed.
+# One token for each digit, and the repeats are there to be drafted.
 GRAMMAR = {"structured_outputs": {"regex": "(1234[5-9]){20}"}, "temperature": 1}
 REPEATING = {"allowed_token_ids": [1000, 1001]}
+
+pytestmark = pytest.mark.slow
 
 
 def tokens(seed, count):
@@ -73,7 +75,7 @@ def plain(servers):
 @pytest.fixture(scope="module")
 def busy(servers, plain):
     dying = ("--distributed-executor-backend", "tests.support.dying_worker.DyingExecutor")
-    return started(servers, *crowded({"method": "ngram"}, BLOCKS), *dying)
+    return started(servers, *under_pressure({"method": "ngram"}, BLOCKS), *dying)
 
 
 @contextlib.contextmanager
@@ -95,7 +97,7 @@ def cached_tokens(server, **fields):
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_a_grammar_with_guesses_and_preemption(busy, plain):
+def test_a_grammar_with_speculation_and_preemption(busy, plain):
     body = {"prompt": tokens(0, 20), "n": 10, "model": "a", **ASKED, **GRAMMAR}
     with rising(busy, PREEMPTIONS, ACCEPTED):
         answer = ask(busy.url, body)
@@ -103,7 +105,7 @@ def test_a_grammar_with_guesses_and_preemption(busy, plain):
     assert {choice["text"][55:59] for choice in answer["choices"]} == {"1234"}
 
 
-def test_a_sliding_window_over_a_cached_prefix_and_guesses(busy, plain):
+def test_a_sliding_window_over_a_cached_prefix_and_speculation(busy, plain):
     assert [layer.window for layer in describe(CONFIG, None).layer_specs] == [0, 21]
     assert cached_tokens(busy, prompt=tokens(1, 100)) == 0
     # The window starts in the last cached block, in the one before it, and past them all.
@@ -113,7 +115,7 @@ def test_a_sliding_window_over_a_cached_prefix_and_guesses(busy, plain):
             assert ask(busy.url, body) == ask(plain.url, body)
 
 
-def test_prompt_logprobs_in_chunks_with_a_warm_cache_guesses_and_preemption(busy, plain):
+def test_prompt_logprobs_in_chunks_with_a_warm_cache_speculation_and_preemption(busy, plain):
     prompts = [tokens(2, 48) + tokens(length, length) for length in (0, 26, 27, 63, 64, 65)]
     assert [cached_tokens(busy, prompt=prompts[-1], model="b") for _ in range(2)] == [0, 112]
     body = {"prompt": prompts, "model": "b", "prompt_logprobs": 2, **ASKED, **REPEATING}
@@ -140,13 +142,13 @@ def test_an_adapter_and_its_cached_prefix_through_a_failover(busy, plain, folder
     assert [cached_tokens(busy, prompt=prompt, model=name) for name in models] == [64, 0, 0]
 
 
-def test_a_crowd_of_random_requests(busy, plain):
-    bodies = list(map(draw_request, range(10)))
+def test_a_batch_of_random_requests(busy, plain):
+    bodies = list(map(random_request, range(10)))
     assert together(busy, bodies) == [ask(plain.url, body) for body in bodies]
 
 
 def test_all_of_it_on_two_ranks_with_a_draft_model(servers, plain, folder):
-    ranks = started(servers, *crowded({"model": str(folder / "model")}, BLOCKS), "-tp", 2)
+    ranks = started(servers, *under_pressure({"model": str(folder / "model")}, BLOCKS), "-tp", 2)
     # At this temperature the noise decides, which the draft model shares.
     body = {"prompt": tokens(3, 40), "model": "a", **ASKED, "temperature": 1, "max_tokens": 30}
     with rising(ranks, PREEMPTIONS, ACCEPTED, HITS):

@@ -1,4 +1,4 @@
-"""Adapters through every door: a server, its routes, `LLM`, run-batch and a fleet."""
+"""LoRA adapters by every entry point: a server, its routes, `LLM`, run-batch and a fleet."""
 
 import json
 import re
@@ -183,6 +183,7 @@ def test_an_adapter_that_learnt_a_token_needs_a_tokenizer_that_has_it(server, ro
     assert re.search("'<new>' as the token 99.* --tokenizer", refusal(reply))
 
 
+@pytest.mark.slow
 def test_a_wrong_adapter_stops_the_start(tiny_model, root):
     with Fleet(tiny_model, *SMALL) as fleet:
         server = fleet.server("--enable-lora", "--lora-modules", f"x={root / 'tall'}")
@@ -191,10 +192,11 @@ def test_a_wrong_adapter_stops_the_start(tiny_model, root):
         assert "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [{"speculative_config": "itself", "max_loras": 3}, {"pipeline_parallel_size": 2}],
-    ids=["guessing", "two stages"],
+    ids=["draft model", "two stages"],
 )
 def test_llm_takes_lora_requests_and_gives_the_servers_bits(
     tiny_model, root, expected, flags, tmp_path
@@ -222,6 +224,7 @@ def test_llm_takes_lora_requests_and_gives_the_servers_bits(
             llm.generate(PROMPT, lora_request=LoRARequest("tall", 2, root / "tall"))
 
 
+@pytest.mark.slow
 def test_run_batch_picks_adapters_by_model(tiny_model, root, expected, tmp_path):
     bodies = ({"model": name, "prompt": PROMPT, **ASKED} for name in ("a", None, "b"))
     lines = [
@@ -237,8 +240,9 @@ def test_run_batch_picks_adapters_by_model(tiny_model, root, expected, tmp_path)
     assert bad["status_code"] == 404
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_its_adapter_its_folder_and_its_engine(
-    tiny_model, root, expected, tmp_path, monkeypatch
+    tiny_model, root, expected, brake, tmp_path, monkeypatch
 ):
     def stream(name, logprobs):
         body = {"model": name, "prompt": PROMPT, "stream": True, **ASKED}
@@ -247,9 +251,8 @@ def test_a_stream_outlives_its_adapter_its_folder_and_its_engine(
                 if line.startswith("data: {"):
                     logprobs += logprobs_of(json.loads(line.removeprefix("data: ")))
 
-    monkeypatch.setenv("BRAKE_FILE", str(brake := tmp_path / "brake"))
+    monkeypatch.setenv("BRAKE_FILE", str(brake))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    brake.touch()
     lora = [
         "--enable-lora",
         "--distributed-executor-backend",

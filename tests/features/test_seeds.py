@@ -1,6 +1,10 @@
 """Requests with no seed get new samples in every run, unless `--seed` is given."""
 
+import pytest
+
 from tokenmill import LLM, SamplingParams
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_llm_has_new_samples_unless_it_is_given_a_seed(tiny_model):

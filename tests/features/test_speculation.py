@@ -1,4 +1,4 @@
-"""Guessing changes how many steps an answer takes, and nothing else."""
+"""Speculative decoding changes how many steps an answer takes, and nothing else."""
 
 import json
 import random
@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from llguidance import LLMatcher
 
-from tests.support import ROOT
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_protocol.messages import Generate, Sampling
@@ -30,7 +29,7 @@ SAMPLINGS = [
 ]
 
 
-class Local:
+class InProcess:
     """The real scheduler and the real worker, in one process."""
 
     def __init__(self, model, **flags):
@@ -59,21 +58,21 @@ class Local:
 
 @pytest.fixture
 def local(tiny_model, monkeypatch):
-    """With made-up step times, so that what is guessed does not depend on the machine."""
+    """With made-up step times, so that what is drafted does not depend on the machine."""
 
-    def start(speculation, row_price=0.001, draft_price=0.01, row_block=1, **flags):
+    def start(speculation, row_cost=0.001, draft_cost=0.01, row_block=1, **flags):
         times = (
-            StepTimes([1, 2], [one, one + one * row_price], row_block) for one in (1, draft_price)
+            StepTimes([1, 2], [one, one + one * row_cost], row_block) for one in (1, draft_cost)
         )
         monkeypatch.setattr(startup, "time_steps", lambda *_: next(times))
-        return Local(tiny_model, speculative_config=speculation, **flags)
+        return InProcess(tiny_model, speculative_config=speculation, **flags)
 
     return start
 
 
 @pytest.fixture(scope="module")
 def plain(tiny_model):
-    answers = Local(tiny_model).answer(SAMPLINGS)
+    answers = InProcess(tiny_model).answer(SAMPLINGS)
     assert [rest[-1][:6] for *_, rest in answers] == ["length"] * 4 + ["stop"] * 2 + ["No tok"]
     return answers
 
@@ -82,8 +81,10 @@ def plain(tiny_model):
 @pytest.mark.parametrize(
     "flags",
     [
-        {},
-        {"async_scheduling": False, "max_num_batched_tokens": 13},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param(
+            {"async_scheduling": False, "max_num_batched_tokens": 13}, marks=pytest.mark.slow
+        ),
         {"kv_cache_memory_bytes": 16 * 4096},
     ],
     ids=["roomy", "small steps", "preempted"],
@@ -92,16 +93,17 @@ def test_answers_are_unchanged(local, tiny_model, plain, method, flags):
     draft = str(tiny_model) if method == "draft_model" else None
     if draft and "kv_cache_memory_bytes" in flags:
         flags = {"kv_cache_memory_bytes": 2 * flags["kv_cache_memory_bytes"]}
-    guessing = local({"method": method, "model": draft}, **flags)
-    assert guessing.answer(SAMPLINGS) == plain
-    assert 0 < guessing.accepted < guessing.drafted
-    assert bool(guessing.scheduler.preemptions) == ("kv_cache_memory_bytes" in flags)
+    drafting = local({"method": method, "model": draft}, **flags)
+    assert drafting.answer(SAMPLINGS) == plain
+    assert 0 < drafting.accepted < drafting.drafted
+    assert bool(drafting.scheduler.preemptions) == ("kv_cache_memory_bytes" in flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_guesses_cut_to_whole_blocks_change_no_answer(local, tiny_model, plain, method):
+def test_draft_tokens_cut_to_whole_blocks_change_no_answer(local, tiny_model, plain, method):
     how = {"method": method, "model": str(tiny_model) if method == "draft_model" else None}
-    whole, cut, amx = (local(how, row_price=0.1, row_block=block) for block in (1, 8, 16))
+    whole, cut, amx = (local(how, row_cost=0.1, row_block=block) for block in (1, 8, 16))
     # A grammar joins the batch whenever its thread is done, which would change the counts.
     steady = [sampling for sampling in SAMPLINGS if not sampling.grammar]
     assert whole.answer(steady) == cut.answer(steady)
@@ -110,7 +112,7 @@ def test_guesses_cut_to_whole_blocks_change_no_answer(local, tiny_model, plain, 
 
 
 def test_a_draft_model_that_equals_the_model_is_always_right(local, tiny_model, monkeypatch):
-    guessing = local({"model": str(tiny_model), "quantization": None})
+    drafting = local({"model": str(tiny_model), "quantization": None})
     rows, feed = [], DraftModel._feed
 
     def count_rows(self, batch, *more):
@@ -121,27 +123,29 @@ def test_a_draft_model_that_equals_the_model_is_always_right(local, tiny_model, 
     monkeypatch.setattr(DraftModel, "_feed", count_rows)
     for sampling in SAMPLINGS[:2]:
         rows.clear()
-        guessing.answer([sampling], max_tokens=60)
-        assert guessing.accepted == guessing.drafted > 40 * guessing.requests
+        drafting.answer([sampling], max_tokens=60)
+        assert drafting.accepted == drafting.drafted > 40 * drafting.requests
     assert sum(rows) < len(PROMPT), "It read a cached prefix again."
-    guessing.answer(SAMPLINGS[:2], prompt=PROMPT[::-1])
-    assert guessing.accepted == guessing.drafted
+    drafting.answer(SAMPLINGS[:2], prompt=PROMPT[::-1])
+    assert drafting.accepted == drafting.drafted
 
 
+@pytest.mark.slow
 def test_a_stream_outgrows_the_draft_models_context(local, tiny_model, plain, tmp_path):
     short = shutil.copytree(tiny_model, tmp_path / "short")
     written = json.loads((short / "config.json").read_text()) | {"max_position_embeddings": 160}
     (short / "config.json").write_text(json.dumps(written))
-    guessing = local({"model": str(short), "quantization": None}, max_num_seqs=1)
-    assert guessing.answer(SAMPLINGS[:1]) == plain[:1]
-    assert 0 < guessing.accepted <= 160 - len(PROMPT)
+    drafting = local({"model": str(short), "quantization": None}, max_num_seqs=1)
+    assert drafting.answer(SAMPLINGS[:1]) == plain[:1]
+    assert 0 < drafting.accepted <= 160 - len(PROMPT)
 
 
-def test_guesses_are_long_where_they_pay_and_stop_where_they_do_not(local):
+@pytest.mark.slow
+def test_drafts_are_long_at_a_high_acceptance_rate_and_stop_at_a_low_one(local):
     def drafted(sampling, streams=1):
-        guessing = local({"method": "ngram"}, row_price=0.3)
-        guessing.answer([sampling] * streams, max_tokens=200)
-        return guessing.drafted / streams
+        drafting = local({"method": "ngram"}, row_cost=0.3)
+        drafting.answer([sampling] * streams, max_tokens=200)
+        return drafting.drafted / streams
 
     repeating = Sampling(allowed_token_ids=FEW[:1])
     assert drafted(repeating) > 160
@@ -156,40 +160,14 @@ def test_a_draft_model_with_another_vocabulary_is_refused(local, tiny_model, tmp
         local({"model": str(tmp_path)}, load_format="dummy")
 
 
-@pytest.fixture
-def serve_guessing(serve, monkeypatch):
-    """Step times that were measured on a busy machine could say that no guess pays."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    executor = ["--distributed-executor-backend", "tests.support.drafting_worker.DraftingExecutor"]
-    return lambda *arguments: serve(*arguments, *executor)
+@pytest.mark.slow
+def test_every_rank_verifies_the_same_draft_tokens(serve_drafting, tiny_model):
+    ranks = serve_drafting(tiny_model, "-tp", 2, "-pp", 2, "-sc", '{"method": "ngram"}')
 
-
-def test_a_real_model_quotes_in_fewer_steps(serve_guessing, server):
-    guessing = serve_guessing(server.model, "--speculative-config.method", "ngram")
-    passage = "The mill stands where the river bends, and its wheel turns all through the winter."
-
-    def quote(server, **fields):
-        reply = server.client.completions.create(
-            model=server.model, prompt=f"{passage}\n" * 3, max_tokens=40, seed=1, **fields
-        )
-        return reply.choices, reply.usage.completion_tokens
-
-    for fields in ({"temperature": 0, "stop": "through"}, {"temperature": 0.5, "logprobs": 2}):
-        assert quote(guessing, **fields) == quote(server, **fields)
-    drafts, drafted, accepted = (
-        guessing.metric(f"vllm:spec_decode_num_{name}_total")
-        for name in ("drafts", "draft_tokens", "accepted_tokens")
-    )
-    assert 0 < drafts < accepted <= drafted
-
-
-def test_every_rank_checks_the_same_guesses(serve_guessing, tiny_model):
-    ranks = serve_guessing(tiny_model, "-tp", 2, "-pp", 2, "-sc", '{"method": "ngram"}')
-
-    def draw(seed, max_tokens, drawn=()):
+    def sample(seed, max_tokens, sampled=()):
         (choice,) = ranks.client.completions.create(
             model=ranks.model,
-            prompt=[*FEW * 8, *drawn],
+            prompt=[*FEW * 8, *sampled],
             max_tokens=max_tokens,
             seed=seed,
             temperature=3,
@@ -199,8 +177,8 @@ def test_every_rank_checks_the_same_guesses(serve_guessing, tiny_model):
         return list(zip(choice.token_ids, choice.logprobs.token_logprobs, strict=True))
 
     with ThreadPoolExecutor(3) as threads:
-        answers = list(threads.map(lambda seed: draw(seed, 24), range(3)))
+        answers = list(threads.map(lambda seed: sample(seed, 24), range(3)))
     assert ranks.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
-    # A request for one token leaves no room for a guess.
+    # A request for one token leaves no room for a draft token.
     tokens = [token for token, _ in answers[0]]
-    assert [draw(0, 1, tokens[:place])[0] for place in range(24)] == answers[0]
+    assert [sample(0, 1, tokens[:place])[0] for place in range(24)] == answers[0]

@@ -4,12 +4,15 @@ import io
 import json
 import shutil
 
+import pytest
 import sentencepiece
 import transformers
 
 from tests.support.tiny_llama import save_tiny_llama
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
+
+pytestmark = pytest.mark.slow
 
 
 def update_json(path, **fields):

@@ -1,6 +1,7 @@
 """What a fleet does when something breaks. Answers must equal those of a run with no fault."""
 
 import contextlib
+import re
 import shutil
 import signal
 import socket
@@ -9,17 +10,18 @@ import threading
 import httpx
 import pytest
 
-from tests.support import faulty_worker
-from tests.support.fault_rig import (
+from tests.support.fault_injection import (
     EVERY_KIND,
+    FAULTY_WORKER,
     PLAIN_CHOICES,
     Streams,
-    alive,
     busy_engine_and_a_spare,
-    descendants,
+    faulty_fleet,
     post,
 )
+from tests.support.faulty_worker import CRASH, HANG, SLOW, SPIN
 from tests.support.fleet import Fleet, wait_until
+from tests.support.processes import alive, descendants
 
 
 def test_streams_of_every_kind_outlive_a_killed_engine(fleet, finishes):
@@ -30,17 +32,56 @@ def test_streams_of_every_kind_outlive_a_killed_engine(fleet, finishes):
     assert frontend.metric("vllm:generation_tokens_total") == 100 * (PLAIN_CHOICES + 2)
 
 
-def test_serve_restarts_its_only_engine_after_it_or_its_worker_is_killed(fleet, finishes):
-    server = fleet.server().sees(1)
-    streams = Streams(server).under_way()
-    for kills, module in enumerate(["tokenmill_engine", "tests.support.faulty_worker"], 1):
-        descendants(server, module)[0].kill()
-        wait_until(lambda n=kills: server.metric("tokenmill:resumes_total") == n * PLAIN_CHOICES)
-        wait_until(lambda: server.metric("vllm:num_requests_running") == PLAIN_CHOICES)
+@pytest.fixture(scope="module")
+def supervised(tiny_model, tmp_path_factory):
+    """`tokenmill serve` recovers from each fault, so one server takes them all in turn."""
+    with faulty_fleet(tiny_model, tmp_path_factory) as fleet:
+        yield fleet.server("--step-timeout", 2).sees(1)
+
+
+@contextlib.contextmanager
+def restarting(server, times):
+    before = server.log().count("Starting the engine again")
+    yield
+    assert server.log().count("Starting the engine again") == before + times
+
+
+@pytest.mark.slow
+def test_serve_restarts_its_only_engine_after_it_or_its_worker_is_killed(supervised, finishes):
+    streams = Streams(supervised).under_way()
+    with restarting(supervised, times=2):
+        for module in ("tokenmill_engine", FAULTY_WORKER):
+            resumes = supervised.metric("tokenmill:resumes_total") + PLAIN_CHOICES
+            descendants(supervised, module)[0].kill()
+            wait_until(lambda n=resumes: supervised.metric("tokenmill:resumes_total") == n)
+            wait_until(lambda: supervised.metric("vllm:num_requests_running") == PLAIN_CHOICES)
+        finishes(streams)
+
+
+@pytest.mark.slow
+def test_a_hung_worker_is_replaced_but_a_slow_one_is_not(supervised, finishes):
+    resumes = supervised.metric("tokenmill:resumes_total")
+    streams = Streams(supervised).under_way()
+    assert post(supervised, seed=SLOW, max_tokens=1).status_code == 200
+    assert supervised.metric("tokenmill:resumes_total") == resumes
+    earlier = len(supervised.log())
+    descendants(supervised, FAULTY_WORKER)[0].suspend()
+    message = "made no progress for 2 s.*--step-timeout.*Starting the engine again"
+    wait_until(lambda: re.search(message, supervised.log()[earlier:]))
     finishes(streams)
-    assert server.log().count("Starting the engine again") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [CRASH, HANG], ids=["crash", "hang"])
+def test_a_request_that_takes_down_two_engines_fails_alone(supervised, finishes, fault):
+    streams = Streams(supervised).under_way()
+    with restarting(supervised, times=2):
+        reply = post(supervised, seed=fault)
+        assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+        finishes(streams)
+
+
+@pytest.mark.slow
 def test_serve_gives_up_on_an_engine_that_no_longer_starts(tiny_model, tmp_path):
     module = tmp_path / "vanishing.py"
     module.write_text(
@@ -55,20 +96,22 @@ def test_serve_gives_up_on_an_engine_that_no_longer_starts(tiny_model, tmp_path)
         assert "cannot be imported" in server.log() and "--max-engine-restarts" in server.log()
 
 
+@pytest.mark.slow
 def test_serve_spreads_requests_over_its_engines_and_replaces_a_frozen_one(fleet, finishes):
     server = fleet.server("--data-parallel-size", 2, "--peer-timeout", 2).sees(2)
-    crowd = [Streams(server) for _ in range(3)]
-    for streams in crowd:
+    batches = [Streams(server) for _ in range(3)]
+    for streams in batches:
         streams.under_way()
     frozen, _ = descendants(server, "tokenmill_engine")
     frozen.suspend()
     assert wait_until(lambda: server.metric("tokenmill:resumes_total")) < 3 * PLAIN_CHOICES
-    for streams in crowd:
+    for streams in batches:
         finishes(streams)
     server.says("The engine was frozen").sees(2)
     assert not alive([frozen])
 
 
+@pytest.mark.slow
 def test_a_frozen_engine_is_left_after_4_s_and_its_stale_tokens_are_dropped(fleet, finishes):
     frontend, engine, streams = busy_engine_and_a_spare(fleet)
     engine.process.send_signal(signal.SIGSTOP)
@@ -103,6 +146,7 @@ class Cable:
             sink.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.slow
 def test_streams_wait_for_an_engine_that_is_cut_off_and_comes_back(fleet, finishes):
     cable = Cable(fleet.engine().says("Serving").port)
     with cable.listener:
@@ -115,48 +159,30 @@ def test_streams_wait_for_an_engine_that_is_cut_off_and_comes_back(fleet, finish
         finishes(streams)
 
 
-def test_a_hung_worker_is_replaced_but_a_slow_one_is_not(fleet, finishes):
-    server = fleet.server("--step-timeout", 2).sees(1)
-    streams = Streams(server).under_way()
-    assert post(server, seed=faulty_worker.SLOW, max_tokens=1).status_code == 200
-    assert server.metric("tokenmill:resumes_total") == 0
-    descendants(server, "tests.support.faulty_worker")[0].suspend()
-    server.says("made no progress for 2 s.*--step-timeout.*Starting the engine again")
-    finishes(streams)
-
-
+@pytest.mark.slow
 def test_a_worker_that_spins_in_a_step_ends_its_engine_at_last(fleet):
     engine = fleet.engine("--step-timeout", 1)
     frontend = fleet.frontend([engine.port], "--engine-wait-timeout", 0).sees(1)
-    assert post(frontend, seed=faulty_worker.SPIN).status_code == 503
+    assert post(frontend, seed=SPIN).status_code == 503
     assert engine.process.wait(60) == 1
     assert "--step-timeout" in engine.log()
 
 
-@pytest.mark.parametrize("fault", ["CRASH", "HANG"])
-def test_a_request_that_takes_engines_down_fails_alone_on_its_second_strike(fleet, finishes, fault):
-    server = fleet.server("--step-timeout", 2).sees(1)
-    streams = Streams(server).under_way()
-    reply = post(server, seed=getattr(faulty_worker, fault))
-    assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
-    finishes(streams)
-    assert server.log().count("Starting the engine again") == 2
-
-
-def test_a_request_with_an_error_of_its_own_fails_alone(tiny_model, tmp_path, expected, finishes):
+@pytest.mark.slow
+def test_a_request_with_an_error_of_its_own_fails_alone(
+    tiny_model, tmp_path, tmp_path_factory, expected, finishes
+):
     import safetensors.torch
 
     events = [event for answer in expected for choice in answer.values() for event in choice]
-    drawn = {token for event in events for token in event.get("token_ids") or ()}
-    assert len(drawn) > 100
-    poison = min(set(range(3, 17)) - drawn)  # A special token that no other request reads.
+    sampled = {token for event in events for token in event.get("token_ids") or ()}
+    assert len(sampled) > 100
+    poison = min(set(range(3, 17)) - sampled)  # A special token that no other request reads.
     model = shutil.copytree(tiny_model, tmp_path / "model")
     weights = safetensors.torch.load_file(tiny_model / "model.safetensors")
     weights["model.embed_tokens.weight"][poison] = float("nan")
     safetensors.torch.save_file(weights, model / "model.safetensors")
-    with Fleet(
-        model, "--distributed-executor-backend", "tests.support.faulty_worker.FaultyExecutor"
-    ) as fleet:
+    with faulty_fleet(model, tmp_path_factory) as fleet:
         server = fleet.server().sees(1)
         streams = Streams(server).under_way()
         error = post(server, prompt=[poison] * 40).json()["error"]
@@ -167,6 +193,7 @@ def test_a_request_with_an_error_of_its_own_fails_alone(tiny_model, tmp_path, ex
         assert server.metric("tokenmill:resumes_total") == 0
 
 
+@pytest.mark.slow
 def test_frontends_count_their_own_and_a_killed_ones_blocks_are_freed(fleet, finishes):
     engine = fleet.engine()
     doomed, survivor = frontends = [fleet.frontend([engine.port]) for _ in range(2)]
@@ -180,6 +207,7 @@ def test_frontends_count_their_own_and_a_killed_ones_blocks_are_freed(fleet, fin
     wait_until(lambda: survivor.metric("vllm:kv_cache_usage_perc") == 0)
 
 
+@pytest.mark.slow
 def test_sigterm_makes_an_engine_hand_its_requests_over(fleet, finishes):
     frontend, engine, streams = busy_engine_and_a_spare(fleet)
     engine.process.terminate()
@@ -188,6 +216,7 @@ def test_sigterm_makes_an_engine_hand_its_requests_over(fleet, finishes):
     finishes(streams)
 
 
+@pytest.mark.slow
 def test_sigterm_makes_the_last_engine_finish_its_requests(fleet, finishes):
     engine = fleet.engine()
     frontend = fleet.frontend([engine.port], "--engine-wait-timeout", 1).sees(1)
@@ -200,6 +229,7 @@ def test_sigterm_makes_the_last_engine_finish_its_requests(fleet, finishes):
     assert reply.status_code == 503 and "--engine-wait-timeout" in reply.text
 
 
+@pytest.mark.slow
 def test_sigterm_makes_a_frontend_stop_accepting_and_finish_its_streams(fleet, finishes):
     frontend = fleet.frontend([fleet.engine().port]).sees(1)
     streams = Streams(frontend).under_way()

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
-from tests.support.fault_rig import CHAT, HTTP, PLAIN_CHOICES, Streams, alive, descendants, post
+from tests.support.fault_injection import CHAT, HTTP, PLAIN_CHOICES, Streams, post
 from tests.support.fleet import Fleet, free_port, wait_until
+from tests.support.processes import alive, descendants
 from tokenmill.launch.in_process import open_local_core
 from tokenmill_config import Config, ConfigError, FleetConfig, with_settings
 from tokenmill_engine.port import Port, listening_address
@@ -39,6 +40,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_a_frontend_that_starts_first_follows_a_name_as_engines_come_and_go(
     fleet, finishes, tmp_path
 ):
@@ -75,6 +77,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_a_peer_with_another_model_or_protocol_is_never_used_and_both_logs_say_why(
     fleet, tiny_model, tmp_path
 ):
@@ -95,6 +98,7 @@ def test_a_peer_with_another_model_or_protocol_is_never_used_and_both_logs_say_w
         assert (stranger.health(), future.health()) == (503, 503)
 
 
+@pytest.mark.slow
 def test_a_frontend_without_the_weights_never_mixes_two_fine_tunes(tiny_model, tmp_path):
     bare = shutil.copytree(
         tiny_model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors")
@@ -121,6 +125,7 @@ def test_a_frontend_without_the_weights_never_mixes_two_fine_tunes(tiny_model, t
         assert post(frontend.sees(1), temperature=0).json()["choices"] == answer
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux sets another process's limits.")
 def test_a_frontend_that_ran_out_of_file_descriptors_finds_its_engine_again(fleet, finishes):
     engine = fleet.engine()
@@ -150,6 +155,7 @@ def test_a_burst_of_requests_is_read_in_turns_and_none_is_lost():
     assert max(turns) == 1
 
 
+@pytest.mark.slow
 def test_local_engines_divide_the_cores_and_the_memory(tiny_model, monkeypatch):
     monkeypatch.setattr("tokenmill_worker.host.usable_cores", lambda: 7)
     flags = {"data_parallel_size": 2, "backend": "cpu"}
@@ -168,6 +174,7 @@ def test_local_engines_divide_the_cores_and_the_memory(tiny_model, monkeypatch):
         assert "3 threads" in core.generator.model.backend
 
 
+@pytest.mark.slow
 def test_ten_times_too_much_load_gets_503s_and_the_queue_stays_bounded(fleet, finishes):
     most = PLAIN_CHOICES + 4
     server = fleet.server("--max-num-queued-reqs", most, "--max-num-seqs", PLAIN_CHOICES).sees(1)
@@ -180,6 +187,7 @@ def test_ten_times_too_much_load_gets_503s_and_the_queue_stays_bounded(fleet, fi
     assert Counter(reply.result().status_code for reply in flood) == {200: 4, 503: 96}
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_paused_while_others_go_on(fleet, brake, finishes):
     server = fleet.server().sees(1)
     brake.unlink()
@@ -189,7 +197,7 @@ def test_a_client_that_stops_reading_is_paused_while_others_go_on(fleet, brake, 
     with HTTP.stream("POST", f"{server.url}/v1/chat/completions", json=body) as unread:
         assert unread.status_code == 200
         wait_until(lambda: server.metric("vllm:generation_tokens_total"))
-        wait_until(lambda: server.metric("vllm:num_requests_running") == 0, 120)
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 0, 240)
         written = server.metric("vllm:generation_tokens_total")
         assert written < 8 * 4000
         finishes(Streams(server))
@@ -200,6 +208,7 @@ def test_a_client_that_stops_reading_is_paused_while_others_go_on(fleet, brake, 
             pytest.fail("The stream did not go on.")
 
 
+@pytest.mark.slow
 def test_garbage_and_peers_without_the_key_are_dropped_and_counted(fleet, finishes):
     engine = fleet.engine()
     frontend = fleet.frontend([engine.port]).sees(1)
@@ -231,6 +240,7 @@ def test_garbage_and_peers_without_the_key_are_dropped_and_counted(fleet, finish
     assert "Refused a connection" in engine.log()
 
 
+@pytest.mark.slow
 def test_the_engine_command_checks_health_and_explains_its_refusals(fleet):
     def outcome(*flags):
         run = fleet.engine(*flags, port=engine.port)

@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.fault_rig import descendants, post
+from tests.support.fault_injection import post
 from tests.support.fleet import Fleet, wait_until
+from tests.support.processes import descendants
 from tests.support.tiny_llama import save_tiny_llama
 from tokenmill import LLM, SamplingParams
 from tokenmill.launch.in_process import open_local_core
@@ -67,6 +68,7 @@ def test_after_a_restart_changed_weights_are_refused_until_they_are_put_back(mod
         assert server.log().count("Starting the engine again") == 1
 
 
+@pytest.mark.slow
 def test_a_relative_folder_that_is_gone_is_not_looked_for_on_the_hub(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("HuggingFaceTB").mkdir()
@@ -80,6 +82,7 @@ def test_a_relative_folder_that_is_gone_is_not_looked_for_on_the_hub(model, tmp_
         assert server.log().count("Starting the engine again") == 1
 
 
+@pytest.mark.slow
 def test_a_repointed_link_and_files_copied_anew_leave_the_model_as_it_was(
     model, tiny_model, tmp_path
 ):
@@ -97,6 +100,7 @@ def test_a_repointed_link_and_files_copied_anew_leave_the_model_as_it_was(
         assert answer(server) == expected
 
 
+@pytest.mark.slow
 def test_an_engine_that_holds_the_model_serves_on_beside_one_that_cannot_load_it(model):
     with Fleet(model, "--data-parallel-size", 2, "--shutdown-timeout", 0) as fleet:
         server = fleet.server().sees(2)
@@ -110,6 +114,7 @@ def test_an_engine_that_holds_the_model_serves_on_beside_one_that_cannot_load_it
         assert answer(server.sees(2)) == expected
 
 
+@pytest.mark.slow
 def test_llm_raises_that_the_files_changed(model):
     others = psutil.Process().children(recursive=True)
     with LLM(model) as llm:
@@ -121,6 +126,7 @@ def test_llm_raises_that_the_files_changed(model):
             llm.generate("Hello", SamplingParams(max_tokens=1))
 
 
+@pytest.mark.slow
 def test_large_weights_are_read_while_the_engine_starts(tmp_path, monkeypatch):
     model = save_tiny_llama(tmp_path, hidden_size=192)
     weights, beside_engine = model / "model.safetensors", []
@@ -164,6 +170,7 @@ class Elsewhere(Executor):
 """
 
 
+@pytest.mark.slow
 def test_a_worker_on_another_machine_takes_its_copy_of_large_weights(tmp_path, monkeypatch):
     model = save_tiny_llama(tmp_path / "model", hidden_size=192)
     shutil.copytree(model, tmp_path / "copy")
@@ -208,6 +215,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_weights_that_change_while_they_load_are_refused(model, tmp_path, monkeypatch):
     (tmp_path / "swapping.py").write_text(SWAPPING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
@@ -215,6 +223,7 @@ def test_weights_that_change_while_they_load_are_refused(model, tmp_path, monkey
         LLM(model, distributed_executor_backend="swapping.Swapping")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -1,13 +1,16 @@
 """A real model's logprobs, through the whole server, against transformers'."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from tests.support.tiny_llama import SMOL
 from tokenmill_kernels.cpu import instruction_sets
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ISA, *OTHER_ISAS = instruction_sets()
 QUESTION = (
     "The mill stood where the river narrowed, and for 140 years its wheel turned day and night. "
     "Farmers brought wheat, barley and rye from three valleys; the miller kept one sack in twelve. "
@@ -32,13 +35,19 @@ def text(server):
     return reply.prompt_token_ids + reply.choices[0].token_ids, np.array(decoded)
 
 
+def linear_in_float32(inputs, weight, bias=None):
+    """Sum in float32 and round once, as torch does for bfloat16, which is slow on many CPUs."""
+    assert bias is None
+    return (inputs.float() @ weight.float().T).to(inputs.dtype)
+
+
 @pytest.fixture(scope="module")
 def oracle(text):
     """transformers' logprobs in float32, and its own error in bfloat16."""
     tokens, results = text[0], []
     for dtype in (torch.float32, torch.bfloat16):
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-        with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
+        with torch.no_grad(), mock.patch("torch.nn.functional.linear", linear_in_float32):
             logprobs = model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
         results.append(logprobs[range(len(tokens) - 1), tokens[1:]].numpy())
     return results[0], abs(results[1] - results[0])
@@ -51,10 +60,15 @@ def score(server, tokens):
     return np.array(reply.choices[0].logprobs.token_logprobs[1:])
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
-def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(serve, text, oracle, isa):
+@pytest.mark.parametrize(
+    "isa", [DEFAULT_ISA, *(pytest.param(isa, marks=pytest.mark.slow) for isa in OTHER_ISAS)]
+)
+def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(
+    server, serve, text, oracle, isa
+):
     exact, their_error = oracle
-    server = serve(MODEL, "--cpu-isa", isa)
+    if isa != DEFAULT_ISA:
+        server = serve(SMOL, "--cpu-isa", isa)
     assert f"cpu {isa}," in server.log()
     error = abs(score(server, text[0]) - exact)
     print(f"mean error {error.mean():.4f}, against {their_error.mean():.4f} for transformers")
@@ -68,7 +82,8 @@ def test_a_decoded_token_has_the_logprob_that_it_has_in_a_prompt(server, text):
     assert score(server, tokens)[-len(decoded) :].tolist() == decoded.tolist()
 
 
+@pytest.mark.slow
 def test_float32_equals_transformers(serve, text, oracle):
-    server = serve(MODEL, "--dtype", "float32")
+    server = serve(SMOL, "--dtype", "float32")
     assert "reference backend" in server.log()
     assert score(server, text[0]) == pytest.approx(oracle[0], abs=1e-3)

@@ -53,35 +53,38 @@ def alone(server):
     return bits(replies)
 
 
-def test_in_a_crowd_and_on_a_warm_cache(server, alone):
-    crowd = [{"prompt": PREFIX[i : i + 3 * i]} for i in range(1, 12)]
-    assert bits(together(server, crowd + REQUESTS))[len(crowd) :] == alone
+def test_in_a_batch_and_on_a_warm_cache(server, alone):
+    others = [{"prompt": PREFIX[i : i + 3 * i]} for i in range(1, 12)]
+    assert bits(together(server, others + REQUESTS))[len(others) :] == alone
     warm = together(server, REQUESTS)
     assert cached_tokens(warm)[:3] == [272, 96, 32]
     assert bits(warm) == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
-        "--max-num-batched-tokens 5 --cpu-threads 2",
+        "--max-num-batched-tokens 5 --cpu-threads 1 --enforce-eager",
         "--max-num-batched-tokens 37 --block-size 32 --no-async-scheduling --cpu-threads 3",
-        "--no-enable-chunked-prefill --no-enable-prefix-caching --max-model-len 1024",
-        "--cpu-threads 1 --enforce-eager",
     ],
 )
 def test_at_any_chunk_size_and_thread_count(serve, server, alone, flags):
     assert bits(together(serve(server.model, *flags.split()), REQUESTS)) == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("caching", "stateful"),
-    [("--enable-prefix-caching", REQUESTS[5]), ("--no-enable-prefix-caching", REQUESTS[3])],
-    ids=["cached, with a grammar", "uncached, with penalties"],
+    ("flags", "stateful"),
+    [
+        ("--enable-prefix-caching --cpu-threads 2", REQUESTS[5]),
+        ("--no-enable-prefix-caching --no-enable-chunked-prefill --max-model-len 304", REQUESTS[3]),
+    ],
+    ids=["cached, with a grammar", "uncached and unchunked, with penalties"],
 )
-def test_after_preemption(serve, server, alone, caching, stateful):
+def test_after_preemption(serve, server, alone, flags, stateful):
     blocks, block_bytes = 20, 30 * 16 * 2 * 3 * 64 * 2
-    tight = serve(server.model, caching, "--kv-cache-memory-bytes", blocks * block_bytes)
+    tight = serve(server.model, *flags.split(), "--kv-cache-memory-bytes", blocks * block_bytes)
     assert bits(together(tight, REQUESTS)) == alone
     # Twelve choices arrive at once and outgrow the pool, so preemption is certain.
     before, many = tight.metric("vllm:num_preemptions_total"), {**stateful, "n": 12}

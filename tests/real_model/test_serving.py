@@ -1,10 +1,6 @@
-"""What the frontend and the engine do together: scoring, sampling limits, aborts and metrics."""
-
-import json
-import socket
+"""What the frontend and the engine do together: scoring, sampling limits and metrics."""
 
 import httpx
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.fleet import wait_until
@@ -55,23 +51,6 @@ def test_limits_on_tokens_are_obeyed(server):
     assert (stopped["text"], stopped["stop_reason"]) == ("", token)
     assert answer(logit_bias={"2": 100}, min_tokens=2)["token_ids"] == [*free["token_ids"][:2], 2]
     assert answer(logit_bias={"2": 100}, ignore_eos=True)["token_ids"] == [2] * 4
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_stops_running_and_queued_work_and_frees_its_blocks(serve, tiny_model, stream):
-    server = serve(tiny_model, "--max-num-seqs", 1)
-    fields = {"prompt": "a", "n": 64, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
-    body = json.dumps(fields).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(
-        body
-    )
-    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-        connection.sendall(head + body)
-        wait_until(lambda: all(server.metric(f"vllm:{gauge}") for gauge in gauges))
-    wait_until(lambda: not any(server.metric(f"vllm:{gauge}") for gauge in gauges))
-    assert server.metric("vllm:generation_tokens_total") < 32 * 4000
-    assert complete(server, max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
 
 
 def test_metrics_parse_and_follow_the_traffic(server):

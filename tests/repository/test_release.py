@@ -70,6 +70,7 @@ def repository(tmp_path):
     return Repository(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_release_bumps_dates_builds_and_tags_one_package(repository):
     package = repository.packages["tokenmill-protocol"]
     repository.change(package.name, "Beats are shorter.")
@@ -94,6 +95,7 @@ def test_a_release_bumps_dates_builds_and_tags_one_package(repository):
     assert "Say what changed" in repository.refusal(package.name, "patch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [("tokenmill-config", ">=99.1.0,<100"), ("tokenmill-kernels", "==99.1.0")],
@@ -114,6 +116,7 @@ def test_dependants_follow_a_version_outside_their_range(repository, name, wante
     assert listed == {each.name for each in dependants}
 
 
+@pytest.mark.slow
 def test_the_list_has_the_packages_whose_shipped_files_changed(repository):
     assert repository.release().stdout.count("never released") == len(repository.packages)
     repository.tag_all()
@@ -125,6 +128,7 @@ def test_the_list_has_the_packages_whose_shipped_files_changed(repository):
     assert repository.release().stdout == expected
 
 
+@pytest.mark.slow
 def test_a_refused_release_leaves_no_trace(repository):
     name = "tokenmill-engine"
     package = repository.packages[name]

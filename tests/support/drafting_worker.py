@@ -1,4 +1,4 @@
-"""The real worker, told that guesses cost next to nothing, so that it makes them on any machine."""
+"""The real worker, told that draft tokens are nearly free, so that it drafts on any machine."""
 
 import itertools
 import runpy
@@ -13,12 +13,14 @@ class DraftingExecutor(Executor):
 
 
 def serve() -> None:
-    from tokenmill_worker.speculation import cost_model as prices
+    from tokenmill_worker.speculation import cost_model
 
     # The model is timed first, and then its draft model.
     seconds = itertools.chain([[1, 1.001]], itertools.repeat([0.01, 0.01]))
-    measure = prices.time_steps  # It still runs, since all ranks must keep in step through it.
-    prices.time_steps = lambda *given: measure(*given) and prices.StepTimes([1, 2], next(seconds))
+    measure = cost_model.time_steps  # It still runs, since all ranks must keep in step through it.
+    cost_model.time_steps = lambda *given: (
+        measure(*given) and cost_model.StepTimes([1, 2], next(seconds))
+    )
     runpy.run_module("tokenmill_worker", run_name="__main__")
 
 

@@ -1,4 +1,4 @@
-"""A guessing worker that, once told to, is killed when an answer is well under way."""
+"""A drafting worker that, once told to, is killed when an answer is well under way."""
 
 import os
 import signal

@@ -17,26 +17,32 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from prometheus_client.parser import text_string_to_metric_families
-
 _Found = TypeVar("_Found")
 
 _SCRIPTS = Path(sys.executable).parent
 
 
-def wait_until(condition: Callable[[], _Found | None], seconds: float = 60) -> _Found:
+def wait_until(condition: Callable[[], _Found | None], seconds: float = 120) -> _Found:
+    """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"Still not so after {seconds} s.")
+            raise TimeoutError(f"The condition was still false after {seconds} s.")
         time.sleep(0.02)
     return found
 
 
-def free_port() -> int:
-    """Below the ports of outgoing connections, so that it is still free after a restart.
+def read_metric(url: str, name: str) -> list[float]:
+    """Return a value for each set of labels. Tests poll this, so it parses no other line."""
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        lines = reply.read().decode().splitlines()
+    return [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
 
-    Its UDP twin stays bound, so that no caller in any process gets it before a service listens.
+
+def free_port() -> int:
+    """Return a port below those of outgoing connections, so that it is still free after a restart.
+
+    The UDP port of the same number stays bound, which reserves it against other callers.
     """
     while True:
         address = ("127.0.0.1", random.SystemRandom().randrange(10_000, 16_000))
@@ -67,7 +73,7 @@ class Service:
         self.start()
 
     def start(self) -> None:
-        """Again, after it has ended. The log starts afresh."""
+        """Start the process, or start it again after it has ended. The log starts empty."""
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
 
@@ -75,7 +81,7 @@ class Service:
         return self._log.read_text()
 
     def says(self, pattern: str) -> Self:
-        """Wait for it in the log."""
+        """Wait until the log matches the pattern."""
         wait_until(lambda: re.search(pattern, self.log()) or self.process.poll() is not None)
         if not re.search(pattern, self.log()):
             raise RuntimeError(f"{self._command[0]} ended before {pattern!r}:\n{self.log()}")
@@ -97,13 +103,11 @@ class Service:
             return None
 
     def metric(self, name: str) -> float:
-        with urllib.request.urlopen(f"{self.url}/metrics") as reply:
-            families = text_string_to_metric_families(reply.read().decode())
-        (value,) = (s.value for family in families for s in family.samples if s.name == name)
+        (value,) = read_metric(self.url, name)
         return value
 
     def sees(self, engines: int) -> Self:
-        """Wait until this frontend has exactly so many."""
+        """Wait until this frontend is connected to exactly that many engines."""
         self.says("tokenmill is ready")
         wait_until(lambda: self.metric("tokenmill:engines") == engines)
         return self

@@ -69,8 +69,10 @@ class Worker:
                 end = min(start + most, len(prompt))
                 yield Step([], admitted, [Chunk(id, start, end - start, end == len(prompt))])
                 admitted = []
-        for drawn in range(count - 1):
-            yield Step([], [], [Chunk(id, len(p) + drawn, 1, True) for id, p in enumerate(prompts)])
+        for sampled in range(count - 1):
+            yield Step(
+                [], [], [Chunk(id, len(p) + sampled, 1, True) for id, p in enumerate(prompts)]
+            )
 
 
 def write_config(folder: Path, shapes: Shapes, layers: int, tied: bool) -> None:

@@ -1,4 +1,4 @@
-"""A pytest plugin: a property test draws the same examples in every run, unless it is fuzzed."""
+"""A pytest plugin: a property test gets the same examples in every run, unless it is fuzzed."""
 
 import os
 
@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Hypothesis also draws literals from the modules that are loaded, and those depend on which
+    # Hypothesis also takes literals from the modules that are loaded, and those depend on which
     # tests a process happened to get before. It has no setting for this.
     if config.getoption("--hypothesis-profile") != "fuzz":
         assert providers.is_local_module_file

@@ -55,7 +55,7 @@ def write_model(folder: Path) -> list[object]:
     ]
 
 
-def crowded(speculation: Json, blocks: int) -> list[object]:
+def under_pressure(speculation: Json, blocks: int) -> list[object]:
     """Flags for small steps, few blocks, and fewer slots than adapters. PYTHONPATH needs `ROOT`."""
     copies = 2 if "model" in speculation else 1
     return [
@@ -67,10 +67,10 @@ def crowded(speculation: Json, blocks: int) -> list[object]:
 
 
 PLAIN = ["--no-enable-prefix-caching", "--no-async-scheduling", "--kv-cache-memory-bytes", "4M"]
-"""Flags under which a request is read in one piece, with no guesses and no preemption."""
+"""Flags under which a request is prefilled in one step, with no draft tokens and no preemption."""
 
 
-def draw_request(seed: int) -> Json:
+def random_request(seed: int) -> Json:
     """Seeds that are near each other share the starts of their prompts."""
     rng = random.Random(seed)
 
@@ -82,7 +82,7 @@ def draw_request(seed: int) -> Json:
 
     prompt = f"{text(random.Random(seed // 64 * 4 + rng.randrange(4)), 60)} {text(rng, 15)}"
     body: Json = {"seed": seed, "max_tokens": rng.randint(1, 64), "return_token_ids": True}
-    # Random weights give nearly equal logits, so only at a low temperature do they decide a draw.
+    # Random weights give nearly equal logits, so only at a low temperature do they decide a token.
     body |= {"temperature": rng.choice([0, 0.01, 0.03, 1]), "stream": rng.random() < 0.6}
     body |= {"priority": rng.randint(-2, 2), "n": rng.choice([1, 1, 1, 2, 4])}
     body |= sometimes(0.5, model=rng.choice(list(ADAPTER_RANKS)))

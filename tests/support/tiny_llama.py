@@ -18,7 +18,7 @@ FIELDS = {
 
 
 def save_tiny_llama(folder, spread=None, **fields):
-    """A `spread` draws every weight again, since transformers leaves norms and biases flat."""
+    """`spread` randomises every weight, since transformers leaves norms and biases constant."""
     import torch
     import transformers
 

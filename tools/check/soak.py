@@ -34,9 +34,9 @@ from tests.support.mixed_traffic import (
     PLAIN,
     Json,
     ask,
-    crowded,
-    draw_request,
+    random_request,
     route,
+    under_pressure,
     write_model,
 )
 
@@ -64,7 +64,8 @@ class Soak:
         self._kills = itertools.cycle(KILLS)
         ngram, draft = {"method": "ngram"}, {"model": str(folder / "model")}
         *lasting, self._victim = engines = [
-            fleet.engine(*crowded(speculation, BLOCKS)) for speculation in (ngram, draft, ngram)
+            fleet.engine(*under_pressure(speculation, BLOCKS))
+            for speculation in (ngram, draft, ngram)
         ]
         self._plain = fleet.server(*PLAIN)
         self.frontend = fleet.frontend([engine.port for engine in engines])
@@ -78,7 +79,7 @@ class Soak:
 
     def run_round(self, number: int) -> None:
         rng, size = random.Random(number), CROWD + LEAVERS
-        bodies = [draw_request(seed) for seed in range(number * size, (number + 1) * size)]
+        bodies = [random_request(seed) for seed in range(number * size, (number + 1) * size)]
         staying, leaving = bodies[:CROWD], bodies[CROWD:]
         guest = write_adapter(self._folder / "guest", CONFIG, rng.randint(1, 16), number + 100)
         staying[0] |= {"model": "guest", "stream": True}

@@ -6,12 +6,12 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
 
 from tests.support import ROOT
 from tests.support.fleet import Fleet, free_port, wait_until
 
+FAULTY_WORKER = "tests.support.faulty_worker"
 NUMBERS = {
     "type": "array",
     "items": {"type": "integer", "maximum": 99, "minimum": 0},
@@ -78,6 +78,7 @@ class Streams:
 
 @pytest.fixture(scope="session")
 def expected(tiny_model):
+    """The answers of a server with no fault."""
     with Fleet(tiny_model) as fleet:
         answers = Streams(fleet.server().sees(1), EVERY_KIND).answers()
     assert all(len(events) > 50 for answer in answers for events in answer.values())
@@ -85,19 +86,18 @@ def expected(tiny_model):
     return answers
 
 
-@pytest.fixture
-def brake(tmp_path, monkeypatch):
-    """While the file exists, steps are so slow that a fault is sure to meet running streams."""
-    monkeypatch.setenv("BRAKE_FILE", str(tmp_path / "brake"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    (tmp_path / "brake").touch()
-    return tmp_path / "brake"
-
-
-@pytest.fixture
-def fleet(tiny_model, brake):
-    executor = "tests.support.faulty_worker.FaultyExecutor"
-    with Fleet(tiny_model, "--cpu-threads", 1, "--distributed-executor-backend", executor) as fleet:
+@contextlib.contextmanager
+def faulty_fleet(model, tmp_path_factory):
+    """A fleet whose workers obey the brake and the seeds of faulty_worker.py."""
+    flags = [
+        "--cpu-threads",
+        1,
+        "--distributed-executor-backend",
+        f"{FAULTY_WORKER}.FaultyExecutor",
+    ]
+    with pytest.MonkeyPatch.context() as patch, Fleet(model, *flags) as fleet:
+        patch.setenv("BRAKE_FILE", str(tmp_path_factory.getbasetemp() / "brake"))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=":")
         yield fleet
         for service in fleet.services:
             print(service.log())
@@ -105,7 +105,24 @@ def fleet(tiny_model, brake):
 
 
 @pytest.fixture
+def brake(tmp_path_factory):
+    """While the file exists, steps are so slow that a fault is sure to meet running streams."""
+    file = tmp_path_factory.getbasetemp() / "brake"
+    file.touch()
+    yield file
+    file.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def fleet(tiny_model, tmp_path_factory, brake):
+    with faulty_fleet(tiny_model, tmp_path_factory) as fleet:
+        yield fleet
+
+
+@pytest.fixture
 def finishes(brake, expected):
+    """Releases the brake, and checks that the streams end as they do with no fault."""
+
     def check(streams):
         brake.unlink(missing_ok=True)
         answers = streams.answers()
@@ -114,25 +131,8 @@ def finishes(brake, expected):
     return check
 
 
-def ask(process, question, gone=()):
-    """A process can end between any two questions."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return getattr(process, question)()
-    return gone
-
-
-def alive(processes):
-    dead = psutil.STATUS_ZOMBIE
-    return [each for each in processes if each.is_running() and ask(each, "status", dead) != dead]
-
-
-def descendants(service, module):
-    children = psutil.Process(service.process.pid).children(recursive=True)
-    return [child for child in children if module in ask(child, "cmdline")]
-
-
 def busy_engine_and_a_spare(fleet, bodies=PLAIN):
-    """The spare comes second, so that every stream is on the first."""
+    """The spare starts after the streams, so that every stream is on the first engine."""
     engine, spare_port = fleet.engine(), free_port()
     frontend = fleet.frontend([engine.port, spare_port]).sees(1)
     streams = Streams(frontend, bodies).under_way()

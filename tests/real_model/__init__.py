@@ -1,0 +1,1 @@
+"""Tests on real weights. They run in one process, so that they share one server."""
