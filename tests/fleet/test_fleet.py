@@ -171,7 +171,7 @@ def test_local_engines_divide_the_cores_and_the_memory(tiny_model, monkeypatch):
     ):
         pass
     with open_local_core(config()) as core:
-        assert "3 threads" in core.generator.model.backend
+        assert "3 threads" in core.chat_model.generator.model.backend
 
 
 @pytest.mark.slow

@@ -20,9 +20,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tokenmill_config import FrontendConfig
-from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.api.openai.messages import Message, to_conversation
+from tokenmill_frontend.chat.prompts import ChatPrompts
 from tokenmill_frontend.chat.templates.template import load_chat_template
-from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -162,11 +162,12 @@ class Subject:
             self.theirs.save_pretrained(scratch)
             tokenizer = load_tokenizer(Path(scratch))
             template = load_chat_template(tokenizer, FrontendConfig())
-        self.prompts = Prompts(tokenizer, template, 2**20)
+        self.prompts = ChatPrompts(tokenizer, template, 2**20)
 
     def ours(self, case: Case) -> list[int]:
-        options = ChatOptions(tools=case.tools, continue_final_message=case.continued)
-        return self.prompts.from_chat(msgspec.convert(case.messages, list[Message]), options).tokens
+        messages = msgspec.convert(case.messages, list[Message])
+        chat = to_conversation(messages, tools=case.tools, continue_final_message=case.continued)
+        return self.prompts.build(chat).tokens
 
     def oracle(self, case: Case) -> list[int] | None:
         try:

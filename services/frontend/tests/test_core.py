@@ -15,7 +15,7 @@ from tokenmill_frontend import (
     GenerationFailed,
     SamplingParams,
     error_reply,
-    open_generator,
+    open_chat_model,
     parse_request,
 )
 from tokenmill_frontend.fleet.membership import open_pool
@@ -24,12 +24,13 @@ from tokenmill_frontend.fleet.pool import Pool
 
 @pytest.fixture
 def opened(engine, smol_folder):
-    return open_generator(Config(model=ModelConfig(model=str(smol_folder))), engine.address)
+    return open_chat_model(Config(model=ModelConfig(model=str(smol_folder))), engine.address)
 
 
 def test_prompts_become_deltas_for_each_choice(engine, opened):
     async def main():
-        async with opened as generator:
+        async with opened as chat_model:
+            generator = chat_model.generator
             prompts = [generator.prompts.from_text("Hi"), generator.prompts.from_tokens([5])]
             job = generator.prepare(prompts, SamplingParams(n=2, stop="two"))
             with generator.start(job, time.monotonic()) as generation:
@@ -44,9 +45,9 @@ def test_prompts_become_deltas_for_each_choice(engine, opened):
 
 def test_closing_the_generator_fails_what_still_runs(engine, opened):
     async def main():
-        async with opened as generator:
+        async with opened as chat_model:
             request = parse_request(CompletionRequest, {"prompt": "a"})
-            reply = asyncio.create_task(Api(generator).reply(request))
+            reply = asyncio.create_task(Api(chat_model).reply(request))
             while not engine.requests:
                 await asyncio.sleep(0.01)
         await reply
@@ -61,14 +62,14 @@ def test_a_prompt_that_is_slow_to_render_holds_up_nobody(engine, opened, monkeyp
     others_served = threading.Event()
 
     async def main():
-        async with opened as generator:
-            api, render = Api(generator), generator.prompts.from_chat
+        async with opened as chat_model:
+            api, render = Api(chat_model), chat_model.prompts.build
 
             def render_slowly(*args, **kwargs):
                 assert others_served.wait(30)
                 return render(*args, **kwargs)
 
-            monkeypatch.setattr(generator.prompts, "from_chat", render_slowly)
+            monkeypatch.setattr(chat_model.prompts, "build", render_slowly)
             chat = parse_request(ChatRequest, {"messages": [{"role": "user", "content": "a"}]})
             slow = asyncio.create_task(api.reply(chat))
             await asyncio.sleep(0)
@@ -82,7 +83,8 @@ def test_a_prompt_that_is_slow_to_render_holds_up_nobody(engine, opened, monkeyp
 
 def test_load_is_logged_periodically(opened, caplog):
     async def main():
-        async with opened as generator:
+        async with opened as chat_model:
+            generator = chat_model.generator
             logging_load = asyncio.create_task(generator.metrics.log_periodically(0.01))
             while "running" not in caplog.text:
                 await asyncio.sleep(0.01)
@@ -95,7 +97,8 @@ def test_load_is_logged_periodically(opened, caplog):
 
 def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(engine, opened):
     async def main():
-        async with opened as generator:
+        async with opened as chat_model:
+            generator = chat_model.generator
             job = generator.prepare(
                 [generator.prompts.from_text("Hi")], SamplingParams(max_tokens=400)
             )
@@ -115,8 +118,8 @@ def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(engine,
 
 def test_an_output_that_cannot_become_text_fails_only_its_request(engine, opened):
     async def main():
-        async with opened as generator:
-            api, engine.answer = Api(generator), [2**40]
+        async with opened as chat_model:
+            api, engine.answer = Api(chat_model), [2**40]
             with pytest.raises(OverflowError):
                 await api.reply(CompletionRequest(prompt="a"))
             engine.answer = [81]
@@ -127,7 +130,8 @@ def test_an_output_that_cannot_become_text_fails_only_its_request(engine, opened
 
 def test_a_frontend_that_has_lost_track_of_its_engines_is_not_healthy(opened, monkeypatch, caplog):
     async def main():
-        async with opened as generator:
+        async with opened as chat_model:
+            generator = chat_model.generator
             assert generator.healthy
             monkeypatch.delattr(Pool, "record_heartbeat")
             while "lost track" not in caplog.text:

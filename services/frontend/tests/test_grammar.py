@@ -19,14 +19,9 @@ from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenmill_config import FrontendConfig
-from tokenmill_frontend.chat.parsers import (
-    Content,
-    NamedTool,
-    Reasoning,
-    ToolCallArguments,
-    ToolCallStart,
-    plan_reply,
-)
+from tokenmill_frontend.chat.conversation import NamedTool, Tool
+from tokenmill_frontend.chat.events import Reasoning, Text, ToolCallArguments, ToolCallStart
+from tokenmill_frontend.chat.parsers.plan import plan_reply
 from tokenmill_frontend.constraints import process_pool
 from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
@@ -52,7 +47,7 @@ ORDER = {
     "$defs": {"Pet": {"type": "boolean"}},
 }
 SCHEMAS = {"add_person": PERSON, 'order "é"': ORDER, "get_time": {}}
-TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+TOOLS = [Tool(name, schema) for name, schema in SCHEMAS.items()]
 
 
 class Model:
@@ -131,7 +126,7 @@ def parse(plan, text, cut=None):
             calls[event.index][1] += event.text
     thought, content = (
         "".join(event.text for event in events if isinstance(event, kind))
-        for kind in (Reasoning, Content)
+        for kind in (Reasoning, Text)
     )
     return thought, content, calls, parser.cut_off
 
@@ -339,7 +334,7 @@ def test_a_grammar_may_name_the_models_special_tokens_and_no_others(model):
 
 def test_llguidance_is_not_imported_until_a_grammar_is_needed():
     script = (
-        "import sys, tokenmill_frontend.chat.parsers as parsers;"
+        "import sys, tokenmill_frontend.chat.parsers.plan as parsers;"
         "parsers.GrammarCompiler(None); assert 'llguidance' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -391,7 +386,7 @@ def test_a_forced_call_that_is_cut_off_is_reported(model):
     [({"type": "string"}, 'the type "object"'), ({"$ref": "#/absent"}, "absent")],
 )
 def test_a_tool_that_cannot_be_enforced_is_named(model, parameters, cause):
-    tools = [*TOOLS, {"function": {"name": "odd", "parameters": parameters}}]
+    tools = [*TOOLS, Tool("odd", parameters)]
     with pytest.raises(InvalidRequest, match=f"'odd'.*{cause}") as refusal:
         model.plan(tools=tools, tool_choice="required")
     assert refusal.value.field == "tools"

@@ -11,7 +11,7 @@ import tracemalloc
 import pytest
 
 from tokenmill_config import Config, replace
-from tokenmill_frontend import Api, open_generator
+from tokenmill_frontend import Api, open_chat_model
 from tokenmill_frontend.api.admission import Lane
 from tokenmill_frontend.api.errors import Refusal
 from tokenmill_frontend.fleet.pool import Pool
@@ -128,7 +128,7 @@ def test_no_more_is_tokenized_than_the_context_could_use(smol_tokenizer, monkeyp
     monkeypatch.setattr(
         smol_tokenizer, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k)
     )
-    prompts = Prompts(smol_tokenizer, None, 8000)
+    prompts = Prompts(smol_tokenizer, 8000)
     with pytest.raises(InvalidRequest, match="maximum context length is 8000"):
         prompts.from_text(text * 50)
     assert sum(lengths) < 40_000
@@ -138,7 +138,7 @@ def test_no_more_is_tokenized_than_the_context_could_use(smol_tokenizer, monkeyp
 
 def test_a_long_text_of_few_tokens_is_not_refused(smol_tokenizer):
     text = " internationally" * 5000
-    assert len(Prompts(smol_tokenizer, None, 5000).from_text(text).tokens) == 5000
+    assert len(Prompts(smol_tokenizer, 5000).from_text(text).tokens) == 5000
 
 
 def test_a_lane_is_not_freed_by_a_client_that_leaves():
@@ -209,8 +209,8 @@ def with_app(engine, smol_folder):
         )
 
         async def main():
-            async with open_generator(config, engine.address) as generator:
-                await test(server.build_app(Api(generator)))
+            async with open_chat_model(config, engine.address) as chat_model:
+                await test(server.build_app(Api(chat_model)))
 
         engine.ending = None
         asyncio.run(main())

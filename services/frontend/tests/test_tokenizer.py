@@ -11,7 +11,8 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig, ModelConfig
-from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.api.openai.messages import Message, to_conversation
+from tokenmill_frontend.chat.prompts import ChatPrompts
 from tokenmill_frontend.chat.templates.template import load_chat_template
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompts
@@ -123,12 +124,9 @@ def test_a_template_that_writes_bos_gives_exactly_one(tmp_path, add_special_toke
     tokenizer = load_tokenizer(
         write_sentencepiece(tmp_path, metaspace=True, chat_template=template)
     )
-    prompts = Prompts(tokenizer, load_chat_template(tokenizer, FrontendConfig()), 100)
-    options = ChatOptions(add_special_tokens=add_special_tokens)
-    for prompt in (
-        prompts.from_chat([Message("user", "the cat")], options),
-        prompts.from_text("a"),
-    ):
+    chats = ChatPrompts(tokenizer, load_chat_template(tokenizer, FrontendConfig()), 100)
+    chat = to_conversation([Message("user", "the cat")], add_special_tokens=add_special_tokens)
+    for prompt in (chats.build(chat), Prompts(tokenizer, 100).from_text("a")):
         assert (prompt.tokens[0], prompt.tokens.count(1)) == (1, 1)
 
 

@@ -1,4 +1,4 @@
-"""What callers give `LLM`, checked and in the frontend's types."""
+"""Checks what callers give `LLM`, and converts it to the frontend's types."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
@@ -17,12 +17,12 @@ class TextPrompt(TypedDict):
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
-    """Only given back in the result."""
+    """Not tokenized, and only copied to the result."""
     cache_salt: NotRequired[str]
 
 
 AnyPrompt: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
-Conversation: TypeAlias = Iterable[Mapping[str, Any]]
+Messages: TypeAlias = Iterable[Mapping[str, Any]]
 
 
 class GivenPrompt(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,7 +32,7 @@ class GivenPrompt(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def checked(value: object, kind: type[_T]) -> _T:
-    """A copy as `kind`, or a ValueError that says where it differs."""
+    """Return a copy of the type `kind`, or raise a ValueError that says what does not fit."""
     try:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=_plain), kind, strict=False)
     except (TypeError, msgspec.ValidationError) as error:
@@ -52,7 +52,7 @@ def _plain(value: Any) -> object:
 
 
 def list_prompts(prompts: Any) -> list[object]:
-    """One prompt or many, as a list."""
+    """Return a list, whether there is one prompt or many."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
@@ -60,7 +60,7 @@ def list_prompts(prompts: Any) -> list[object]:
 
 
 def list_conversations(messages: Any) -> list[object]:
-    """One conversation or many, as a list."""
+    """Return a list, whether there is one conversation or many."""
     if isinstance(messages, str | Mapping):
         raise ValueError("messages must be a list of messages, or a list of such lists.")
     listed = list(messages)
@@ -78,7 +78,7 @@ def read_prompt(prompt: object) -> GivenPrompt:
 
 
 def one_each(name: str, value: _T | Iterable[_T], count: int) -> list[_T]:
-    """A value for every prompt, from one for all or one for each."""
+    """Return a value for each prompt. The caller may have given one for all, or one for each."""
     values = list(value) if isinstance(value, Iterable) else [value] * count
     if len(values) != count:
         raise ValueError(

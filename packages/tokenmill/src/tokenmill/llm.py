@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 import tokenmill_frontend as frontend
 from tokenmill import inputs
-from tokenmill.inputs import AnyPrompt, Conversation
+from tokenmill.inputs import AnyPrompt, Messages
 from tokenmill.launch.in_process import open_local_core
 from tokenmill.launch.loop_thread import Tasks
 from tokenmill.lora.finder import AdapterFinder
@@ -23,6 +23,7 @@ from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput, fold
 from tokenmill.sampling_params import SamplingParams
 from tokenmill_config import Config, with_settings
+from tokenmill_frontend.api.openai.messages import Message, to_conversation
 from tokenmill_frontend.generation.generator import PreparedRequest
 from tokenmill_protocol.adapters import Adapter
 
@@ -30,13 +31,13 @@ _Params: TypeAlias = SamplingParams | Iterable[SamplingParams] | None
 _Loras: TypeAlias = LoRARequest | Iterable[LoRARequest | None] | None
 _Progress: TypeAlias = bool | Callable[..., Any]
 _Tokenize: TypeAlias = Callable[[object, int | None], tuple[frontend.Prompt, str | None]]
-"""From what was given and how many tokens to keep, to a prompt and its cache salt."""
+"""Takes the caller's input and how many tokens to keep. Returns a prompt and its cache salt."""
 
 
 class _Request(NamedTuple):
     id: str
     prompt: frontend.Prompt
-    job: PreparedRequest
+    prepared: PreparedRequest
     lora: LoRARequest | None
     adapter: Adapter | None
 
@@ -53,10 +54,11 @@ class LLM:
         with contextlib.ExitStack() as stack:
             core = stack.enter_context(open_local_core(config))
             self._close = weakref.finalize(self, stack.pop_all().close)
-        self._generator = core.generator
+        self._chat_model = core.chat_model
+        self._generator = core.chat_model.generator
         self._model = core.model
         self._thread = core.thread
-        self._adapters = AdapterFinder(core.generator)
+        self._adapters = AdapterFinder(self._generator)
         self._ids = itertools.count()
 
     def generate(
@@ -69,16 +71,16 @@ class LLM:
         priority: int | Iterable[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt. A bad one raises ValueError before any is started."""
-        maker = self._generator.prompts
+        builder = self._generator.prompts
 
         def tokenize(prompt: object, keep_last: int | None) -> tuple[frontend.Prompt, str | None]:
             given = inputs.read_prompt(prompt)
             if given.prompt_token_ids is not None:
-                tokens = maker.from_tokens(given.prompt_token_ids, keep_last=keep_last).tokens
+                tokens = builder.from_tokens(given.prompt_token_ids, keep_last=keep_last).tokens
                 return frontend.Prompt(tokens, given.prompt), given.cache_salt
             if not given.prompt:
                 raise ValueError("The prompt is empty.")
-            return maker.from_text(given.prompt, keep_last=keep_last), given.cache_salt
+            return builder.from_text(given.prompt, keep_last=keep_last), given.cache_salt
 
         listed = inputs.list_prompts(prompts)
         requests = self._prepare(
@@ -88,7 +90,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         sampling_params: _Params = None,
         use_tqdm: _Progress = True,
         lora_request: _Loras = None,
@@ -100,17 +102,17 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of several. Tool calls stay in the text, unparsed."""
-        maker = self._generator.prompts
-        options = frontend.ChatOptions(
-            tools=inputs.checked(list(tools or ()), list[dict[str, Any]]) or None,
+        translate = functools.partial(
+            to_conversation,
+            tools=inputs.checked(list(tools or ()), list[dict[str, Any]]),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=dict(chat_template_kwargs or {}),
         )
 
-        def tokenize(conversation: object, keep_last: int | None) -> tuple[frontend.Prompt, None]:
-            turns = inputs.checked(conversation, list[frontend.Message])
-            return maker.from_chat(turns, options, keep_last=keep_last), None
+        def tokenize(given: object, keep_last: int | None) -> tuple[frontend.Prompt, None]:
+            conversation = translate(inputs.checked(given, list[Message]))
+            return self._chat_model.prompts.build(conversation, keep_last=keep_last), None
 
         listed = inputs.list_conversations(messages)
         requests = self._prepare(
@@ -119,7 +121,7 @@ class LLM:
         return self._run(requests, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call with no `sampling_params` uses: the model's generation config."""
+        """Return the model's generation config, which a call with no `sampling_params` uses."""
         defaults = self._generator.requests.defaults
         shared = set(defaults.__struct_fields__).intersection(SamplingParams.__struct_fields__)
         params = SamplingParams(**{name: getattr(defaults, name) for name in shared})
@@ -127,11 +129,11 @@ class LLM:
         return params
 
     def get_tokenizer(self) -> Any:
-        """transformers' form of the tokenizer and chat template in use. It is a copy."""
+        """Return a copy of the tokenizer and chat template in use, as a transformers tokenizer."""
         return self._transformers_tokenizer
 
     def close(self) -> None:
-        """End the model's processes. Calls that other threads are in raise RuntimeError."""
+        """End the model's processes. Calls in progress on other threads raise RuntimeError."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -144,7 +146,7 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from tokenmill_hub.hf.calls import load_tokenizer
 
-        model, templates = self._generator.config.model, self._generator.chat_templates
+        model, templates = self._generator.config.model, self._chat_model.template.sources
         with self._model.reading():
             folder = Path(self._model.tokenizer)
             loaded = load_tokenizer(folder, model.tokenizer_origin, model.trust_remote_code)
@@ -175,8 +177,8 @@ class LLM:
         adapters = self._adapters.find_all(loras)
         # Prompts mostly share their parameters, and a grammar is slow to compile.
         compiled: dict[int, tuple[frontend.SamplingParams, str | None]] = {}
-        prepared = []
-        for place, (item, asked, rank) in enumerate(
+        checked = []
+        for place, (item, asked, own_priority) in enumerate(
             zip(given, all_params, priorities, strict=True)
         ):
             try:
@@ -187,14 +189,16 @@ class LLM:
                 params = msgspec.structs.replace(
                     params,
                     cache_salt=salt or params.cache_salt,
-                    priority=params.priority if rank is None else inputs.checked(rank, int),
+                    priority=params.priority
+                    if own_priority is None
+                    else inputs.checked(own_priority, int),
                 )
-                prepared.append((prompt, generator.prepare([prompt], params, grammar=grammar)))
+                checked.append((prompt, generator.prepare([prompt], params, grammar=grammar)))
             except ValueError as error:
                 raise ValueError(f"{name}[{place}]: {error}") from None
         return [
-            _Request(str(next(self._ids)), prompt, job, lora, adapter)
-            for (prompt, job), lora, adapter in zip(prepared, loras, adapters, strict=True)
+            _Request(str(next(self._ids)), prompt, prepared, lora, adapter)
+            for (prompt, prepared), lora, adapter in zip(checked, loras, adapters, strict=True)
         ]
 
     def _compile(self, asked: SamplingParams) -> tuple[frontend.SamplingParams, str | None]:
@@ -207,7 +211,7 @@ class LLM:
         # Enough to keep the engine's batch full, and few enough that Ctrl-C has little to abort.
         config = self._generator.config
         window = 4 * config.scheduler.max_num_seqs * config.fleet.data_parallel_size
-        by_priority = sorted(enumerate(requests), key=lambda item: item[1].job.params.priority)
+        by_priority = sorted(enumerate(requests), key=lambda item: item[1].prepared.params.priority)
         waiting = iter(by_priority)
         results: dict[int, RequestOutput] = {}
         new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
@@ -222,9 +226,9 @@ class LLM:
 
 
 async def _answer(generator: frontend.Generator, request: _Request) -> RequestOutput:
-    choices: list[list[frontend.Delta]] = [[] for _ in request.job.requests]
-    with generator.start(request.job, time.monotonic(), request.adapter) as generation:
-        async for deltas in generation:
+    choices: list[list[frontend.Delta]] = [[] for _ in request.prepared.requests]
+    with generator.start(request.prepared, time.monotonic(), request.adapter) as running:
+        async for deltas in running:
             for delta in deltas:
                 choices[delta.index].append(delta)
     result = fold(request.id, request.prompt, choices, generator.tokenizer.label)

@@ -23,10 +23,6 @@ MAX_COUNTED_CHARS = 2 << 20
 """The length of a text that is only tokenized, and so need not fit the context."""
 
 
-def check_echo(characters: int) -> None:
-    check_limit("echo", characters, "characters over all choices", MAX_COPIED_BYTES, "Lower n.")
-
-
 def check_constraint_size(field: str, characters: int) -> None:
     check_limit(field, characters, "characters", MAX_CONSTRAINT_CHARS, "Make it smaller.")
 

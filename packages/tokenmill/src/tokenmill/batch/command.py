@@ -92,7 +92,7 @@ def _records(
     core: LocalCore, run: Run, lines: Iterator[Line], bar: "tqdm[Never]"
 ) -> Iterator[tuple[Line, Record]]:
     """Answer many lines at once, and give their records in the order of the lines."""
-    api, config = Api(core.generator), core.generator.config
+    api, config = Api(core.chat_model), core.chat_model.generator.config
     most_choices = 2 * config.scheduler.max_num_seqs * config.fleet.data_parallel_size
     running: dict[int, tuple[Line, int]] = {}
     finished: dict[int, tuple[Line, Record]] = {}

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from tokenmill.launch.loop_thread import LoopThread
 from tokenmill.launch.services import LocalEngine, start_engine
 from tokenmill_config import Config
-from tokenmill_frontend import Generator, open_generator
+from tokenmill_frontend import ChatModel, open_chat_model
 from tokenmill_hub.model_identity import ResolvedModel
 
 
 @dataclass(frozen=True)
 class LocalCore:
-    generator: Generator
+    chat_model: ChatModel
     model: ResolvedModel
     thread: LoopThread
     """Runs the generator's loop. Once the engine is gone, work on it raises the cause."""
@@ -25,14 +25,14 @@ class LocalCore:
 def open_local_core(config: Config, model: ResolvedModel | None = None) -> Iterator[LocalCore]:
     """Blocks until the model is loaded, or raises why it cannot be."""
     with start_engine(config, model) as engine, contextlib.closing(LoopThread()) as thread:
-        opened: Future[Generator] = Future()
+        opened: Future[ChatModel] = Future()
         hosting = thread.submit(_host(engine, thread, opened))
         hosting.add_done_callback(lambda _: opened.cancel())
         model = engine.supervisor.identify_model()
         yield LocalCore(thread.result(opened), model, thread)
 
 
-async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[Generator]) -> None:
+async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[ChatModel]) -> None:
     def on_engine_end() -> None:
         thread.loop.remove_reader(lifeline)
         thread.end(engine.supervisor.failure())
@@ -40,9 +40,9 @@ async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[Generato
     lifeline = engine.supervisor.fileno()
     thread.loop.add_reader(lifeline, on_engine_end)
     try:
-        async with open_generator(engine.config, *engine.addresses) as generator:
+        async with open_chat_model(engine.config, *engine.addresses) as chat_model:
             if opened.set_running_or_notify_cancel():
-                opened.set_result(generator)
+                opened.set_result(chat_model)
             await asyncio.Event().wait()
     except Exception as error:
         thread.end(error)

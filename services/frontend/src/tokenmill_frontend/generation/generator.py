@@ -8,7 +8,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenmill_config import Config
-from tokenmill_frontend.chat.templates.template import ChatTemplate, load_chat_template
 from tokenmill_frontend.constraints.compiler import GrammarCompiler
 from tokenmill_frontend.fleet.discovery import is_local
 from tokenmill_frontend.fleet.membership import open_pool
@@ -43,6 +42,17 @@ class PreparedRequest:
     """About the bytes that the requests take on their way to an engine."""
 
 
+@dataclass(frozen=True)
+class TextAssets:
+    """What the frontend reads from a model's files. Loading it needs no engine."""
+
+    tokenizer: Tokenizer
+    defaults: GenerationConfig
+    grammars: GrammarCompiler
+    model_identity: dict[str, str]
+    """Digests of the files, which an engine's files have to match."""
+
+
 class Generator:
     """Make prompts with `prompts`, check them with `prepare`, and run them with `start`:
 
@@ -59,22 +69,18 @@ class Generator:
         config: Config,
         pool: Pool,
         model: ModelFacts,
-        tokenizer: Tokenizer,
-        template: ChatTemplate,
-        defaults: GenerationConfig,
-        grammars: GrammarCompiler,
+        assets: TextAssets,
         adapters: Sequence[Entry],
     ) -> None:
+        tokenizer = assets.tokenizer
         self.config = config
         self.model = model
         self.model_names = config.frontend.served_model_name or (config.model.model,)
         self.adapters = Catalog(pool, tokenizer, self.model_names, adapters)
-        self.can_chat = template.exists
-        self.chat_templates = template.sources
         self.tokenizer = tokenizer
-        self.grammars = grammars
-        self.requests = RequestBuilder(config, tokenizer, defaults, model)
-        self.prompts = Prompts(tokenizer, template, model.max_model_len, self.requests.eos_ids)
+        self.grammars = assets.grammars
+        self.requests = RequestBuilder(config, tokenizer, assets.defaults, model)
+        self.prompts = Prompts(tokenizer, model.max_model_len)
         self.metrics = Metrics(self.model_names[0], config.cache, model, pool, self.adapters)
         self._pool = pool
 
@@ -125,9 +131,7 @@ class Generator:
         return RunningRequest(self._pool, choices, adapter)
 
 
-@contextlib.asynccontextmanager
-async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generator]:
-    """Read the model's text files while the engines boot, then wait for the first."""
+def load_text_assets(config: Config, engines: Sequence[str]) -> TextAssets:
     # A launcher has read the weights, and holds its own engines to them.
     files = resolve_for_frontend(config, weights=not all(map(is_local, engines)))
     with files.reading():
@@ -137,15 +141,20 @@ async def open_generator(config: Config, *engines: str) -> AsyncIterator[Generat
             hub_name=tokenizer_origin(config.model),
             trust_remote_code=config.model.trust_remote_code,
         )
-        template = load_chat_template(tokenizer, config.frontend)
         defaults = load_generation_config(Path(files.folder), config)
         grammars = GrammarCompiler(tokenizer.backend)
+    return TextAssets(tokenizer, defaults, grammars, files.marks)
+
+
+@contextlib.asynccontextmanager
+async def open_generator(
+    config: Config, assets: TextAssets, engines: Sequence[str]
+) -> AsyncIterator[Generator]:
+    """Connect to the engines, and wait for the first to be ready."""
     adapters = read_lora_modules(config)
-    async with open_pool(config, engines, files.marks) as pool:
+    async with open_pool(config, engines, assets.model_identity) as pool:
         model = await pool.first_model
-        generator = Generator(
-            config, pool, model, tokenizer, template, defaults, grammars, adapters
-        )
+        generator = Generator(config, pool, model, assets, adapters)
         del adapters  # Or unloading one would free nothing.
-        with contextlib.closing(grammars):
+        with contextlib.closing(assets.grammars):
             yield generator

@@ -17,7 +17,8 @@ from tokenmill_config import Config
 from tokenmill_frontend.api.dialect import Dialect
 from tokenmill_frontend.api.openai.routes import OpenAIDialect, example_command, openai_routes
 from tokenmill_frontend.api.openai.service import Api
-from tokenmill_frontend.generation.generator import Generator, open_generator
+from tokenmill_frontend.chat.model import open_chat_model
+from tokenmill_frontend.generation.generator import Generator
 from tokenmill_frontend.http.app import App
 from tokenmill_frontend.http.connections import Connections
 from tokenmill_frontend.http.draining import DrainingServer
@@ -84,12 +85,13 @@ async def _serve(config: Config, listener: socket.socket, engines: Sequence[str]
 
     async def run_generator() -> None:
         try:
-            async with open_generator(config, *engines) as generator:
-                gate.open(build_app(Api(generator)))
+            async with open_chat_model(config, *engines) as chat_model:
+                generator = chat_model.generator
+                gate.open(build_app(Api(chat_model)))
                 # What start-up made is never freed, so garbage collections can skip it.
                 gc.freeze()
                 gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-                _announce(generator, url)
+                _announce(generator, url, can_chat=chat_model.template.exists)
                 async with asyncio.TaskGroup() as tasks:
                     reporting = tasks.create_task(_log_load(generator))
                     preloading = tasks.create_task(_preload_grammars(generator))
@@ -123,7 +125,7 @@ async def _preload_grammars(generator: Generator) -> None:
         await asyncio.to_thread(generator.grammars.preload)
 
 
-def _announce(generator: Generator, url: str) -> None:
+def _announce(generator: Generator, url: str, *, can_chat: bool) -> None:
     model, name = generator.model, generator.model_names[0]
     _log.info(
         "Serving %s (%s, %s, %.2f GiB of weights) on %s. The KV cache holds %d tokens "
@@ -138,5 +140,5 @@ def _announce(generator: Generator, url: str) -> None:
         model.max_model_len,
     )
     needs_key = bool(generator.config.http.api_key)
-    command = example_command(url, chat=generator.can_chat, needs_key=needs_key)
+    command = example_command(url, chat=can_chat, needs_key=needs_key)
     print(f"tokenmill is ready at {url} - try: {command}", flush=True)

@@ -1,8 +1,9 @@
-"""/v1/chat/completions: from the request to a job, from deltas to chunks, and on to a reply."""
+"""/v1/chat/completions: translates a request to a conversation, and its events to chunks."""
 
-import secrets
+from collections.abc import AsyncGenerator
 
-from tokenmill_frontend.api.openai.logprobs import LogprobShapes
+from tokenmill_frontend.api.openai.logprobs import LogprobFormatter
+from tokenmill_frontend.api.openai.messages import Tool
 from tokenmill_frontend.api.openai.replies import (
     AssistantMessage,
     ChatChoice,
@@ -17,103 +18,83 @@ from tokenmill_frontend.api.openai.replies import (
     ToolCallDelta,
     Usage,
 )
-from tokenmill_frontend.api.openai.requests import ChatRequest, chat_options
-from tokenmill_frontend.api.openai.tools import Tool
-from tokenmill_frontend.chat.parsers import (
-    Content,
-    Cut,
+from tokenmill_frontend.api.openai.requests import ChatRequest, check_echo, read_conversation
+from tokenmill_frontend.chat.conversation import Conversation, NamedTool
+from tokenmill_frontend.chat.events import (
+    End,
     Event,
-    NamedTool,
     Reasoning,
+    ReplyUpdate,
+    Start,
+    Text,
+    ToolCallArguments,
     ToolCallStart,
-    plan_reply,
 )
-from tokenmill_frontend.chat.templates.messages import for_template, text_of
-from tokenmill_frontend.generation.generator import Generator
-from tokenmill_frontend.generation.output_processor import Delta
-from tokenmill_frontend.limits import check_echo
+from tokenmill_frontend.chat.model import ChatModel
+from tokenmill_frontend.generation.stream import RunOptions
 from tokenmill_protocol.validation import InvalidRequest
+
+_CHUNK = "chat.completion.chunk"
 
 
 class ChatWriter:
-    """Making one renders and tokenizes the chat, so it blocks."""
+    """Writes the reply to one chat request. Its constructor prepares the chat, and so blocks."""
 
     def __init__(
-        self, generator: Generator, request: ChatRequest, id: str, created: int, model: str
+        self, chat_model: ChatModel, request: ChatRequest, id: str, created: int, model: str
     ) -> None:
         if request.top_logprobs and not request.logprobs:
             raise InvalidRequest("top_logprobs", "top_logprobs needs logprobs to be true.")
-        builder = generator.requests
-        top = builder.alternatives("top_logprobs", request.top_logprobs)
+        generator = chat_model.generator
+        top = generator.requests.alternatives("top_logprobs", request.top_logprobs)
         params = request.sampling_params(
             max_tokens=request.max_completion_tokens or request.max_tokens,
             logprobs=top if request.logprobs else None,
         )
-        options, choice = chat_options(request), request.tool_choice
-        prompt = generator.prompts.from_chat(
-            request.messages,
-            options,
-            keep_last=builder.kept_prompt_tokens(params),
+        conversation = _conversation(request)
+        self._chat = chat_model.prepare(
+            conversation,
+            params,
             cut_end=request.truncation_side == "right",
+            call_id_prefix="chatcmpl-tool-",
         )
-        builder.check_room(prompt.tokens, params)
-        last = request.messages[-1]
-        self._echo = (
-            text_of(for_template(last)) if request.echo and last.role == "assistant" else ""
-        )
+        last = conversation.messages[-1]
+        self._echo = last.text if request.echo and last.role == "assistant" else ""
         check_echo(request.n * len(self._echo))
-        self._prompt_text = prompt.text or generator.tokenizer.decode(prompt.tokens)
-        plan = plan_reply(
-            generator.config.frontend,
-            generator.grammars,
-            prompt=self._prompt_text,
-            tools=options.tools or (),
-            tool_choice=NamedTool(choice.function.name) if isinstance(choice, Tool) else choice,
-            parallel_tool_calls=request.parallel_tool_calls,
-            constraint=request.constraint(),
-            described_tools=prompt.described_tools,
-            continued=prompt.continued,
-        )
-        self.job = generator.prepare([prompt], params, grammar=plan.grammar, markers=plan.markers)
+        self.size = self._chat.request.size
         self._request = request
-        self._head = (f"chatcmpl-{id}", "chat.completion.chunk", created, model)
-        self._shapes = LogprobShapes(
+        self._id, self._created, self._model = f"chatcmpl-{id}", created, model
+        self._logprobs = LogprobFormatter(
             generator.tokenizer, tokens_as_ids=request.return_tokens_as_token_ids
         )
-        self._parsers = [plan.new_parser() for _ in range(request.n)]
-        self._hash_call_id = plan.call_id
-        self._callers: set[int] = set()
         self._prompt_sent = False
 
-    def chunks(self, delta: Delta) -> list[ChatChunk]:
-        chunks = [self._opening(delta)] if delta.first else []
-        request, parser = self._request, self._parsers[delta.index]
-        events = parser.feed(delta.text)
-        if delta.finish_reason:
-            events = events + parser.finish(_cut(delta))
-        elif not (events or request.logprobs or request.return_token_ids):
+    def stream(self, options: RunOptions) -> AsyncGenerator[list[ReplyUpdate], None]:
+        return self._chat.stream(options)
+
+    def chunks(self, update: ReplyUpdate) -> list[ChatChunk]:
+        request, events = self._request, update.events
+        chunks = []
+        if events and type(events[0]) is Start:
+            chunks.append(self._first_chunk(update))
+            events = events[1:]
+        if not (events or request.logprobs or request.return_token_ids):
             return chunks
-        choice = ChatChunkChoice(delta.index, self._message(delta.index, events), None, None)
+        choice = ChatChunkChoice(update.choice, self._message(events), None, None)
         if request.logprobs:
-            choice.logprobs = self._shapes.chat(delta.tokens, delta.logprobs or [])
+            choice.logprobs = self._logprobs.chat(update.tokens, update.logprobs or [])
         if request.return_token_ids:
-            choice.token_ids = delta.tokens
-        if delta.finish_reason:
-            # A call to a tool that the request named ends with "stop", at OpenAI and in vLLM.
-            chose_to_call = delta.index in self._callers and not isinstance(
-                request.tool_choice, Tool
-            )
-            called = chose_to_call and delta.finish_reason == "stop" and not parser.cut_off
-            choice.finish_reason = "tool_calls" if called else delta.finish_reason
-            choice.stop_reason = delta.stop_reason
-        chunks.append(ChatChunk(*self._head, [choice]))
+            choice.token_ids = update.tokens
+        if events and type(end := events[-1]) is End:
+            choice.finish_reason, choice.stop_reason = self._finish_reason(end), end.stop_reason
+        chunks.append(ChatChunk(self._id, _CHUNK, self._created, self._model, [choice]))
         return chunks
 
     def usage_chunk(self, usage: Usage) -> ChatChunk:
-        return ChatChunk(*self._head, [], usage)
+        return ChatChunk(self._id, _CHUNK, self._created, self._model, [], usage)
 
     def fold(self, chunks: list[ChatChunk]) -> ChatCompletion:
-        pieces: list[list[ChatChunkChoice]] = [[] for _ in self.job.requests]
+        pieces: list[list[ChatChunkChoice]] = [[] for _ in range(self._request.n)]
         for chunk in chunks:
             for choice in chunk.choices:
                 pieces[choice.index].append(choice)
@@ -130,58 +111,59 @@ class ChatWriter:
             first.prompt_text,
         )
 
-    def _opening(self, delta: Delta) -> ChatChunk:
+    def _first_chunk(self, update: ReplyUpdate) -> ChatChunk:
+        """Each choice opens with its role. The first of them also carries the prompt's fields."""
         request = self._request
-        choice = ChatChunkChoice(delta.index, MessageDelta("assistant", self._echo), None, None)
-        chunk = ChatChunk(*self._head, [choice])
+        choice = ChatChunkChoice(update.choice, MessageDelta("assistant", self._echo), None, None)
+        chunk = ChatChunk(self._id, _CHUNK, self._created, self._model, [choice])
         if not self._prompt_sent:
             self._prompt_sent = True
-            sent = self.job.requests[0]
+            sent = self._chat.request.requests[0]
             if request.return_token_ids:
                 chunk.prompt_token_ids = sent.prompt
             if request.return_prompt_text:
-                chunk.prompt_text = self._prompt_text
+                chunk.prompt_text = self._chat.prompt_text
             if (top := sent.sampling.prompt_logprobs) is not None:
-                scores = delta.prompt_logprobs or []
-                chunk.prompt_logprobs = self._shapes.prompt(sent.prompt, scores, top)
+                scores = update.prompt_logprobs or []
+                chunk.prompt_logprobs = self._logprobs.prompt(sent.prompt, scores, top)
         return chunk
 
-    def _message(self, index: int, events: list[Event]) -> MessageDelta:
+    def _message(self, events: list[Event]) -> MessageDelta:
         message = MessageDelta()
         calls: dict[int, ToolCallDelta] = {}
         for event in events:
-            if isinstance(event, Content):
+            if type(event) is Text:
                 message.content = (message.content or "") + event.text
-            elif isinstance(event, Reasoning):
+            elif type(event) is Reasoning:
                 if self._request.include_reasoning:
                     message.reasoning = (message.reasoning or "") + event.text
                     message.reasoning_content = message.reasoning
-            elif isinstance(event, ToolCallStart):
-                self._callers.add(index)
-                id = self._call_id(index, event.index)
-                calls[event.index] = ToolCallDelta(
-                    event.index, FunctionDelta("", event.name), id, "function"
-                )
-            else:
+            elif type(event) is ToolCallStart:
+                function = FunctionDelta("", event.name)
+                calls[event.index] = ToolCallDelta(event.index, function, event.id, "function")
+            elif type(event) is ToolCallArguments:
                 call = calls.setdefault(event.index, ToolCallDelta(event.index, FunctionDelta("")))
                 call.function.arguments += event.text
         if calls:
             message.tool_calls = list(calls.values())
         return message
 
-    def _call_id(self, choice: int, call: int) -> str:
-        """Repeatable under a seed, yet unique within a conversation, even a truncated one."""
-        if self._request.seed in (None, -1):
-            return self._hash_call_id(secrets.token_bytes())
-        identity = (self.job.requests[choice], len(self._request.messages), call)
-        return self._hash_call_id(repr(identity).encode())
+    def _finish_reason(self, end: End) -> str:
+        if end.reason != "called_tools":
+            return end.reason
+        # A call to a tool that the request named ends with "stop", at OpenAI and in vLLM.
+        return "stop" if isinstance(self._request.tool_choice, Tool) else "tool_calls"
 
 
-def _cut(delta: Delta) -> Cut:
-    if delta.finish_reason == "length":
-        return "length"
-    by_model = delta.finish_reason == "stop" and delta.stop_reason is None
-    return None if by_model else "stop"
+def _conversation(request: ChatRequest) -> Conversation:
+    conversation = read_conversation(request)
+    if isinstance(choice := request.tool_choice, Tool):
+        conversation.tool_choice = NamedTool(choice.function.name)
+    elif choice is not None:
+        conversation.tool_choice = choice
+    conversation.parallel_tool_calls = request.parallel_tool_calls
+    conversation.constraint = request.constraint()
+    return conversation
 
 
 def _join(pieces: list[ChatChunkChoice]) -> ChatChoice:

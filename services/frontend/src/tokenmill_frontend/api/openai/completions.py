@@ -1,19 +1,33 @@
-"""/v1/completions: from the request to a job, from deltas to chunks, from chunks to a reply."""
+"""/v1/completions: translates a request to prompts, and their deltas to chunks."""
 
 import itertools
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import msgspec
 
-from tokenmill_frontend.api.openai.logprobs import LogprobShapes
-from tokenmill_frontend.api.openai.replies import Completion, CompletionChoice, Usage
-from tokenmill_frontend.api.openai.requests import CompletionRequest
+from tokenmill_frontend.api.openai import replies
+from tokenmill_frontend.api.openai.logprobs import LogprobFormatter
+from tokenmill_frontend.api.openai.replies import Completion, CompletionChoice
+from tokenmill_frontend.api.openai.requests import CompletionRequest, check_echo
 from tokenmill_frontend.generation.generator import Generator
 from tokenmill_frontend.generation.output_processor import Delta
-from tokenmill_frontend.limits import check_echo
+from tokenmill_frontend.generation.stream import RunOptions, Usage, stream
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompt
+from tokenmill_protocol.messages import Logprobs
 from tokenmill_protocol.validation import InvalidRequest
+
+_OBJECT = "text_completion"
+
+
+class _Update(msgspec.Struct, gc=False):
+    delta: Delta
+    usage: Usage
+
+    @property
+    def prompt_logprobs(self) -> Sequence[Logprobs] | None:
+        return self.delta.prompt_logprobs
 
 
 def split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
@@ -33,16 +47,18 @@ def split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
 
 
 class CompletionWriter:
-    """Making one tokenizes the prompts, so it blocks."""
+    """Writes the reply to one completion request. Its constructor tokenizes, and so blocks."""
 
     def __init__(
         self, generator: Generator, request: CompletionRequest, id: str, created: int, model: str
     ) -> None:
         builder, tokenizer = generator.requests, generator.tokenizer
         self._request = request
-        self._tokenizer = tokenizer
-        self._head = (f"cmpl-{id}", "text_completion", created, model)
-        self._shapes = LogprobShapes(tokenizer, tokens_as_ids=request.return_tokens_as_token_ids)
+        self._generator = generator
+        self._id, self._created, self._model = f"cmpl-{id}", created, model
+        self._logprobs = LogprobFormatter(
+            tokenizer, tokens_as_ids=request.return_tokens_as_token_ids
+        )
         self._top = builder.alternatives("logprobs", request.alternatives)
         self._prompt_top = builder.alternatives("prompt_logprobs", request.prompt_logprobs)
         scored = (self._prompt_top, self._top if request.echo else None)
@@ -67,60 +83,72 @@ class CompletionWriter:
             self._prompts.append(prompt)
         constraint = request.constraint()
         grammar = generator.grammars.compile(constraint) if constraint else None
-        self.job = generator.prepare(self._prompts, params, grammar=grammar)
+        self._prepared = generator.prepare(self._prompts, params, grammar=grammar)
+        self.size = self._prepared.size
         self._echoes = [
             (prompt.text or tokenizer.decode(prompt.tokens)) if request.echo else ""
             for prompt in self._prompts
         ]
         check_echo(request.n * sum(map(len, self._echoes)))
 
-    def chunks(self, delta: Delta) -> list[Completion]:
+    def stream(self, options: RunOptions) -> AsyncGenerator[list[_Update], None]:
+        return stream(self._generator, self._prepared, options, _Update)
+
+    def chunks(self, update: _Update) -> list[Completion]:
+        delta = update.delta
         choice = CompletionChoice(
             delta.index, delta.text, None, delta.finish_reason, delta.stop_reason
         )
         if self._top is not None:
             shift = len(self._echoes[delta.index // self._request.n])
             offsets = [shift + offset for offset in delta.offsets]
-            choice.logprobs = self._shapes.completion(
+            choice.logprobs = self._logprobs.completion(
                 delta.tokens, delta.logprobs or [], offsets, self._top
             )
         if self._request.return_token_ids:
             choice.token_ids = delta.tokens
         if delta.first:
             self._add_prompt(choice, delta)
-        return [Completion(*self._head, [choice])]
+        return [Completion(self._id, _OBJECT, self._created, self._model, [choice])]
 
-    def usage_chunk(self, usage: Usage) -> Completion:
-        return Completion(*self._head, [], usage)
+    def usage_chunk(self, usage: replies.Usage) -> Completion:
+        return Completion(self._id, _OBJECT, self._created, self._model, [], usage)
 
     def fold(self, chunks: list[Completion]) -> Completion:
-        pieces: list[list[CompletionChoice]] = [[] for _ in self.job.requests]
+        pieces: list[list[CompletionChoice]] = [[] for _ in self._prepared.requests]
         for chunk in chunks:
             for choice in chunk.choices:
                 pieces[choice.index].append(choice)
-        return Completion(*self._head, [_join(piece) for piece in pieces], chunks[-1].usage)
+        return Completion(
+            self._id,
+            _OBJECT,
+            self._created,
+            self._model,
+            [_join(piece) for piece in pieces],
+            chunks[-1].usage,
+        )
 
     def _add_prompt(self, choice: CompletionChoice, delta: Delta) -> None:
-        place = delta.index // self._request.n
+        number = delta.index // self._request.n
         prompt, echo, scores = (
-            self._prompts[place],
-            self._echoes[place],
+            self._prompts[number],
+            self._echoes[number],
             delta.prompt_logprobs or [],
         )
         choice.text = echo + choice.text
         if self._request.return_token_ids:
             choice.prompt_token_ids = prompt.tokens
         if self._prompt_top is not None:
-            choice.prompt_logprobs = self._shapes.prompt(prompt.tokens, scores, self._prompt_top)
+            choice.prompt_logprobs = self._logprobs.prompt(prompt.tokens, scores, self._prompt_top)
         if self._request.echo and choice.logprobs and self._top is not None:
-            echoed = self._shapes.echo(
+            echoed = self._logprobs.echo(
                 prompt.tokens, scores, self._offsets(prompt, echo), self._top
             )
             echoed.extend(choice.logprobs)
             choice.logprobs = echoed
 
     def _offsets(self, prompt: Prompt, echo: str) -> list[int]:
-        pieces = list(map(Detokenizer(self._tokenizer).feed, prompt.tokens))
+        pieces = list(map(Detokenizer(self._generator.tokenizer).feed, prompt.tokens))
         # A BOS or a space that the tokenizer put in front is not in the echoed text.
         added = max(0, "".join(pieces).rfind(echo))
         starts = itertools.accumulate(map(len, pieces[:-1]), initial=-added)

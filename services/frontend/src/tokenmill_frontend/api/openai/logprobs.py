@@ -22,7 +22,7 @@ _FLOOR = -9999.0
 """JSON has no infinity."""
 
 
-class LogprobShapes:
+class LogprobFormatter:
     """`top`, where it is taken, is how many of the engine's alternatives to keep."""
 
     def __init__(self, tokenizer: Tokenizer, *, tokens_as_ids: bool) -> None:

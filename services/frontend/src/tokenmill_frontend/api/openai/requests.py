@@ -5,8 +5,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tokenmill_frontend.api.openai.tools import Tool, ToolAsSent, check_tools
-from tokenmill_frontend.chat.templates.messages import Message
+from tokenmill_frontend.api.openai.messages import (
+    Message,
+    Tool,
+    ToolAsSent,
+    check_tools,
+    to_conversation,
+)
+from tokenmill_frontend.chat.conversation import Conversation
 from tokenmill_frontend.constraints.compiler import Constraint
 from tokenmill_frontend.generation.sampling_params import (
     AllOrCount,
@@ -17,7 +23,7 @@ from tokenmill_frontend.generation.sampling_params import (
     StructuredOutputs,
 )
 from tokenmill_frontend.generation.unsupported import unsupported
-from tokenmill_frontend.text.prompts import ChatOptions
+from tokenmill_frontend.limits import MAX_COPIED_BYTES, check_limit
 from tokenmill_protocol.validation import InvalidRequest
 
 _Schema = str | dict[str, Any]
@@ -107,14 +113,14 @@ class GenerationRequest(SamplingOptions, kw_only=True):
         return 1
 
     def sampling_params(self, **own: Any) -> SamplingParams:
-        """The shared fields, under those that each route spells in its `own` way."""
+        """Return the fields that both routes share, overridden by the route's `own`."""
         if self.best_of not in (None, self.n):
             raise InvalidRequest("best_of", "best_of is not supported. Use n, and pick a choice.")
         shared = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
         return SamplingParams(**shared | own)
 
     def constraint(self) -> Constraint | None:
-        """From whichever of the fields for one the request has."""
+        """Return the request's constraint, whichever of the many possible fields holds it."""
         given = {
             field: StructuredOutputs(**{kind: value})
             for field, kind in _SHORTHANDS.items()
@@ -126,8 +132,8 @@ class GenerationRequest(SamplingOptions, kw_only=True):
         if self.response_format and (outputs := self.response_format.outputs()):
             given["response_format"] = outputs
         constraints = [outputs.constraint(field) for field, outputs in given.items()]
-        # A client that is written for several servers says the same thing in each one's way, or
-        # adds json_object to its schema for those that take none.
+        # A client that is written for several servers may send one constraint in several fields,
+        # or add json_object for the servers that take no schema.
         if any(each.kind == "json" for each in constraints):
             constraints = [each for each in constraints if each.kind != "json_object"]
         if any(replace(each, field=constraints[0].field) != constraints[0] for each in constraints):
@@ -212,7 +218,12 @@ class DetokenizeRequest(msgspec.Struct, kw_only=True):
     tokens: list[int]
 
 
-def chat_options(request: ChatRequest | TokenizeRequest) -> ChatOptions:
+def check_echo(characters: int) -> None:
+    check_limit("echo", characters, "characters over all choices", MAX_COPIED_BYTES, "Lower n.")
+
+
+def read_conversation(request: ChatRequest | TokenizeRequest) -> Conversation:
+    """Translate the fields that decide the prompt."""
     if request.chat_template is not None:
         raise InvalidRequest(
             "chat_template",
@@ -225,8 +236,9 @@ def chat_options(request: ChatRequest | TokenizeRequest) -> ChatOptions:
         "reasoning_effort": effort,
         "enable_thinking": None if effort is None else effort != "none",
     }
-    return ChatOptions(
-        tools=request.tools or None,
+    return to_conversation(
+        request.messages or (),
+        tools=request.tools,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         add_special_tokens=bool(request.add_special_tokens),

@@ -1,20 +1,16 @@
-"""What each route does, given its parsed request."""
+"""What each of OpenAI's routes does, given its parsed request."""
 
 import asyncio
 import contextlib
-import dataclasses
-import hmac
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Sequence
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
-from msgspec.structs import replace
-
-from tokenmill_frontend.api.admission import Lane, Quota
-from tokenmill_frontend.api.errors import Refusal
-from tokenmill_frontend.api.intervals import Intervals
+from tokenmill_frontend.api.admission import Admission
+from tokenmill_frontend.api.models import find_adapter, no_such_model
+from tokenmill_frontend.api.openai import replies
 from tokenmill_frontend.api.openai.adapters import AdapterUpdates
 from tokenmill_frontend.api.openai.chat import ChatWriter
 from tokenmill_frontend.api.openai.completions import CompletionWriter
@@ -25,9 +21,7 @@ from tokenmill_frontend.api.openai.replies import (
     Detokenized,
     ModelCard,
     ModelList,
-    PromptTokensDetails,
     Tokenized,
-    Usage,
 )
 from tokenmill_frontend.api.openai.requests import (
     ChatRequest,
@@ -35,46 +29,57 @@ from tokenmill_frontend.api.openai.requests import (
     DetokenizeRequest,
     StreamOptions,
     TokenizeRequest,
-    chat_options,
+    read_conversation,
 )
-from tokenmill_frontend.generation.generator import Generator, PreparedRequest
-from tokenmill_frontend.generation.output_processor import Delta
+from tokenmill_frontend.chat.model import ChatModel
+from tokenmill_frontend.generation.stream import RunOptions, Usage
 from tokenmill_protocol.adapters import Adapter
+from tokenmill_protocol.messages import Logprobs
 from tokenmill_protocol.validation import InvalidRequest, check_token_ids
 
-_Chunk = TypeVar("_Chunk", ChatChunk, Completion)
-_Result = TypeVar("_Result")
-
-# Tokenizing takes a hundred megabytes for each megabyte of text.
-_LARGE_REQUESTS_AT_ONCE = 3
 _CHUNKS_PER_TURN = 2048
+"""How many chunks the event loop may fold or free before other requests get a turn."""
 
 
-class _Writer(Protocol[_Chunk]):
-    job: PreparedRequest
+class _Update(Protocol):
+    @property
+    def usage(self) -> Usage: ...
 
-    def chunks(self, delta: Delta) -> list[_Chunk]: ...
+    @property
+    def prompt_logprobs(self) -> Sequence[Logprobs] | None: ...
 
-    def usage_chunk(self, usage: Usage) -> _Chunk: ...
+
+_Chunk = TypeVar("_Chunk", ChatChunk, Completion)
+_AnyUpdate = TypeVar("_AnyUpdate", bound=_Update)
+
+
+class _Writer(Protocol[_AnyUpdate, _Chunk]):
+    """Holds one prepared request, and writes its updates as one route's chunks."""
+
+    size: int
+
+    def stream(self, options: RunOptions) -> AsyncGenerator[list[_AnyUpdate], None]: ...
+
+    def chunks(self, update: _AnyUpdate) -> list[_Chunk]: ...
+
+    def usage_chunk(self, usage: replies.Usage) -> _Chunk: ...
 
     def fold(self, chunks: list[_Chunk]) -> ChatCompletion | Completion: ...
 
 
 class Api:
-    """Whatever a method raises, `error_reply` turns into the answer for the client.
+    """Answers parsed requests with OpenAI's replies. The HTTP routes and batch files call it.
 
-    Requests that are marked `large` take turns at being prepared, so they delay only each other.
-    A `tenant` is a secret, and requests share cached prefixes only with those that have the same.
+    Whatever a method raises, `error_reply` turns into the answer for the client. `large` is
+    explained in `Admission`, and `tenant` in `RunOptions`.
     """
 
-    def __init__(self, generator: Generator) -> None:
-        self.generator = generator
+    def __init__(self, chat_model: ChatModel) -> None:
+        self.generator = generator = chat_model.generator
         self.adapters = AdapterUpdates(generator.adapters, generator.config.lora)
+        self._chat_model = chat_model
+        self._admission = Admission(generator.config.frontend)
         self._created = int(time.time())
-        config = generator.config.frontend
-        self._choices = Quota(config.max_num_queued_reqs, "choices", "--max-num-queued-reqs")
-        self._copies = Quota(config.max_queued_bytes, "bytes for engines", "--max-queued-bytes")
-        self._large = Lane(_LARGE_REQUESTS_AT_ONCE)
 
     async def stream(
         self,
@@ -83,11 +88,12 @@ class Api:
         large: bool = False,
         tenant: bytes | None = None,
     ) -> AsyncGenerator[list[ChatChunk | Completion], None]:
-        """The chunks that are ready, batch by batch. Closing it aborts the request."""
-        options, arrived = request.stream_options or StreamOptions(), time.monotonic()
+        """Yield the chunks that are ready, in batches. Closing the stream aborts the request."""
+        run = RunOptions(time.monotonic(), find_adapter(self.generator, request.model), tenant)
+        options = request.stream_options or StreamOptions()
         async with (
-            self._admitted(request, large) as (writer, adapter),
-            contextlib.aclosing(self._run(writer, options, arrived, adapter, tenant)) as batches,
+            self._admit(request, run.adapter, large) as writer,
+            contextlib.aclosing(_write(writer, run, options)) as batches,
         ):
             async for batch in batches:
                 yield batch
@@ -99,10 +105,10 @@ class Api:
         large: bool = False,
         tenant: bytes | None = None,
     ) -> ChatCompletion | Completion:
-        """The stream, folded. Cancelling it aborts the request."""
-        options, arrived = StreamOptions(include_usage=True), time.monotonic()
-        async with self._admitted(request, large) as (writer, adapter):
-            batches = self._run(writer, options, arrived, adapter, tenant)
+        """Return the stream's chunks folded into one reply. Cancelling aborts the request."""
+        run = RunOptions(time.monotonic(), find_adapter(self.generator, request.model), tenant)
+        async with self._admit(request, run.adapter, large) as writer:
+            batches = _write(writer, run, StreamOptions(include_usage=True))
             chunks = [chunk async for batch in batches for chunk in batch]
             if len(chunks) <= _CHUNKS_PER_TURN:
                 return writer.fold(chunks)
@@ -113,12 +119,12 @@ class Api:
             return whole
 
     async def tokenize(self, request: TokenizeRequest, *, large: bool = False) -> Tokenized:
-        self._check_model(request.model)
-        return await self._in_thread(partial(self._tokenize, request), large)
+        find_adapter(self.generator, request.model)
+        return await self._admission.in_thread(partial(self._tokenize, request), large)
 
     async def detokenize(self, request: DetokenizeRequest, *, large: bool = False) -> Detokenized:
-        self._check_model(request.model)
-        return await self._in_thread(partial(self._detokenize, request), large)
+        find_adapter(self.generator, request.model)
+        return await self._admission.in_thread(partial(self._detokenize, request), large)
 
     def models(self) -> ModelList:
         names, length = self.generator.model_names, self.generator.model.max_model_len
@@ -139,89 +145,29 @@ class Api:
         # As on every route, a last slash is optional, but a folder's name can end in one.
         if card := cards.get(name) or cards.get(name.removesuffix("/")):
             return card
-        raise self._no_such_model(name)
+        raise no_such_model(self.generator, name)
 
-    def _check_model(self, name: str | None) -> Adapter | None:
-        names = self.generator.model_names
-        if entry := self.generator.adapters.entries.get(name or ""):
-            return entry.adapter
-        if name and name not in names:
-            raise self._no_such_model(name)
-        return None
-
-    def _no_such_model(self, name: str) -> Refusal:
-        served = self.generator.model_names[0]
-        message = f"The model `{name[:200]}` does not exist. This server has `{served}`."
-        return Refusal(404, message, "model")
-
-    async def _in_thread(self, call: Callable[[], _Result], large: bool) -> _Result:
-        return await (self._large.run(call) if large else asyncio.to_thread(call))
-
-    @contextlib.asynccontextmanager
-    async def _admitted(
-        self, request: ChatRequest | CompletionRequest, large: bool
-    ) -> AsyncIterator[tuple[_Writer[Any], Adapter | None]]:
-        """Holds the request's places in the queue, and prepares it."""
-        adapter = self._check_model(request.model)
+    def _admit(
+        self, request: ChatRequest | CompletionRequest, adapter: Adapter | None, large: bool
+    ) -> contextlib.AbstractAsyncContextManager[_Writer[Any, Any]]:
         self.generator.requests.check_size(request, request.prompt_count)
-        with self._choices.share() as take_choices, self._copies.share() as take_bytes:
-            take_choices(request.prompt_count * request.n)
-            writer = await self._in_thread(partial(self._writer, request, adapter), large)
-            take_bytes(writer.job.size)
-            yield writer, adapter
+        choices = request.prompt_count * request.n
+        return self._admission.admit(partial(self._prepare, request, adapter), choices, large)
 
-    def _writer(
+    def _prepare(
         self, request: ChatRequest | CompletionRequest, adapter: Adapter | None
-    ) -> _Writer[Any]:
+    ) -> _Writer[Any, Any]:
         id, created = request.request_id or uuid.uuid4().hex, int(time.time())
         model = request.model if adapter and request.model else self.generator.model_names[0]
         if isinstance(request, ChatRequest):
-            return ChatWriter(self.generator, request, id, created, model)
+            return ChatWriter(self._chat_model, request, id, created, model)
         return CompletionWriter(self.generator, request, id, created, model)
-
-    async def _run(
-        self,
-        writer: _Writer[_Chunk],
-        options: StreamOptions,
-        arrived: float,
-        adapter: Adapter | None,
-        tenant: bytes | None,
-    ) -> AsyncGenerator[list[_Chunk], None]:
-        job = writer.job if tenant is None else _for_tenant(writer.job, tenant)
-        # A prompt counts once, however many choices it has.
-        read = sum(len(request.prompt) for request in job.requests[:: job.params.n])
-        written = cached = 0
-        intervals = Intervals(job.params.stream_interval) if job.params.stream_interval else None
-
-        def usage() -> Usage:
-            return Usage(read, written, read + written, PromptTokensDetails(cached))
-
-        with self.generator.start(job, arrived, adapter) as generation:
-            async for deltas in generation:
-                batch: list[_Chunk] = []
-                for delta in intervals.due(deltas) if intervals else deltas:
-                    if delta.first and delta.index % job.params.n == 0:
-                        cached += delta.cached_tokens
-                    written += len(delta.tokens)
-                    if delta.prompt_logprobs:  # Thousands of entries, which take a while.
-                        chunks = await asyncio.to_thread(writer.chunks, delta)
-                    else:
-                        chunks = writer.chunks(delta)
-                    if options.continuous_usage_stats and options.include_usage:
-                        for chunk in chunks:
-                            chunk.usage = usage()
-                    batch += chunks
-                if batch:
-                    yield batch
-        if options.include_usage:
-            yield [writer.usage_chunk(usage())]
 
     def _tokenize(self, request: TokenizeRequest) -> Tokenized:
         prompts, backend = self.generator.prompts, self.generator.tokenizer.backend
         if request.messages is not None and request.prompt is None:
-            tokens = prompts.from_chat(
-                request.messages, chat_options(request), must_fit=False
-            ).tokens
+            conversation = read_conversation(request)
+            tokens = self._chat_model.prompts.build(conversation, must_fit=False).tokens
         elif request.prompt is not None and request.messages is None:
             special = request.add_special_tokens is not False
             tokens = prompts.from_text(
@@ -240,13 +186,34 @@ class Api:
 
     @cached_property
     def _known_tokens(self) -> int:
-        """Kept, since the tokenizer copies its vocabulary to count it."""
+        """Cached, since the tokenizer copies its vocabulary to count it."""
         size: int = self.generator.tokenizer.backend.get_vocab_size()
         return max(self.generator.model.vocab_size, size)
 
 
-def _for_tenant(job: PreparedRequest, tenant: bytes) -> PreparedRequest:
-    """Without a tenant's secret, no `cache_salt` leads to the salts that its requests get."""
-    salt = hmac.digest(tenant, job.requests[0].cache_salt.encode(), "sha256").hex()
-    requests = [replace(request, cache_salt=salt) for request in job.requests]
-    return dataclasses.replace(job, requests=requests)
+async def _write(
+    writer: _Writer[_AnyUpdate, _Chunk], run: RunOptions, options: StreamOptions
+) -> AsyncGenerator[list[_Chunk], None]:
+    usage_in_every_chunk = options.include_usage and options.continuous_usage_stats
+    async with contextlib.aclosing(writer.stream(run)) as batches:
+        async for updates in batches:
+            batch: list[_Chunk] = []
+            for update in updates:
+                if update.prompt_logprobs:  # Thousands of entries, which take a while.
+                    chunks = await asyncio.to_thread(writer.chunks, update)
+                else:
+                    chunks = writer.chunks(update)
+                if usage_in_every_chunk:
+                    for chunk in chunks:
+                        chunk.usage = _usage(update.usage)
+                batch += chunks
+            if batch:
+                yield batch
+    if options.include_usage:
+        yield [writer.usage_chunk(_usage(update.usage))]
+
+
+def _usage(usage: Usage) -> replies.Usage:
+    prompt, output = usage.prompt_tokens, usage.output_tokens
+    cached = replies.PromptTokensDetails(usage.cached_tokens)
+    return replies.Usage(prompt, output, prompt + output, cached)

@@ -2,8 +2,8 @@
 
 import re
 
+from tokenmill_frontend.chat.events import Event, Text
 from tokenmill_frontend.chat.parsers.calls import CallFormat, calls_in_thought
-from tokenmill_frontend.chat.parsers.events import Content, Event
 from tokenmill_frontend.chat.parsers.reply import Reply
 from tokenmill_frontend.chat.parsers.scanner import Cut, Parse, Scanner, ignore
 from tokenmill_frontend.chat.parsers.tools import Tools
@@ -104,7 +104,7 @@ class _Draft:
         """End the thought, and say whether its last part is a call."""
         self._text.end(cut)
         self._run()
-        return self.has_calls and not isinstance(self._waiting[-1], Content)
+        return self.has_calls and not isinstance(self._waiting[-1], Text)
 
     def make_calls(self) -> None:
         self._reply.replay(self._waiting)
@@ -117,7 +117,7 @@ class _Draft:
     def _run(self) -> None:
         next(self._steps, None)
         for event in self._found.drain():
-            if isinstance(event, Content) and not self._waiting:
+            if isinstance(event, Text) and not self._waiting:
                 self._reply.reasoning(event.text)
                 self._sent += len(event.text)
             else:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from tokenmill_frontend.chat.parsers.events import (
-    Content,
+from tokenmill_frontend.chat.events import (
     Event,
     Reasoning,
+    Text,
     ToolCallArguments,
     ToolCallStart,
 )
@@ -32,7 +32,7 @@ class Reply:
     def verbatim(self, text: str) -> None:
         """Add content that no call can follow."""
         if text:
-            self._events.append(Content(text))
+            self._events.append(Text(text))
 
     def content(self, text: str) -> None:
         if words := text.rstrip():
@@ -63,7 +63,7 @@ class Reply:
                 self.call(event.name)
             elif isinstance(event, ToolCallArguments):
                 self.arguments(event.text)
-            else:
+            elif isinstance(event, Text):
                 self.reasoning(event.text)
 
     def end(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from tokenmill_frontend.chat.parsers.events import Content, Event
+from tokenmill_frontend.chat.events import Event, Text
 from tokenmill_frontend.chat.parsers.reply import Reply
 from tokenmill_frontend.chat.parsers.scanner import Cut, Parse, Scanner
 
@@ -30,7 +30,7 @@ class PlainParser:
     cut_off = False
 
     def feed(self, text: str) -> list[Event]:
-        return [Content(text)] if text else []
+        return [Text(text)] if text else []
 
     def finish(self, cut: Cut = None) -> list[Event]:
         return []

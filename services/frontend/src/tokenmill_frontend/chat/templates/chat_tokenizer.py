@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tokenizers
 
-from tokenmill_frontend.chat.templates.escaping import BREAK, Spellings, without_breaks
+from tokenmill_frontend.chat.templates.escaping import BREAK, Spellings, unescape
 from tokenmill_frontend.text.tokenizer import Tokenizer, utf8_size
 
 
@@ -42,7 +42,7 @@ class ChatTokenizer:
     def _encode_with_twin(self, text: str) -> list[int]:
         """All in one call, since a word's tokens can depend on where in the text it stands."""
         backend, aliases, real_ids = self._twin
-        renamed = without_breaks(self._controls.whole.sub(lambda found: aliases[found[0]], text))
+        renamed = unescape(self._controls.whole.sub(lambda found: aliases[found[0]], text))
         return [real for id in _ids(backend, renamed) for real in real_ids.get(id) or (id,)]
 
     @cached_property

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken
 
+from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates.escaping import Spellings
-from tokenmill_frontend.chat.templates.messages import Json
 from tokenmill_frontend.chat.templates.probes import (
     ANSWER,
     ANSWERS,

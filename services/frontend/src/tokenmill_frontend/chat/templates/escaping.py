@@ -11,7 +11,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from tokenmill_frontend.chat.templates.messages import REASONING_FIELDS, Chat, Json
+from tokenmill_frontend.chat.conversation import Json
+from tokenmill_frontend.chat.templates.messages import REASONING_FIELDS, TemplateInput
 from tokenmill_frontend.limits import MAX_SPELLED_TOKENS
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -28,7 +29,7 @@ _KNOWN_KEYS = frozenset(
 )
 
 
-def without_breaks(text: str) -> str:
+def unescape(text: str) -> str:
     return text.replace(BREAK, "")
 
 
@@ -86,7 +87,7 @@ class Breaker:
         self.saw_risky_key = False
         """One that would be part of a token in a template that writes keys as tags."""
 
-    def chat(self, chat: Chat) -> Chat:
+    def chat(self, chat: TemplateInput) -> TemplateInput:
         variables = {
             name: value if name.endswith("_token") else self._value(value)
             for name, value in chat.variables.items()

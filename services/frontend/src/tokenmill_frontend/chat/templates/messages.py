@@ -1,68 +1,33 @@
-"""Chat messages and tools as clients send them, and as chat templates expect them."""
+"""Messages and tools in the form that chat templates take, which is that of transformers."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
 
 import msgspec
 
-from tokenmill_protocol.validation import InvalidRequest
-
-Json: TypeAlias = dict[str, Any]
+from tokenmill_frontend.chat.conversation import (
+    Conversation,
+    Json,
+    Message,
+    OpenField,
+    Tool,
+    ToolCall,
+)
 
 INSTRUCTION_ROLES = ("system", "developer")
 RESULT_ROLES = ("tool", "function", "ipython")
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
-"""Templates differ in the one that they read, so each holds the same text."""
-
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
+"""Templates differ in which of these they read, so each holds the same text."""
 
 
 class NullContent(str):
-    """Content that was null: empty text, which some templates tell from an empty string."""
-
-
-class TextPart(msgspec.Struct):
-    text: str
-
-
-class ContentPart(msgspec.Struct):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-    thinking: str | list[TextPart] | None = None
-
-
-class CalledFunction(msgspec.Struct):
-    name: str
-    arguments: Any = None
-
-
-class PastToolCall(msgspec.Struct):
-    function: CalledFunction
-    id: str | None = None
-
-
-class Message(msgspec.Struct):
-    role: str
-    content: str | list[str | ContentPart] | None = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    thinking: str | None = None
-    refusal: str | None = None
-    tool_calls: list[PastToolCall] | None = None
-    function_call: CalledFunction | None = None
-    tool_call_id: str | None = None
-    tools: Any = None
-    audio: Any = None
+    """Stands for null content. It is empty, but some templates render it unlike an empty string."""
 
 
 @dataclass(frozen=True)
-class Chat:
-    """What a template is given.
+class TemplateInput:
+    """A chat as a template is given it.
 
     A message's `content` is a string, or a list of parts of the types `text` and `thinking`.
     """
@@ -71,57 +36,19 @@ class Chat:
     tools: list[Json] | None = None
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
-    continued: str | None = None
-    """The field of the last message that the answer goes on from: `content` or `reasoning`."""
+    continued: OpenField | None = None
+    """The field of the last message that the reply continues."""
 
 
-def for_template(message: Message) -> Json:
-    """Absent fields are left out, since templates test for keys rather than for values."""
-    if message.tools or message.audio:
-        way_out = "Give them in the request's tools" if message.tools else "Send its transcript"
-        key = "tools" if message.tools else "audio"
-        raise InvalidRequest("messages", f"A message cannot have {key}. {way_out}.")
-    content: str | list[Json] = message.refusal or (
-        NullContent() if message.content is None else ""
+def template_input(conversation: Conversation) -> TemplateInput:
+    continued = conversation.continue_final_message
+    return TemplateInput(
+        messages=list(map(_message, conversation.messages)),
+        tools=list(map(_tool, conversation.tools)) or None,
+        variables=conversation.chat_template_kwargs,
+        add_generation_prompt=conversation.add_generation_prompt and not continued,
+        continued=continued,
     )
-    thoughts = [message.reasoning, message.reasoning_content, message.thinking]
-    if isinstance(message.content, str):
-        content = message.content or content
-    elif message.content:
-        content = list(map(_part, message.content))
-        if in_parts := [part["thinking"] for part in content if "thinking" in part]:
-            thoughts.append("\n".join(in_parts) if message.role == "assistant" else None)
-    given = [thought for thought in thoughts if thought is not None]
-    calls = message.tool_calls or []
-    if message.function_call and not calls:
-        calls = [PastToolCall(message.function_call)]
-    fields = {
-        "role": message.role,
-        "content": content,
-        "name": message.name,
-        **dict.fromkeys(REASONING_FIELDS, next(filter(None, given), "") if given else None),
-        "tool_calls": list(map(_call, calls)) or None,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def tool_for_template(tool: Json) -> Json:
-    """As the client wrote it, with a type and an empty schema if it left those out."""
-    if not isinstance(function := tool.get("function"), dict):
-        return tool
-    if function.get("parameters") is None:
-        tool = tool | {"function": function | {"parameters": {"type": "object", "properties": {}}}}
-    return tool if "type" in tool else {"type": "function"} | tool
-
-
-def open_field(message: Message) -> str:
-    """Where the message stopped: in its reasoning if no content has begun, not even empty."""
-    if isinstance(message.content, list) and message.content:
-        in_thought = "thinking" in _part(message.content[-1])
-    else:
-        in_thought = message.content is None and "reasoning" in for_template(message)
-    return "reasoning" if in_thought and message.role == "assistant" else "content"
 
 
 def text_of(message: Json) -> str:
@@ -153,26 +80,29 @@ def thinking_part(text: str) -> Json:
     return {"type": "thinking", "thinking": text}
 
 
-def _part(part: str | ContentPart) -> Json:
-    if isinstance(part, str):
-        return text_part(part)
-    if part.type not in _TEXT_PARTS + _THINKING_PARTS:
-        raise InvalidRequest(
-            "messages",
-            f"A message has a part of type {part.type[:40]!r}, but this model takes only text. "
-            "Image, audio, video and file parts are not supported.",
-        )
-    text = part.refusal if part.type == "refusal" else part.text
-    if part.type in _THINKING_PARTS and (thinking := part.thinking) is not None:
-        text = thinking if isinstance(thinking, str) else "".join(piece.text for piece in thinking)
-    if text is None:
-        raise InvalidRequest("messages", f"A message has a {part.type} part with no text.")
-    return thinking_part(text) if part.type in _THINKING_PARTS else text_part(text)
+def _message(message: Message) -> Json:
+    """Absent fields are left out, since templates test for keys rather than for values."""
+    content, reasoning = message.content, message.reasoning
+    fields: Json = {"role": message.role, "content": NullContent() if content is None else content}
+    if isinstance(content, list):
+        fields["content"] = [{"type": part.kind, part.kind: part.text} for part in content] or ""
+        thoughts = [part.text for part in content if part.kind == "thinking"]
+        if thoughts and message.role == "assistant":
+            reasoning = reasoning or "\n".join(thoughts)
+    if message.name is not None:
+        fields["name"] = message.name
+    if reasoning is not None:
+        fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(_call, message.tool_calls))
+    if message.tool_call_id is not None:
+        fields["tool_call_id"] = message.tool_call_id
+    return fields
 
 
-def _call(call: PastToolCall) -> Json:
-    # OpenAI's arguments are JSON text, while templates iterate over them or apply `tojson`.
-    arguments = call.function.arguments
+def _call(call: ToolCall) -> Json:
+    # Templates iterate over the arguments or apply `tojson` to them, so text has to be parsed.
+    arguments = call.arguments
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments, strict=False)  # Models write raw line breaks.
@@ -180,8 +110,18 @@ def _call(call: PastToolCall) -> Json:
         except (ValueError, RecursionError):
             # A call that was cut off stays in the history, so a refusal would end the conversation.
             arguments = None
-    function = {
-        "name": call.function.name,
-        "arguments": arguments if isinstance(arguments, dict) else {},
-    }
+    function = {"name": call.name, "arguments": arguments if isinstance(arguments, dict) else {}}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
+
+
+def _tool(tool: Tool) -> Json:
+    """Templates expect a type and a schema, so these are added where they are missing."""
+    if (shown := tool.verbatim) is None:
+        described = {} if tool.description is None else {"description": tool.description}
+        shown = {"function": {"name": tool.name, **described, "parameters": tool.parameters}}
+    if not isinstance(function := shown.get("function"), dict):
+        return shown
+    if function.get("parameters") is None:
+        no_parameters = {"type": "object", "properties": {}}
+        shown = shown | {"function": function | {"parameters": no_parameters}}
+    return shown if "type" in shown else {"type": "function"} | shown

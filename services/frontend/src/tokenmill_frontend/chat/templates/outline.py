@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates.messages import (
     INSTRUCTION_ROLES,
     REASONING_FIELDS,
-    Chat,
-    Json,
+    TemplateInput,
 )
 
 # Letters and digits come through `tojson`, `trim` and escaping unchanged.
@@ -19,7 +19,7 @@ _SWITCH = re.compile(r"/\w+")
 class Outline:
     """Rendering `chat` costs little, however long the real texts are."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: TemplateInput) -> None:
         self._texts: list[str] = []
         self._required: dict[int, str] = {}
         self._first_mark_of_last_message = 0

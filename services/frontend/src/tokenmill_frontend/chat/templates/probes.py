@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
+from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates.messages import (
     REASONING_FIELDS,
-    Chat,
-    Json,
+    TemplateInput,
     text_part,
     thinking_part,
 )
@@ -66,7 +66,9 @@ class Probes:
 
     def rendered(self, *messages: Json, add_generation_prompt: bool = False) -> str:
         """Nothing, if the template refuses them."""
-        chat = Chat(list(messages), self._tools, add_generation_prompt=add_generation_prompt)
+        chat = TemplateInput(
+            list(messages), self._tools, add_generation_prompt=add_generation_prompt
+        )
         try:
             return self._template.render(chat)
         except Refused:

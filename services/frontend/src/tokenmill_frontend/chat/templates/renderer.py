@@ -7,8 +7,8 @@ from functools import cached_property
 
 from tokenmill_frontend.chat.templates.chat_tokenizer import ChatTokenizer
 from tokenmill_frontend.chat.templates.control_tokens import ControlTokens, find_control_tokens
-from tokenmill_frontend.chat.templates.escaping import Breaker, without_breaks
-from tokenmill_frontend.chat.templates.messages import Chat
+from tokenmill_frontend.chat.templates.escaping import Breaker, unescape
+from tokenmill_frontend.chat.templates.messages import TemplateInput
 from tokenmill_frontend.chat.templates.rewrite_search import Fitter
 from tokenmill_frontend.chat.templates.rewrites import describe_tools
 from tokenmill_frontend.chat.templates.template import ChatTemplate
@@ -39,7 +39,7 @@ class ChatRenderer:
     def tokenizer(self) -> ChatTokenizer:
         return ChatTokenizer(self._tokenizer, self._controls.all)
 
-    def render(self, chat: Chat) -> RenderedChat:
+    def render(self, chat: TemplateInput) -> RenderedChat:
         try:
             return self._render(chat)
         except RecursionError:
@@ -47,9 +47,9 @@ class ChatRenderer:
                 "messages", "A tool or a call's arguments are nested too deeply. Flatten them."
             ) from None
         except InvalidRequest as refusal:  # A template's message may quote the chat.
-            raise InvalidRequest(refusal.field, without_breaks(str(refusal))) from None
+            raise InvalidRequest(refusal.field, unescape(str(refusal))) from None
 
-    def _render(self, chat: Chat) -> RenderedChat:
+    def _render(self, chat: TemplateInput) -> RenderedChat:
         every, between_turns = self._controls
         breaker = Breaker(every, between_turns, everywhere=False)
         broken = breaker.chat(chat)
@@ -66,7 +66,7 @@ class ChatRenderer:
                 text = guarded
         continued = None
         if chat.continued:
-            continued = without_breaks(fit.outline.last_turn(fit.rendered_outline))
+            continued = unescape(fit.outline.last_turn(fit.rendered_outline))
         return RenderedChat(text, describe_tools in fit.rewrites, continued)
 
     @cached_property

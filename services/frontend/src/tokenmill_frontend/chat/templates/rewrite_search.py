@@ -4,13 +4,13 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates import rewrites
 from tokenmill_frontend.chat.templates.budget import Budget, new_budget
 from tokenmill_frontend.chat.templates.messages import (
     INSTRUCTION_ROLES,
-    Chat,
-    Json,
     NullContent,
+    TemplateInput,
     text_of,
     text_part,
     thinking_part,
@@ -45,7 +45,7 @@ class Fitter:
         self.probes = functools.cache(functools.partial(Probes, template))
         """By whether the chat has tools."""
 
-    def fit(self, chat: Chat) -> Fit:
+    def fit(self, chat: TemplateInput) -> Fit:
         """Raises `InvalidRequest` if there is no way to show all of the chat."""
         outline = Outline(chat)
         inputs = [chat.messages, chat.tools, chat.variables]
@@ -63,7 +63,7 @@ class Fitter:
                 return Fit(short.rewrites, outline, rendered)
         return self._search(outline, budget) or self._unfitted(chat, outline, first)
 
-    def render(self, chat: Chat, fit: Fit) -> str:
+    def render(self, chat: TemplateInput, fit: Fit) -> str:
         return self._render(_rewritten(self._in_known_forms(chat), fit.rewrites))
 
     def _search(self, outline: Outline, budget: Budget) -> Fit | None:
@@ -86,13 +86,13 @@ class Fitter:
                 chosen, tried, rendered = fewer, candidate, shown
         return Fit(chosen, outline, rendered)
 
-    def _attempt(self, chat: Chat, budget: Budget) -> str | None:
+    def _attempt(self, chat: TemplateInput, budget: Budget) -> str | None:
         try:
             return self._render(chat, budget)
         except Refused:
             return None
 
-    def _render(self, chat: Chat, budget: Budget | None = None) -> str:
+    def _render(self, chat: TemplateInput, budget: Budget | None = None) -> str:
         probes = self.probes(bool(chat.tools))
 
         def given(message: Json) -> Json:
@@ -105,7 +105,7 @@ class Fitter:
         messages = [*map(given, chat.messages[:last]), *chat.messages[last:]]
         return self._template.render(replace(chat, messages=messages), budget)
 
-    def _unfitted(self, chat: Chat, outline: Outline, rendered: str | None) -> Fit:
+    def _unfitted(self, chat: TemplateInput, outline: Outline, rendered: str | None) -> Fit:
         """A template that reads the texts may have refused only their marks."""
         fit = Fit((), outline, rendered or "")
         if rendered is not None:
@@ -123,7 +123,7 @@ class Fitter:
             )
         return fit
 
-    def _in_known_forms(self, chat: Chat) -> Chat:
+    def _in_known_forms(self, chat: TemplateInput) -> TemplateInput:
         """What a template gets wrong without dropping anything, and so only a probe can tell."""
         probes = self.probes(bool(chat.tools))
         messages = [self._message(m, probes, not place) for place, m in enumerate(chat.messages)]
@@ -158,14 +158,14 @@ class Fitter:
         return [text_part(part[part["type"]]) for part in parts]
 
 
-def _rewritten(chat: Chat, chosen: Collection[Rewrite]) -> Chat:
+def _rewritten(chat: TemplateInput, chosen: Collection[Rewrite]) -> TemplateInput:
     for rewrite in rewrites.REWRITES:
         if rewrite in chosen:
             chat = rewrite(chat)
     return chat
 
 
-def _with_culprit(refusal: Refused, chat: Chat) -> InvalidRequest:
+def _with_culprit(refusal: Refused, chat: TemplateInput) -> InvalidRequest:
     for index, message in enumerate(chat.messages):
         if (role := message["role"]) not in _USUAL_ROLES:
             return InvalidRequest(

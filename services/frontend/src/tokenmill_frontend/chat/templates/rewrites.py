@@ -10,18 +10,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates.messages import (
     INSTRUCTION_ROLES,
     REASONING_FIELDS,
     RESULT_ROLES,
-    Chat,
-    Json,
+    TemplateInput,
     text_of,
     text_part,
     with_results,
 )
 
-Rewrite: TypeAlias = Callable[[Chat], Chat]
+Rewrite: TypeAlias = Callable[[TemplateInput], TemplateInput]
 
 # Those of Hermes's format, which more models have seen than any other.
 CALL_MARKERS = ("<tool_call>", "</tool_call>")
@@ -48,7 +48,7 @@ def leading_instructions(messages: list[Json]) -> int:
     )
 
 
-def fill_in_tools(chat: Chat) -> Chat:
+def fill_in_tools(chat: TemplateInput) -> TemplateInput:
     """Some templates take for granted that a tool and each of its parameters are described."""
 
     def described(schema: Any) -> Any:
@@ -68,18 +68,18 @@ def fill_in_tools(chat: Chat) -> Chat:
     return replace(chat, tools=chat.tools and list(map(filled, chat.tools)))
 
 
-def fill_in_reasoning(chat: Chat) -> Chat:
+def fill_in_reasoning(chat: TemplateInput) -> TemplateInput:
     """Some templates demand reasoning on every answer, which most clients do not send back."""
     empty = dict.fromkeys(REASONING_FIELDS, "")
     return _each_message(chat, lambda m: empty | m if m["role"] == "assistant" else m)
 
 
-def tools_as_list(chat: Chat) -> Chat:
+def tools_as_list(chat: TemplateInput) -> TemplateInput:
     """A template that was written for tools may loop over them even when there are none."""
     return replace(chat, tools=chat.tools or [])
 
 
-def shorten_call_ids(chat: Chat) -> Chat:
+def shorten_call_ids(chat: TemplateInput) -> TemplateInput:
     """Mistral's templates demand an id of nine characters on every call and result."""
 
     def short(holder: Json, key: str) -> Json:
@@ -96,7 +96,7 @@ def shorten_call_ids(chat: Chat) -> Chat:
     return _each_message(chat, rewritten)
 
 
-def names_into_call_ids(chat: Chat) -> Chat:
+def names_into_call_ids(chat: TemplateInput) -> TemplateInput:
     """Kimi's templates show a call's id alone, since its own ids hold the function's name."""
     ids: dict[str | None, str] = {}
     numbers = itertools.count()
@@ -116,7 +116,7 @@ def names_into_call_ids(chat: Chat) -> Chat:
     return _each_message(chat, rewritten)
 
 
-def name_results(chat: Chat) -> Chat:
+def name_results(chat: TemplateInput) -> TemplateInput:
     """Some templates read the function's name from its result, where OpenAI has only an id."""
     names: dict[str | None, str] = {}
 
@@ -130,7 +130,7 @@ def name_results(chat: Chat) -> Chat:
     return _each_message(chat, rewritten)
 
 
-def one_call_a_turn(chat: Chat) -> Chat:
+def one_call_a_turn(chat: TemplateInput) -> TemplateInput:
     """Parallel calls become a turn each, followed by that call's result."""
     messages: list[Json] = []
     for turn, results in with_results(chat.messages):
@@ -152,7 +152,7 @@ def one_call_a_turn(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def join_reasoning_beside_calls(chat: Chat) -> Chat:
+def join_reasoning_beside_calls(chat: TemplateInput) -> TemplateInput:
     """Harmony has one place for what comes before a call, whether reasoning or content."""
 
     def rewritten(message: Json) -> Json:
@@ -164,20 +164,20 @@ def join_reasoning_beside_calls(chat: Chat) -> Chat:
     return _each_message(chat, rewritten)
 
 
-def join_leading_instructions(chat: Chat) -> Chat:
+def join_leading_instructions(chat: TemplateInput) -> TemplateInput:
     count = leading_instructions(chat.messages)
     if count < 2:
         return chat
     return replace(chat, messages=[_joined(chat.messages[:count]), *chat.messages[count:]])
 
 
-def late_instructions_as_user(chat: Chat) -> Chat:
+def late_instructions_as_user(chat: TemplateInput) -> TemplateInput:
     count = leading_instructions(chat.messages)
     late = [_as_user(m) if m["role"] in INSTRUCTION_ROLES else m for m in chat.messages[count:]]
     return replace(chat, messages=chat.messages[:count] + late)
 
 
-def late_instructions_into_results(chat: Chat) -> Chat:
+def late_instructions_into_results(chat: TemplateInput) -> TemplateInput:
     """For those that follow a tool's result, and that no user's message follows."""
     messages: list[Json] = []
     runs = [
@@ -194,7 +194,7 @@ def late_instructions_into_results(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def all_instructions_as_user(chat: Chat) -> Chat:
+def all_instructions_as_user(chat: TemplateInput) -> TemplateInput:
     """Those that open the chat go in front of the user's first words."""
     chat = late_instructions_as_user(chat)
     if not (count := leading_instructions(chat.messages)):
@@ -205,7 +205,7 @@ def all_instructions_as_user(chat: Chat) -> Chat:
     )
 
 
-def alternate_turns(chat: Chat) -> Chat:
+def alternate_turns(chat: TemplateInput) -> TemplateInput:
     """Neighbours of one role become one message, and the user speaks first, if only nothing."""
     messages: list[Json] = []
     for role, group in itertools.groupby(chat.messages, lambda message: message["role"]):
@@ -219,7 +219,7 @@ def alternate_turns(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def user_messages_into_results(chat: Chat) -> Chat:
+def user_messages_into_results(chat: TemplateInput) -> TemplateInput:
     """For a template in which only the assistant may follow a tool's result."""
     runs: list[list[Json]] = []
     for message in chat.messages:
@@ -230,7 +230,7 @@ def user_messages_into_results(chat: Chat) -> Chat:
     return replace(chat, messages=list(map(_joined, runs)))
 
 
-def drop_empty_answers(chat: Chat) -> Chat:
+def drop_empty_answers(chat: TemplateInput) -> TemplateInput:
     """As an answer leaves behind that was stopped before its first word."""
 
     def is_empty(message: Json) -> bool:
@@ -240,11 +240,11 @@ def drop_empty_answers(chat: Chat) -> Chat:
     return replace(chat, messages=[*(m for m in earlier if not is_empty(m)), last])
 
 
-def content_as_strings(chat: Chat) -> Chat:
+def content_as_strings(chat: TemplateInput) -> TemplateInput:
     return _each_message(chat, lambda message: message | {"content": text_of(message)})
 
 
-def content_as_parts(chat: Chat) -> Chat:
+def content_as_parts(chat: TemplateInput) -> TemplateInput:
     def rewritten(message: Json) -> Json:
         content = message["content"]
         return message | {"content": [text_part(content)] if isinstance(content, str) else content}
@@ -252,7 +252,7 @@ def content_as_parts(chat: Chat) -> Chat:
     return _each_message(chat, rewritten)
 
 
-def arguments_as_strings(chat: Chat) -> Chat:
+def arguments_as_strings(chat: TemplateInput) -> TemplateInput:
     def spelled(call: Json) -> Json:
         function = call["function"]
         return call | {"function": function | {"arguments": _json(function["arguments"])}}
@@ -264,14 +264,14 @@ def arguments_as_strings(chat: Chat) -> Chat:
     return _each_message(chat, rewritten)
 
 
-def describe_documents(chat: Chat) -> Chat:
+def describe_documents(chat: TemplateInput) -> TemplateInput:
     if not isinstance(documents := chat.variables.get("documents"), list) or not documents:
         return chat
     text = "\n".join(["<documents>", *map(_json, documents), "</documents>"])
     return replace(_instructed(chat, text), variables=chat.variables | {"documents": None})
 
 
-def describe_tools(chat: Chat) -> Chat:
+def describe_tools(chat: TemplateInput) -> TemplateInput:
     """Earlier calls are then written in the format that the description teaches."""
     if not chat.tools:
         return chat
@@ -279,7 +279,7 @@ def describe_tools(chat: Chat) -> Chat:
     return replace(_instructed(calls_as_text(chat), text), tools=None)
 
 
-def calls_as_text(chat: Chat) -> Chat:
+def calls_as_text(chat: TemplateInput) -> TemplateInput:
     """Calls become the assistant's words, and their results the user's."""
     messages = []
     for turn, results in with_results(chat.messages):
@@ -346,11 +346,11 @@ BY_PREFERENCE: tuple[Rewrite, ...] = (
 """From the one that changes the least of what the model was trained on."""
 
 
-def _each_message(chat: Chat, rewritten: Callable[[Json], Json]) -> Chat:
+def _each_message(chat: TemplateInput, rewritten: Callable[[Json], Json]) -> TemplateInput:
     return replace(chat, messages=list(map(rewritten, chat.messages)))
 
 
-def _instructed(chat: Chat, text: str) -> Chat:
+def _instructed(chat: TemplateInput, text: str) -> TemplateInput:
     """With the text at the end of the system turn."""
     count = leading_instructions(chat.messages)
     added = _joined([*chat.messages[:count], {"role": "system", "content": text}])

@@ -3,13 +3,14 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tokenmill_frontend.chat.templates.messages import Chat, Json, with_results
+from tokenmill_frontend.chat.conversation import Json
+from tokenmill_frontend.chat.templates.messages import TemplateInput, with_results
 
 LONG = 32
 """More messages or tools than this are worth abridging."""
 
 
-def abridged(chat: Chat) -> Chat:
+def abridged(chat: TemplateInput) -> TemplateInput:
     """Each kind of turn still follows each kind that it follows in the chat, and no other."""
     kept: list[Json] = []
     seen: set[Hashable] = set()

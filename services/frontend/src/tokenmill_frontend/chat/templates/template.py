@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 from tokenmill_config import ConfigError, FrontendConfig
 from tokenmill_config.folders import user_path
 from tokenmill_config.text_files import read_text
+from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates import sandbox, value_sizes
 from tokenmill_frontend.chat.templates.budget import (
     Budget,
@@ -20,7 +21,7 @@ from tokenmill_frontend.chat.templates.budget import (
     spend,
     spend_chars,
 )
-from tokenmill_frontend.chat.templates.messages import REASONING_FIELDS, Chat, Json, text_part
+from tokenmill_frontend.chat.templates.messages import REASONING_FIELDS, TemplateInput, text_part
 from tokenmill_frontend.text.tokenizer import Tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -107,7 +108,7 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._templates
 
-    def render(self, chat: Chat, budget: Budget | None = None) -> str:
+    def render(self, chat: TemplateInput, budget: Budget | None = None) -> str:
         """The chat just as it is. Several calls can share a `budget`."""
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:

@@ -10,14 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill_config import FrontendConfig
-from tokenmill_frontend.chat.parsers import (
-    Content,
-    NamedTool,
-    Reasoning,
-    ToolCallArguments,
-    ToolCallStart,
-    plan_reply,
-)
+from tokenmill_frontend.chat.conversation import NamedTool, Tool
+from tokenmill_frontend.chat.events import Reasoning, Text, ToolCallArguments, ToolCallStart
+from tokenmill_frontend.chat.parsers.plan import plan_reply
 from tokenmill_frontend.chat.parsers.scanner import Scanner
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_protocol.validation import InvalidRequest
@@ -38,10 +33,7 @@ WEATHER = {
     },
     "$defs": {"Place": {"type": "object"}},
 }
-TOOLS = [
-    {"type": "function", "function": {"name": "get_weather", "parameters": WEATHER}},
-    {"type": "function", "function": {"name": "get_time"}},
-]
+TOOLS = [Tool("get_weather", WEATHER), Tool("get_time")]
 OSLO = ("get_weather", '{"city": "Oslo"}')
 TIME = ("get_time", "{}")
 TOOL_PARSERS = ["hermes", "llama3_json", "mistral", "pythonic", "qwen3_coder"]
@@ -79,7 +71,7 @@ def fold(reply_plan, pieces, cut=None):
                 assert index == len(folded.calls) - 1
                 name, arguments = folded.calls[index]
                 folded.calls[index] = (name, arguments + text)
-            case Content(text):
+            case Text(text):
                 folded.content += text
             case Reasoning(text):
                 folded.reasoning += text
@@ -406,7 +398,7 @@ INTEGER = of({"type": "integer"})
     ],
 )
 def test_qwen3_coder_finds_the_type_however_it_is_declared_and_written(schema, written, value):
-    tools = [{"function": {"name": "get_weather", "parameters": schema}}]
+    tools = [Tool("get_weather", schema)]
     folded = read(as_xml("get_weather", {"a": written}), "qwen3_coder", tools=tools)
     assert only_call(folded) == json.dumps({"a": value})
 
@@ -417,7 +409,7 @@ def test_qwen3_coder_types_a_value_by_the_branch_that_a_tag_chose(by, value):
         {"properties": {"by": {"const": tag}, "a": {"type": kind}}}
         for tag, kind in (("zip", "string"), ("id", "integer"))
     ]
-    tools = [{"function": {"name": "get_weather", "parameters": {"oneOf": branches}}}]
+    tools = [Tool("get_weather", {"oneOf": branches})]
     folded = read(as_xml("get_weather", {"by": by, "a": value}), "qwen3_coder", tools=tools)
     assert json.loads(only_call(folded)) == {"by": by, "a": value}
 
@@ -600,7 +592,7 @@ def test_arguments_stream_before_the_call_ends(writer):
 
 @pytest.mark.parametrize("parser", [None, *TOOL_PARSERS])
 def test_ordinary_text_streams_at_once(parser):
-    assert plan(parser).new_parser().feed(" Hello") == [Content(" Hello")]
+    assert plan(parser).new_parser().feed(" Hello") == [Text(" Hello")]
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -715,8 +707,8 @@ def test_the_plan_names_the_markers_that_must_stay_in_the_text():
 
 
 def test_call_ids_differ_and_suit_mistral_templates():
-    assert plan("hermes").call_id(b"a") != plan("hermes").call_id(b"b")
-    call_id = plan("mistral").call_id(b"a")
+    assert plan("hermes").call_id(b"a", "call_") != plan("hermes").call_id(b"b", "call_")
+    call_id = plan("mistral").call_id(b"a", "call_")
     assert len(call_id) == 9 and call_id.isalnum()
 
 
@@ -728,9 +720,7 @@ def test_call_ids_differ_and_suit_mistral_templates():
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tools": TOOLS, "tool_choice": NamedTool("auto")}, "tool_choice", "'auto', which is not"),
         ({"tools": TOOLS * 2}, "tools", "Two tools are named 'get_weather'"),
-        ({"tools": [{"type": "web_search"}]}, "tools", "not a function"),
-        ({"tools": [{"function": {"name": ""}}]}, "tools", "needs a name"),
-        ({"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools", "JSON schema"),
+        ({"tools": [Tool("")]}, "tools", "needs a name"),
         (
             {
                 "tools": TOOLS,

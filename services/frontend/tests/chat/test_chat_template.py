@@ -9,15 +9,15 @@ import pytest
 from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig
-from tokenmill_frontend import ChatOptions, Message
-from tokenmill_frontend.chat.templates.messages import Chat
+from tokenmill_frontend.api.openai.messages import Message, to_conversation
+from tokenmill_frontend.chat.prompts import ChatPrompts
+from tokenmill_frontend.chat.templates.messages import TemplateInput
 from tokenmill_frontend.chat.templates.template import ChatTemplate, load_chat_template
 from tokenmill_frontend.limits import MAX_MESSAGES, MAX_TOOLS
-from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
-from .test_tokenizer import write_sentencepiece
+from ..test_tokenizer import write_sentencepiece
 
 ZOO = {"name": "zoo", "description": "<é> & 'co'", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": ZOO}]
@@ -54,7 +54,7 @@ def theirs(smol_folder):
 @pytest.mark.parametrize(("opening", "continuing"), [(True, False), (False, False), (False, True)])
 def test_ids_equal_transformers(smol_tokenizer, theirs, name, opening, continuing):
     config = FrontendConfig(chat_template=TEMPLATES[name], default_chat_template_kwargs={"mood": 1})
-    prompts = Prompts(smol_tokenizer, load_chat_template(smol_tokenizer, config), 8192)
+    prompts = ChatPrompts(smol_tokenizer, load_chat_template(smol_tokenizer, config), 8192)
     shared = {
         "tools": TOOLS,
         "add_generation_prompt": opening,
@@ -63,7 +63,7 @@ def test_ids_equal_transformers(smol_tokenizer, theirs, name, opening, continuin
     # Clients send arguments as JSON text, and transformers takes them decoded.
     messages = msgspec.convert(CHAT, list[Message])
     messages[1].tool_calls[0].function.arguments = json.dumps(CALL["function"]["arguments"])
-    prompt = prompts.from_chat(messages, ChatOptions(chat_template_kwargs={"mood": 2}, **shared))
+    prompt = prompts.build(to_conversation(messages, chat_template_kwargs={"mood": 2}, **shared))
     expected = theirs.apply_chat_template(CHAT, chat_template=TEMPLATES[name], mood=2, **shared)
     assert prompt.text == theirs.decode(expected["input_ids"])
     assert prompt.tokens == expected["input_ids"]
@@ -73,15 +73,17 @@ def test_ids_equal_transformers(smol_tokenizer, theirs, name, opening, continuin
 def test_the_models_own_template_gives_transformers_ids(
     smol_tokenizer, theirs, opening, continuing
 ):
-    prompts = Prompts(smol_tokenizer, load_chat_template(smol_tokenizer, FrontendConfig()), 8192)
+    prompts = ChatPrompts(
+        smol_tokenizer, load_chat_template(smol_tokenizer, FrontendConfig()), 8192
+    )
     chat = [CHAT[0], CHAT[-1]]
     shared = {"add_generation_prompt": opening, "continue_final_message": continuing}
-    prompt = prompts.from_chat(msgspec.convert(chat, list[Message]), ChatOptions(**shared))
+    prompt = prompts.build(to_conversation(msgspec.convert(chat, list[Message]), **shared))
     assert prompt.tokens == theirs.apply_chat_template(chat, **shared)["input_ids"]
 
 
 def render(source, messages=HELLO, **options):
-    return ChatTemplate({"default": source}, {}).render(Chat(messages, **options))
+    return ChatTemplate({"default": source}, {}).render(TemplateInput(messages, **options))
 
 
 def test_a_template_can_read_the_date():
@@ -191,10 +193,10 @@ def test_the_budget_grows_with_the_request_up_to_a_limit():
     template = ChatTemplate({"default": SQUARE}, {})
     long = [{"role": "user", "content": "Hello " * 60}]
     with pytest.raises(InvalidRequest, match="for a request of this size"):
-        template.render(Chat(HELLO * 500))
-    assert template.render(Chat(long * 500)) == "u" * 500**2
+        template.render(TemplateInput(HELLO * 500))
+    assert template.render(TemplateInput(long * 500)) == "u" * 500**2
     with pytest.raises(InvalidRequest, match=r"limit of 3000000 steps\. Send fewer"):
-        template.render(Chat(long * 1001))
+        template.render(TemplateInput(long * 1001))
 
 
 @pytest.mark.parametrize("name", ["tools", "loop controls", "generation tags"])
@@ -231,7 +233,7 @@ def test_the_flag_goes_over_the_file_and_the_file_over_the_config(tmp_path, monk
     def rendered(declared, tools=None, **flags):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": declared}))
         template = load_chat_template(load_tokenizer(tmp_path), FrontendConfig(**flags))
-        return template.render(Chat(HELLO, tools))
+        return template.render(TemplateInput(HELLO, tools))
 
     with pytest.raises(InvalidRequest, match="--chat-template"):
         rendered(None)

@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 
-from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.api.openai.messages import Message, to_conversation
+from tokenmill_frontend.chat.prompts import ChatPrompts
 from tokenmill_frontend.chat.templates.budget import new_budget
-from tokenmill_frontend.chat.templates.messages import Chat
+from tokenmill_frontend.chat.templates.messages import TemplateInput
 from tokenmill_frontend.chat.templates.template import ChatTemplate
-from tokenmill_frontend.text.prompts import Prompts
 from tokenmill_protocol.validation import InvalidRequest
 
 
@@ -62,7 +62,7 @@ def prompt(smol_tokenizer):
     def make(source, *messages, content_format="auto", **options):
         template = ChatTemplate({"default": source}, {}, content_format)
         listed = msgspec.convert(messages, list[Message])
-        return Prompts(smol_tokenizer, template, 8192).from_chat(listed, ChatOptions(**options))
+        return ChatPrompts(smol_tokenizer, template, 8192).build(to_conversation(listed, **options))
 
     return make
 
@@ -322,7 +322,7 @@ def test_time_between_renderings_is_not_the_templates(monkeypatch):
     monkeypatch.setattr("time.thread_time", lambda: now)
     template, budget = ChatTemplate({"default": ECHO}, {}), new_budget([])
     for _ in range(2):
-        assert template.render(Chat([U] * 20), budget) == "(user:U)" * 20
+        assert template.render(TemplateInput([U] * 20), budget) == "(user:U)" * 20
         now += 60
 
 

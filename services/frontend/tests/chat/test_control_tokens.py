@@ -11,7 +11,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenmill_config import FrontendConfig
-from tokenmill_frontend import ChatOptions, Message
+from tokenmill_frontend.api.openai.messages import Message, to_conversation
+from tokenmill_frontend.chat.prompts import ChatPrompts
 from tokenmill_frontend.chat.templates.template import load_chat_template
 from tokenmill_frontend.limits import MAX_SPELLED_TOKENS
 from tokenmill_frontend.text.prompts import Prompts
@@ -39,11 +40,11 @@ class Model:
         theirs.save_pretrained(folder)
         self.theirs, self.tokenizer = theirs, load_tokenizer(folder)
         template = load_chat_template(self.tokenizer, FrontendConfig())
-        self.prompts = Prompts(self.tokenizer, template, 8192, eos_ids)
+        self.prompts = ChatPrompts(self.tokenizer, template, 8192, eos_ids)
 
     def prompt(self, messages, keep_last=None, **options):
         listed = msgspec.convert(messages, list[Message])
-        return self.prompts.from_chat(listed, ChatOptions(**options), keep_last=keep_last)
+        return self.prompts.build(to_conversation(listed, **options), keep_last=keep_last)
 
     def controls(self, prompt):
         return [t for t in self.theirs.convert_ids_to_tokens(prompt.tokens) if t in CONTROLS]
@@ -155,7 +156,7 @@ def test_keys_that_are_named_like_tokens_change_no_prompt(tmp_path):
 
 
 def test_a_raw_prompt_still_has_its_tokens(model):
-    assert model.prompts.from_text("<|im_start|>a<|im_end|>").tokens == [1, 81, 2]
+    assert Prompts(model.tokenizer, 8192).from_text("<|im_start|>a<|im_end|>").tokens == [1, 81, 2]
 
 
 def test_a_truncated_chat_keeps_its_text_as_text(model):

@@ -232,6 +232,12 @@ def test_a_huge_prompt_is_truncated_to_what_fits(frontend):
         ({"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template", "--chat-template"),
         ({"messages": HELLO, "tool_choice": TOOL}, "tool_choice", "no tools"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools", "function"),
+        ({"messages": HELLO, "tools": [{"type": "web_search"}]}, "tools", "web_search"),
+        (
+            {"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": []}}]},
+            "tools",
+            "parameters",
+        ),
         (
             {"messages": HELLO, "continue_final_message": True, "add_generation_prompt": True},
             "continue_final_message",

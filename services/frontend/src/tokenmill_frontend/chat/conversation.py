@@ -1,0 +1,87 @@
+"""A conversation: everything that decides a chat's prompt, and how its reply is read."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from tokenmill_frontend.constraints.compiler import Constraint
+
+Json: TypeAlias = dict[str, Any]
+OpenField: TypeAlias = Literal["content", "reasoning"]
+
+
+class Part(msgspec.Struct, gc=False):
+    """A piece of a message's content."""
+
+    kind: Literal["text", "thinking"]
+    text: str
+
+
+class ToolCall(msgspec.Struct):
+    """A call that the assistant made in an earlier turn."""
+
+    name: str
+    arguments: object
+    """An object, or its JSON text. Anything else counts as no arguments."""
+    id: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str | list[Part] | None = None
+    """Some templates treat None and an empty string differently."""
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+    """In a tool's result: the call that it answers."""
+
+    @property
+    def text(self) -> str:
+        """The content as one string, without its thinking parts."""
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if part.kind == "text")
+        return self.content or ""
+
+
+class Tool(msgspec.Struct):
+    """A function that the model may call."""
+
+    name: str
+    parameters: Json | None = None
+    """The JSON schema of its arguments."""
+    description: str | None = None
+    verbatim: Json | None = None
+    """The client's own JSON, if that is already in the form that chat templates take. The template
+    then gets it, with every key and in the client's order, as it would in transformers."""
+
+
+class NamedTool(msgspec.Struct, frozen=True):
+    """The choice that the reply must call this tool."""
+
+    name: str
+
+
+ToolChoice: TypeAlias = Literal["auto", "none", "required"] | NamedTool
+
+
+class Conversation(msgspec.Struct, kw_only=True):
+    """A chat so far, with the tools and the constraint that apply to the next reply.
+
+    An `InvalidRequest` about a conversation names one of these fields, or the constraint's own.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    constraint: Constraint | None = None
+    """Applies to the reply's text, but not to its reasoning or its tool calls."""
+    add_generation_prompt: bool = True
+    """Whether the prompt ends by opening the assistant's turn. Ignored if a message is open."""
+    continue_final_message: OpenField | None = None
+    """Leaves this field of the last message open, so that the reply continues it."""
+    add_special_tokens: bool = False
+    """Whether the tokenizer adds its own tokens, such as BOS, to those of the template."""
+    chat_template_kwargs: Json = {}
