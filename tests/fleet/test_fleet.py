@@ -17,7 +17,7 @@ import zmq
 from tests.support.fault_injection import CHAT, HTTP, PLAIN_CHOICES, Streams, post
 from tests.support.fleet import Fleet, free_port, wait_until
 from tests.support.processes import alive, descendants
-from tokenmill.launch.in_process import open_local_core
+from tokenmill.launch.in_process import open_in_process
 from tokenmill_config import Config, ConfigError, FleetConfig, with_settings
 from tokenmill_engine.port import Port, listening_address
 from tokenmill_protocol import sockets
@@ -167,10 +167,10 @@ def test_local_engines_divide_the_cores_and_the_memory(tiny_model, monkeypatch):
     share = 400 * 2**20 / usable_memory().total
     with (
         pytest.raises(ChildFailed, match=r"but 200.00 MiB is free.*--gpu-memory-utilization"),
-        open_local_core(config(gpu_memory_utilization=share)),
+        open_in_process(config(gpu_memory_utilization=share)),
     ):
         pass
-    with open_local_core(config()) as core:
+    with open_in_process(config()) as core:
         assert "3 threads" in core.chat_model.generator.model.backend
 
 

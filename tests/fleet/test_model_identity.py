@@ -16,7 +16,7 @@ from tests.support.fleet import Fleet, wait_until
 from tests.support.processes import descendants
 from tests.support.tiny_llama import save_tiny_llama
 from tokenmill import LLM, SamplingParams
-from tokenmill.launch.in_process import open_local_core
+from tokenmill.launch.in_process import open_in_process
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_frontend.failures import NoEngine
 from tokenmill_hub import file_digests
@@ -186,7 +186,7 @@ def test_files_that_change_before_the_first_load_are_refused(model):
     flip_a_bit(model / "model.safetensors")
     with (
         pytest.raises(ConfigError, match=CHANGED),
-        open_local_core(config, resolved),
+        open_in_process(config, resolved),
     ):
         pass
 

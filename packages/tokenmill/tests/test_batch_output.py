@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokenmill.batch import output as batch_output
-from tokenmill.batch.identity import Run
+from tokenmill.batch import output
+from tokenmill.batch.identity import RunIdentity
 from tokenmill.batch.input import Line
 from tokenmill.batch.output import open_output
 from tokenmill.batch.records import answer_record, error_record
@@ -28,8 +28,8 @@ def path(tmp_path):
 
 def run(path, texts, failing=(), stop_after=None, **settings):
     """The texts that were run. Those in `failing` get an error record."""
-    this, ran = Run(with_settings(Config(), settings), MODEL), []
-    lines = (Line(place + 1, place, text) for place, text in enumerate(texts))
+    this, ran = RunIdentity(with_settings(Config(), settings), MODEL), []
+    lines = (Line(index + 1, index, text) for index, text in enumerate(texts))
     with open_output(path) as out:
         for line in itertools.islice(out.resume(lines, this), stop_after):
             key = this.key(line)
@@ -178,7 +178,7 @@ def test_a_kill_at_any_write_loses_no_answer(path, monkeypatch, seed):
     unbroken = path.with_name("unbroken")
     unbroken.write_bytes(path.read_bytes())
     run(unbroken, texts)
-    append, answered, left = batch_output._append, [], 0
+    append, answered, left = output._append, [], 0
 
     def append_until_killed(file, data):
         nonlocal left
@@ -190,7 +190,7 @@ def test_a_kill_at_any_write_loses_no_answer(path, monkeypatch, seed):
         if not record["error"] and Path(file.name).suffix != ".merged":
             answered.append(record["custom_id"])
 
-    monkeypatch.setattr(batch_output, "_append", append_until_killed)
+    monkeypatch.setattr(output, "_append", append_until_killed)
     for _ in range(8):
         left = rng.randint(1, 16)
         try:
@@ -207,4 +207,7 @@ def test_a_kill_at_any_write_loses_no_answer(path, monkeypatch, seed):
 
 def test_keys_stay_as_they_are_since_outputs_hold_them():
     config = with_settings(Config(), {"seed": 255, "dtype": "float32"})
-    assert Run(config, MODEL).key(Line(9, 4, "a")) == "7e0b9ad77477_ee15e98b_ff_4_ac8d8342bbb2362d"
+    assert (
+        RunIdentity(config, MODEL).key(Line(9, 4, "a"))
+        == "7e0b9ad77477_ee15e98b_ff_4_ac8d8342bbb2362d"
+    )

@@ -1,4 +1,4 @@
-"""The `tokenmill` command. Each subcommand imports what it needs, so that none pays for another."""
+"""The `tokenmill` command. A subcommand imports what it needs when it runs, to start quickly."""
 
 import os
 import sys
@@ -29,8 +29,8 @@ def run_batch(argv: Sequence[str]) -> None:
     usage = "%(prog)s [MODEL] -i FILE -o FILE [flags]"
     parser = FlagParser("tokenmill run-batch", _SUMMARIES["run-batch"], usage)
     for short, name, meaning in (
-        ("-i", "--input-file", "Requests, one JSON object on each line."),
-        ("-o", "--output-file", "Where the replies go."),
+        ("-i", "--input-file", "The requests, one JSON object on each line."),
+        ("-o", "--output-file", "The replies. If it exists, the run is resumed."),
     ):
         parser.add_argument(short, name, type=Path, required=True, metavar="FILE", help=meaning)
     config, arguments = parse_config(parser, argv)
@@ -66,11 +66,11 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "bench": bench,
 }
 _SUMMARIES = {
-    "serve": "Serve a model over OpenAI's API.",
+    "serve": "Serve a model over an OpenAI-compatible API.",
     "chat": "Chat with a running server.",
-    "complete": "Have a running server continue a text.",
+    "complete": "Complete a prompt with a running server.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
-    "bench": "Measure any OpenAI-compatible server under load.",
+    "bench": "Benchmark any OpenAI-compatible server.",
 }
 
 

@@ -16,11 +16,11 @@ from tqdm.auto import tqdm
 import tokenmill_frontend as frontend
 from tokenmill import inputs
 from tokenmill.inputs import AnyPrompt, Messages
-from tokenmill.launch.in_process import open_local_core
+from tokenmill.launch.in_process import open_in_process
 from tokenmill.launch.loop_thread import Tasks
 from tokenmill.lora.finder import AdapterFinder
 from tokenmill.lora.request import LoRARequest
-from tokenmill.outputs import RequestOutput, fold
+from tokenmill.outputs import RequestOutput, build_output
 from tokenmill.sampling_params import SamplingParams
 from tokenmill_config import Config, with_settings
 from tokenmill_frontend.api.openai.messages import Message, to_conversation
@@ -52,7 +52,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         config = with_settings(Config(), {"model": model, **flags})
         with contextlib.ExitStack() as stack:
-            core = stack.enter_context(open_local_core(config))
+            core = stack.enter_context(open_in_process(config))
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._chat_model = core.chat_model
         self._generator = core.chat_model.generator
@@ -231,6 +231,6 @@ async def _answer(generator: frontend.Generator, request: _Request) -> RequestOu
         async for deltas in running:
             for delta in deltas:
                 choices[delta.index].append(delta)
-    result = fold(request.id, request.prompt, choices, generator.tokenizer.label)
+    result = build_output(request.id, request.prompt, choices, generator.tokenizer.label)
     result.lora_request = request.lora
     return result

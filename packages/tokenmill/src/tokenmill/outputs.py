@@ -1,4 +1,4 @@
-"""What `LLM` gives back, in vLLM's shapes."""
+"""What `LLM` returns, with vLLM's classes and fields."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tokenmill_protocol.messages import Logprobs
 @dataclass(slots=True)
 class Logprob:
     logprob: float
-    """Of the model's raw distribution, before temperature and penalties."""
+    """From the model's raw distribution, before temperature and penalties."""
     rank: int
     """From 1, for the likeliest token."""
     decoded_token: str
@@ -27,7 +27,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     """None unless `logprobs` was asked for."""
     logprobs: list[dict[int, Logprob]] | None
-    """For each token, by id: that token first, then the likeliest."""
+    """For each position, by token id: the sampled token first, then the top logprobs."""
     finish_reason: str | None
     """`stop`, `length` or `repetition`."""
     stop_reason: int | str | None
@@ -54,7 +54,7 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
 
 
-def fold(
+def build_output(
     request_id: str, prompt: Prompt, choices: list[list[Delta]], label: Callable[[int], str]
 ) -> RequestOutput:
     """Join each choice's deltas. `label` gives a token's text."""

@@ -10,11 +10,11 @@ from typing import Never
 
 from tqdm import tqdm
 
-from tokenmill.batch.identity import Run
+from tokenmill.batch.identity import RunIdentity
 from tokenmill.batch.input import Entry, Line, count_lines, open_lines, read_entry
 from tokenmill.batch.output import Output, open_output
 from tokenmill.batch.records import Record, answer_record, error_record
-from tokenmill.launch.in_process import LocalCore, open_local_core
+from tokenmill.launch.in_process import InProcessFrontend, open_in_process
 from tokenmill.launch.loop_thread import Tasks
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_config.folders import user_path
@@ -25,7 +25,7 @@ from tokenmill_protocol.process import ChildFailed
 
 _log = logging.getLogger(__name__)
 
-# Lines in the works, and records that wait for an earlier one, are kept up to this size.
+# The limit on running lines plus finished records that wait for an earlier line.
 _MOST_HELD_BYTES = 64 * 2**20
 _SECONDS_BETWEEN_LOGGED_BARS = 10
 
@@ -38,16 +38,16 @@ def run_batch(config: Config, input: Path, output: Path) -> None:
     with open_lines(input, config) as lines, open_output(output) as out:
         total = count_lines(input, config)
         model = resolve_model(config)
-        run = Run(config, model)
-        left = out.resume(lines, run)
-        first = next(left, None)
+        run = RunIdentity(config, model)
+        to_run = out.resume(lines, run)
+        first = next(to_run, None)
         if kept := out.statuses.total():
             _log.info("%s already has %d records, which are kept.", output, kept)
         if first is not None:
             serving = _for_serving(config, out.model_names)
-            with open_local_core(serving, model) as core, _bar(kept, total) as bar:
+            with open_in_process(serving, model) as frontend, _bar(kept, total) as bar:
                 run.check_unchanged()
-                for line, record in _records(core, run, itertools.chain([first], left), bar):
+                for line, record in _records(frontend, run, itertools.chain([first], to_run), bar):
                     out.write(line, record)
     _report(output, out)
 
@@ -66,7 +66,7 @@ def _for_serving(config: Config, earlier_names: set[str]) -> Config:
 
 
 def _report(path: Path, out: Output) -> None:
-    """Raise if a script must not take the output for finished."""
+    """Log the outcome. Raise, for exit status 1, if no line was answered or any got a 503."""
     answered, unserved = out.statuses[200], out.statuses[HTTPStatus.SERVICE_UNAVAILABLE]
     counts = f"{answered} answered, {out.statuses.total() - answered} failed"
     if (failure := out.first_failure) is None:
@@ -89,45 +89,48 @@ def _bar(done: int, total: int | None) -> "tqdm[Never]":
 
 
 def _records(
-    core: LocalCore, run: Run, lines: Iterator[Line], bar: "tqdm[Never]"
+    frontend: InProcessFrontend, run: RunIdentity, lines: Iterator[Line], bar: "tqdm[Never]"
 ) -> Iterator[tuple[Line, Record]]:
-    """Answer many lines at once, and give their records in the order of the lines."""
-    api, config = Api(core.chat_model), core.chat_model.generator.config
-    most_choices = 2 * config.scheduler.max_num_seqs * config.fleet.data_parallel_size
+    """Answer many lines at once, and yield their records in the order of the lines."""
+    api, config = Api(frontend.chat_model), frontend.chat_model.generator.config
+    max_choices = 2 * config.scheduler.max_num_seqs * config.fleet.data_parallel_size
     running: dict[int, tuple[Line, int]] = {}
     finished: dict[int, tuple[Line, Record]] = {}
-    choices = held = due = 0
+    choices = held_bytes = next_to_write = 0
     numbered = enumerate(lines)
-    with Tasks[Record](core.thread) as tasks:
+    with Tasks[Record](frontend.thread) as tasks:
         while True:
-            while choices < most_choices and held < _MOST_HELD_BYTES:
+            while choices < max_choices and held_bytes < _MOST_HELD_BYTES:
                 if (item := next(numbered, None)) is None:
                     break
-                turn, line = item
+                position, line = item
                 entry = read_entry(line, config)
-                running[turn] = line, _choices(entry)
-                choices, held = choices + _choices(entry), held + len(line.text or "")
-                tasks.start(turn, _answer(api, run, line, entry))
+                running[position] = line, _count_choices(entry)
+                choices += _count_choices(entry)
+                held_bytes += len(line.text or "")
+                tasks.start(position, _answer(api, run, line, entry))
             if not running:
                 return
-            turn, record = tasks.take()
+            position, record = tasks.take()
             bar.update()
-            line, width = running.pop(turn)
-            finished[turn] = line, record
-            choices, held = choices - width, held + len(record.json)
-            while due in finished:
-                line, record = finished.pop(due)
+            line, line_choices = running.pop(position)
+            finished[position] = line, record
+            choices -= line_choices
+            held_bytes += len(record.json)
+            while next_to_write in finished:
+                line, record = finished.pop(next_to_write)
                 yield line, record
-                due, held = due + 1, held - len(line.text or "") - len(record.json)
+                next_to_write += 1
+                held_bytes -= len(line.text or "") + len(record.json)
 
 
-def _choices(entry: Entry) -> int:
-    """How many places a line takes in the engine."""
+def _count_choices(entry: Entry) -> int:
+    """The number of sequences that the line takes up in the engine."""
     request = entry.request
     return 1 if isinstance(request, Exception) else max(1, request.n) * request.prompt_count
 
 
-async def _answer(api: Api, run: Run, line: Line, entry: Entry) -> Record:
+async def _answer(api: Api, run: RunIdentity, line: Line, entry: Entry) -> Record:
     key, request = run.key(line), entry.request
     if isinstance(request, Exception):
         return error_record(key, entry.custom_id, line, request)
@@ -138,7 +141,7 @@ async def _answer(api: Api, run: Run, line: Line, entry: Entry) -> Record:
         return answer_record(key, entry.custom_id, await api.reply(request))
     except Exception as error:
         # With no engine left, every later line would only wait its turn to fail too.
-        blameless = isinstance(error, GenerationFailed) and not isinstance(error, CrashesEngines)
-        if blameless and not api.generator.healthy:
+        engine_failed = isinstance(error, GenerationFailed) and not api.generator.healthy
+        if engine_failed and not isinstance(error, CrashesEngines):
             raise ChildFailed(f"{error} Run the same command again to resume.") from error
         return error_record(key, entry.custom_id, line, error)

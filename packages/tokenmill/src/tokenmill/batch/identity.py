@@ -1,7 +1,7 @@
-"""What decides a batch's answers, and the keys by which its records name it.
+"""What decides a batch's answers, and how each record's key encodes that.
 
 Every record's id holds its run's model, settings and seed, so an output needs no file beside it to
-be resumed. Outputs are kept for long: what goes into a key must stay as it is between releases.
+be resumed. Outputs outlive releases, so what goes into a key must never change.
 """
 
 import functools
@@ -24,12 +24,12 @@ _KEY = re.compile(
     r"(?P<model>[0-9a-f]{12})_(?P<settings>[0-9a-f]{8})_(?P<seed>[0-9a-f]+)"
     r"_\d+_(?P<text>[0-9a-f]{16})"
 )
-# tokenmill 0.1 wrote one digest, which has the model's name and not its content.
-_KEY_OF_0_1 = re.compile(r"[0-9a-f]{32}")
+# tokenmill 0.1 wrote one digest, which covers the model's name but not its files.
+_LEGACY_KEY = re.compile(r"[0-9a-f]{32}")
 
 # Limits are not among these, so that one can be raised for the lines that it refused. Nor is the
 # hardware, so that a run can move to another machine.
-_DECIDING_SETTINGS = (
+_ANSWER_SETTINGS = (
     "chat_template",
     "chat_template_content_format",
     "default_chat_template_kwargs",
@@ -44,10 +44,10 @@ _DECIDING_SETTINGS = (
 )
 
 
-class Run:
-    """One model, one set of settings and one seed, however often the command is started.
+class RunIdentity:
+    """The model, settings and seed of a batch, which stay the same when it is resumed.
 
-    Without `--seed`, the seed is that of the records that are adopted, or else a new one.
+    Without `--seed`, it takes the seed of the output's records, or a new one if there are none.
     """
 
     def __init__(self, config: Config, model: ResolvedModel) -> None:
@@ -57,27 +57,29 @@ class Run:
         self._seed_is_fixed = config.model.seed is not None
 
     def key(self, line: Line) -> str:
-        return f"{self._model}_{self._settings}_{self._seed:x}_{line.place}_{_text_digest(line)}"
+        return f"{self._model}_{self._settings}_{self._seed:x}_{line.index}_{_text_digest(line)}"
 
     def seed_for(self, line: Line, custom_id: str | None) -> int:
-        """The frontend's own seeds follow the order of arrival, which a resumed run changes."""
-        return int(digest((self._seed, line.place, custom_id))[:16], 16)
+        """Seed a line by its position, since resuming changes the order in which lines arrive."""
+        return int(digest((self._seed, line.index, custom_id))[:16], 16)
 
-    def is_for(self, key: str, line: Line) -> bool:
+    def key_matches(self, key: str, line: Line) -> bool:
         """Whether a stored key was made for this line."""
         if parts := _KEY.fullmatch(key):
             return parts["text"] == _text_digest(line)
         model, adapters = self._config.model, self._config.lora.lora_modules
-        runs = ((name, model.revision, model.seed or 0, *adapters) for name in self._spellings)
-        return any(key == digest((run, line.place, line.text))[:32] for run in runs)
+        runs = (
+            (name, model.revision, model.seed or 0, *adapters) for name in self._legacy_model_names
+        )
+        return any(key == digest((run, line.index, line.text))[:32] for run in runs)
 
     def adopt_answer(self, key: str) -> str | None:
-        """Go on from a stored answer, or return the reason why it is another run's."""
+        """Take a stored answer's seed. If it is another run's answer, return the reason."""
         parts = _KEY.fullmatch(key)
         if parts and parts["model"] != self._model:
             return "it was answered by another model or other adapters, going by their files"
         if parts and parts["settings"] != self._settings:
-            flags = ", ".join(map(flag, _DECIDING_SETTINGS))
+            flags = ", ".join(map(flag, _ANSWER_SETTINGS))
             return f"it was answered with another value for one of {flags}"
         seed = self._seed_in(key)
         if self._seed_is_fixed and seed != self._seed:
@@ -86,12 +88,12 @@ class Run:
         return None
 
     def adopt_seed(self, key: str) -> None:
-        """From a record that holds no answer, and so binds the run to nothing."""
+        """Take the seed of a failed or truncated record, unless the seed is already fixed."""
         if not self._seed_is_fixed:
             self._seed = self._seed_in(key)
 
     def check_unchanged(self) -> None:
-        """Call it once the frontend has read the adapters and the template for itself."""
+        """Raise if the adapters or the template changed before the frontend read them."""
         if _digests(self._config, self._resolved) != (self._model, self._settings):
             raise ConfigError(
                 "An adapter, the chat template or the generation config changed while the model "
@@ -99,7 +101,7 @@ class Run:
             )
 
     @functools.cached_property
-    def _spellings(self) -> list[Path]:
+    def _legacy_model_names(self) -> list[Path]:
         """The names under which tokenmill 0.1 may have been given this model."""
         folder = self._resolved.folder
         return list(map(Path, (self._config.model.model, folder, os.path.relpath(folder))))
@@ -110,12 +112,12 @@ class Run:
 
 
 def is_key(text: str) -> bool:
-    return bool(_KEY.fullmatch(text) or names_no_content(text))
+    return bool(_KEY.fullmatch(text) or is_legacy_key(text))
 
 
-def names_no_content(key: str) -> bool:
-    """Whether a key knows its model by name alone."""
-    return bool(_KEY_OF_0_1.fullmatch(key))
+def is_legacy_key(key: str) -> bool:
+    """Whether tokenmill 0.1 wrote the key."""
+    return bool(_LEGACY_KEY.fullmatch(key))
 
 
 def _text_digest(line: Line) -> str:
@@ -135,9 +137,9 @@ def _adapter(name: str, config: Config) -> list[str]:
 
 
 def _settings(config: Config) -> dict[str, object]:
-    """Only those that were changed, so that a new setting leaves the keys as they were."""
+    """Return those that are not at their default, so that adding a setting changes no key."""
     changed: dict[str, object] = {}
-    for name in _DECIDING_SETTINGS:
+    for name in _ANSWER_SETTINGS:
         value = getattr(getattr(config, SETTINGS[name].section.name), name)
         if value != SETTINGS[name].default:
             changed[name] = value
@@ -149,5 +151,5 @@ def _settings(config: Config) -> dict[str, object]:
 
 
 def _text_of(name: str) -> str | None:
-    """None unless it names a file. Unlike pathlib's, this check takes a template's text too."""
+    """Return the file's text, if there is one. pathlib would raise on a long inline template."""
     return read_text(name) if os.path.isfile(user_path(name)) else None  # noqa: PTH113

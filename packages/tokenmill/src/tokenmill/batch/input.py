@@ -25,30 +25,30 @@ _BLANKS = " \t\n\v\f\xa0\ufeff\x1a"
 @dataclass(frozen=True)
 class Line:
     number: int
-    """As an editor shows it."""
-    place: int
-    """Among the lines that are not blank, from 0."""
+    """From 1, as an editor shows it."""
+    index: int
+    """From 0, counting only the lines that are not blank."""
     text: str | None
-    """None if it is too long to be kept."""
+    """None if the line is longer than --max-body-bytes."""
 
 
 @dataclass(frozen=True)
 class Entry:
     custom_id: str | None
     request: ChatRequest | CompletionRequest | Exception
-    """Or why the line holds none."""
+    """The line's request, or the error that says why it is not a valid one."""
 
 
 @contextlib.contextmanager
 def open_lines(path: Path, config: Config) -> Iterator[Iterator[Line]]:
-    """The lines that are not blank."""
+    """Read the lines that are not blank."""
     with open_text(path, errors="surrogateescape") as file:
         texts = enumerate(_texts(path, file, config.http.max_body_bytes))
-        yield (Line(number, place, text) for place, (number, text) in texts)
+        yield (Line(number, index, text) for index, (number, text) in texts)
 
 
 def count_lines(path: Path, config: Config) -> int | None:
-    """None for a pipe, which can be read only once."""
+    """Return None for a pipe, which can be read only once."""
     if not path.is_file():
         return None
     with open_text(path, errors="surrogateescape") as file:

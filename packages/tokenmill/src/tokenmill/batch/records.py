@@ -8,7 +8,7 @@ from tokenmill.batch.input import Line
 from tokenmill_frontend import error_reply
 
 _ID_PREFIX = "batch_req_"
-_OPENING = f'{{"id":"{_ID_PREFIX}'.encode()
+_RECORD_START = f'{{"id":"{_ID_PREFIX}'.encode()
 
 
 class Failure(msgspec.Struct):
@@ -21,12 +21,12 @@ class Failure(msgspec.Struct):
 @dataclass(frozen=True)
 class Record:
     json: bytes
-    """With its line end."""
+    """The whole line, with its line end."""
     key: str
     status: int
     error: Failure | None
     model_name: str | None = None
-    """In a stored answer."""
+    """The reply's `model`. Only a record that was read from a file has it."""
 
 
 class _Body(msgspec.Struct):
@@ -49,7 +49,7 @@ def answer_record(key: str, custom_id: str | None, reply: object) -> Record:
 
 
 def error_record(key: str, custom_id: str | None, line: Line, cause: Exception) -> Record:
-    """Scripts written for OpenAI look at the status, and those for vLLM at `error`: both tell."""
+    """It sets both the status, which scripts for OpenAI read, and `error`, as vLLM does."""
     reply = error_reply(cause)
     detail = reply.error
     failure = Failure(detail.type, detail.message, detail.param, line.number)
@@ -57,7 +57,7 @@ def error_record(key: str, custom_id: str | None, line: Line, cause: Exception) 
 
 
 def read_record(json: bytes) -> Record | None:
-    """None unless it is a whole record."""
+    """Return None unless the line is a whole record."""
     try:
         stored = msgspec.json.decode(json, type=_Stored)
     except ValueError:
@@ -69,12 +69,12 @@ def read_record(json: bytes) -> Record | None:
 
 
 def begins_a_record(start: bytes) -> bool:
-    return _OPENING.startswith(start[: len(_OPENING)])
+    return _RECORD_START.startswith(start[: len(_RECORD_START)])
 
 
 def key_in(start: bytes) -> str | None:
-    """Of a record that was cut short, unless the cut came before the end of its key."""
-    key, quote, _ = start[len(_OPENING) :].partition(b'"')
+    """Return the key of a truncated record, or None if the key itself is truncated."""
+    key, quote, _ = start[len(_RECORD_START) :].partition(b'"')
     return key.decode(errors="replace") if quote else None
 
 

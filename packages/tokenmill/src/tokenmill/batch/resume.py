@@ -5,43 +5,44 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from tokenmill.batch.identity import Run, is_key, names_no_content
+from tokenmill.batch.identity import RunIdentity, is_key, is_legacy_key
 from tokenmill.batch.input import Line
 from tokenmill.batch.records import Record, begins_a_record, key_in, read_record
 from tokenmill_config import ConfigError
 
 
-class Resumption:
-    """Reads an output beside its input, and changes neither. It raises unless they belong together.
+class StoredRecords:
+    """Matches an existing output to the input, changing neither, and raises if they do not match.
 
-    An answer is final, and must be this run's answer to the next line. An error record is not: its
-    line runs again, and may have been corrected, split or removed in the meantime.
+    An answer is final, and must be this run's answer to the next line. A line with an error record
+    runs again, and the user may have corrected, split or removed it in the meantime.
     """
 
-    def __init__(self, path: Path, lines: Iterator[Line], run: Run, spool: IO[str]) -> None:
+    def __init__(self, path: Path, lines: Iterator[Line], run: RunIdentity, spool: IO[str]) -> None:
         self.answers = 0
         self.discards = 0
-        """Error records and damaged ones, apart from a last one that was cut short."""
+        """The number of error records and damaged ones, apart from a truncated last one."""
         self.whole_bytes = 0
-        """Where a last record that was cut short begins."""
+        """The size of the file without a truncated last record."""
         self.errors: dict[int, int] = {}
-        """By a line's place, the offset of the error record that it got as it is now."""
+        """The offset of each error record whose line is unchanged, by the line's index."""
         self.covered = 0
-        """The lines up to the last that has a record."""
+        """The number of lines up to and including the last that has a record."""
         self.model_names: set[str] = set()
-        """What the answers call their model or adapter."""
+        """The `model` values in the answers."""
         self._path, self._lines, self._run = path, lines, run
         # A pipe can be read only once, and its failed lines may be more than memory holds.
         self._spool = spool
         self._next = next(lines, None)
-        self._gap_is_open = False
+        self._may_skip_lines = False
+        """After a record that matches no line, the next answer may be for any later line."""
         if path.is_file():
             with path.open("rb") as stored:
                 for text in stored:
                     self._match(text)
 
     def lines_to_retry(self) -> Iterator[Line]:
-        """Those among the covered lines that have no answer."""
+        """Return the covered lines that have no answer."""
         self._spool.seek(0)
         return (Line(*json.loads(row)) for row in self._spool)
 
@@ -66,32 +67,36 @@ class Resumption:
             raise self._mismatch(reason)
         if (expected := self._next) is None:
             raise self._mismatch("the input ends before it")
-        while self._next and self._gap_is_open and not self._run.is_for(record.key, self._next):
+        while (
+            self._next
+            and self._may_skip_lines
+            and not self._run.key_matches(record.key, self._next)
+        ):
             self._retry(self._next)
-        if not (self._next and self._run.is_for(record.key, self._next)):
+        if not (self._next and self._run.key_matches(record.key, self._next)):
             reason = f"it does not answer line {expected.number} of the input"
-            reason += " or any later one" * self._gap_is_open
-            if names_no_content(record.key):
+            reason += " or any later one" * self._may_skip_lines
+            if is_legacy_key(record.key):
                 reason += " with this model name, --revision, --lora-modules and --seed"
             raise self._mismatch(reason)
         self.answers += 1
         self.model_names.update(filter(None, [record.model_name]))
-        self._gap_is_open = False
+        self._may_skip_lines = False
         self._advance()
 
     def _match_error(self, record: Record) -> None:
         self._run.adopt_seed(record.key)
         self.discards += 1
-        if self._next and self._run.is_for(record.key, self._next):
-            self.errors[self._next.place] = self.whole_bytes
+        if self._next and self._run.key_matches(record.key, self._next):
+            self.errors[self._next.index] = self.whole_bytes
             self._retry(self._next)
         else:
-            self._gap_is_open = True
+            self._may_skip_lines = True
 
     def _match_damaged(self, text: bytes) -> None:
-        """A kill cuts the last record short, and a power cut leaves NULs for what was not written.
+        """Accept the damage that a crash leaves, and raise on anything else rather than delete it.
 
-        Anything else is not ours to delete.
+        A kill truncates the last record, and a power cut leaves NULs for what was not written.
         """
         start, null, rest = text.partition(b"\0")
         key = key_in(start)
@@ -104,15 +109,15 @@ class Resumption:
             self._run.adopt_seed(key)
         if text.endswith(b"\n"):
             self.discards += 1
-            self._gap_is_open = True
+            self._may_skip_lines = True
 
     def _may_be_ours(self, key: str | None) -> bool:
-        if key and names_no_content(key) and not self.whole_bytes:  # OpenAI's ids look the same.
-            return self._next is not None and self._run.is_for(key, self._next)
+        if key and is_legacy_key(key) and not self.whole_bytes:  # OpenAI's ids look the same.
+            return self._next is not None and self._run.key_matches(key, self._next)
         return key is None or is_key(key)
 
     def _retry(self, line: Line) -> None:
-        print(json.dumps([line.number, line.place, line.text]), file=self._spool)
+        print(json.dumps([line.number, line.index, line.text]), file=self._spool)
         self._advance()
 
     def _advance(self) -> None:

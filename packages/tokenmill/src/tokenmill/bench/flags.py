@@ -31,7 +31,7 @@ def parse_flags(parser: FlagParser, argv: Sequence[str]) -> argparse.Namespace:
     _add_load(parser.add_argument_group("The load; several values make a sweep").add_argument)
     _add_requests(parser.add_argument_group("The requests").add_argument)
     _add_output(parser.add_argument_group("The results").add_argument)
-    # Prompts need no tokenizer, and every latency is reported, so vLLM's flags for those are moot.
+    # Prompts need no tokenizer, and every latency is reported, so these of vLLM's are ignored.
     parser.add_argument("--tokenizer", "--percentile-metrics", help=argparse.SUPPRESS)
     parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse(argv)
@@ -41,20 +41,22 @@ def parse_flags(parser: FlagParser, argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_server(add: Callable[..., object]) -> None:
-    add("--base-url", "--url", metavar="URL", help="The server, instead of --host and --port.")
+    add(
+        "--base-url", "--url", metavar="URL", help="The server's URL, instead of --host and --port."
+    )
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="(default: %(default)s)")
     add("--api-key", metavar="KEY", help="By default, OPENAI_API_KEY.")
     add("--model", metavar="NAME", help="By default, the server's first model.")
     add("--served-model-name", metavar="NAME", help="The name to send, instead of --model.")
-    add("--backend", choices=BACKENDS, default="openai", help="Completions, or `openai-chat`.")
+    add("--backend", choices=BACKENDS, default="openai", help="`openai-chat` sends chats.")
     add("--endpoint", metavar="PATH", help="The route, instead of the backend's.")
     add(
         "--timeout",
         type=_seconds,
         default=600.0,
         metavar="SECONDS",
-        help="A request fails after this long a silence. (default: 600)",
+        help="A request fails if it receives nothing for this long. (default: 600)",
     )
 
 
@@ -65,7 +67,7 @@ def _add_load(add: Callable[..., object]) -> None:
         nargs="+",
         default=[None],
         metavar="N",
-        help="The most requests open at once. By default there is no limit.",
+        help="The maximum number of requests in flight. By default there is no limit.",
     )
     add(
         "--request-rate",
@@ -73,7 +75,7 @@ def _add_load(add: Callable[..., object]) -> None:
         nargs="+",
         default=[math.inf],
         metavar="RATE",
-        help="Requests a second, arriving as a Poisson process. By default, all at the start.",
+        help="Requests per second, arriving as a Poisson process. By default, all at the start.",
     )
     add(
         "--num-prompts",
@@ -81,7 +83,7 @@ def _add_load(add: Callable[..., object]) -> None:
         metavar="N",
         help="Requests in a run. By default 64, or four times the concurrency if that is more.",
     )
-    add("--num-warmups", type=_natural, default=1, metavar="N", help="Untimed requests at first.")
+    add("--num-warmups", type=_natural, default=1, metavar="N", help="Untimed warm-up requests.")
     add("--seed", type=int, help="Seeds prompts and arrivals. By default a new one each time.")
 
 
@@ -91,7 +93,7 @@ def _add_requests(add: Callable[..., object]) -> None:
         ("input-len", _count, 1024, "Tokens in a prompt, after the prefix."),
         ("output-len", _count, 128, "Tokens in an answer."),
         ("prefix-len", _natural, 0, "Tokens that all prompts begin with."),
-        ("range-ratio", _ratio, 0.0, "Lengths vary evenly by this share, up and down."),
+        ("range-ratio", _ratio, 0.0, "Lengths vary uniformly by this fraction, up and down."),
     ):
         meaning += " (default: %(default)s)"
         add(f"--{name}", f"--random-{name}", type=kind, default=default, metavar="N", help=meaning)
@@ -99,7 +101,7 @@ def _add_requests(add: Callable[..., object]) -> None:
         "--ignore-eos",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="Make every answer its full length. On by default.",
+        help="Generate every answer to --output-len, past end-of-sequence. On by default.",
     )
     for name, kind in SAMPLING.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="By default, the server's.")
@@ -118,18 +120,18 @@ def _add_output(add: Callable[..., object]) -> None:
         type=_percentiles,
         default=[90.0, 99.0],
         metavar="P,P",
-        help="Reported beside the mean and the median. (default: 90,99)",
+        help="Percentiles to report beside the mean and the median. (default: 90,99)",
     )
     add("--result-filename", type=user_path, metavar="FILE", help="Write the results as JSON.")
-    add("--save-result", action="store_true", help="The same, to a file named for the time.")
+    add("--save-result", action="store_true", help="Write them to bench-DATE-TIME.json.")
     add(
-        "--result-dir", type=user_path, default=".", metavar="DIR", help="The folder for that file."
+        "--result-dir", type=user_path, default=".", metavar="DIR", help="The result file's folder."
     )
     add(
         "--plot",
         type=user_path,
         metavar="FILE",
-        help="Draw latency against throughput: PNG, SVG, PDF.",
+        help="Plot latency against throughput, as PNG, SVG or PDF.",
     )
     add("--disable-tqdm", action="store_true", help="Show no progress bar.")
 

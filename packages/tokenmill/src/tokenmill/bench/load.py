@@ -16,7 +16,7 @@ class Reply:
     """Times are in seconds since the request was sent."""
 
     arrivals: Sequence[float]
-    """When each chunk with output came."""
+    """When each chunk with output arrived."""
     end: float
     usage: Mapping[str, int] | None
 

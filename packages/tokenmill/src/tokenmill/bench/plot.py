@@ -12,7 +12,7 @@ _PANELS = {"ttft": "Time to first token", "itl": "Time between chunks"}
 
 
 def save_plot(results: Sequence[Mapping[str, Any]], tail: float, path: Path) -> None:
-    """Draw the median, and the percentile `tail`."""
+    """Plot the median, and the percentile `tail`."""
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     figure.suptitle(results[0]["model_id"], parse_math=False)
     for place, (metric, title) in enumerate(_PANELS.items(), start=1):

@@ -70,13 +70,13 @@ def table(result: Mapping[str, Any], percentiles: Sequence[float]) -> str:
 
 
 def _latencies(run: Run) -> dict[str, list[float]]:
-    heard = [reply for reply in run.replies if reply.arrivals]
+    with_output = [reply for reply in run.replies if reply.arrivals]
     return {
-        "ttft": [reply.arrivals[0] for reply in heard],
-        "itl": [b - a for reply in heard for a, b in itertools.pairwise(reply.arrivals)],
+        "ttft": [reply.arrivals[0] for reply in with_output],
+        "itl": [b - a for reply in with_output for a, b in itertools.pairwise(reply.arrivals)],
         "tpot": [
             (reply.end - reply.arrivals[0]) / (reply.output_tokens - 1)
-            for reply in heard
+            for reply in with_output
             if reply.output_tokens > 1
         ],
         "e2el": [reply.end for reply in run.replies],

@@ -26,7 +26,7 @@ class Workload:
     prefix_len: int
     range_ratio: float
     fields: Mapping[str, Any]
-    """Goes into every request, over what is generated."""
+    """Added to every request. They override the generated fields."""
 
     def requests(self, count: int, rng: random.Random) -> list[dict[str, Any]]:
         """Each call has a new prefix, so that no run finds the one before it in the cache."""

@@ -32,7 +32,7 @@ class Server:
         if not key.isprintable():
             raise ApiError("The API key holds a control character.")
         async with aiohttp.ClientSession(
-            # A limit on connections would queue a benchmark's requests unseen.
+            # A limit on connections would silently queue a benchmark's requests.
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(
@@ -57,7 +57,7 @@ class Client:
                 raise ApiError(f"{self._root}/v1/models lists no model.") from None
 
     async def stream(self, path: str, body: Mapping[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        """The chunks of a reply. One that ends before its `finish_reason` is an error."""
+        """Yield a reply's chunks. Raise ApiError if it ends without a `finish_reason`."""
         finished = False
         async with self._request("POST", path, {**body, "stream": True}) as response:
             async for line in response.content:
@@ -102,7 +102,7 @@ def choices(chunk: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def text_of(choice: Mapping[str, Any]) -> str:
-    """A chunk's share of the answer, for chat and completions alike."""
+    """The text in a chunk's choice, for chat and completions alike."""
     return choice.get("text") or (choice.get("delta") or {}).get("content") or ""
 
 

@@ -13,7 +13,7 @@ from tokenmill_config.sources.flag_parser import FlagParser
 
 
 def chat(parser: FlagParser, argv: Sequence[str]) -> None:
-    parser.add_argument("--system-prompt", metavar="TEXT", help="The conversation's first message.")
+    parser.add_argument("--system-prompt", metavar="TEXT", help="The system message.")
     arguments = _parse(parser, argv)
     printer = _Printer(arguments, "/v1/chat/completions")
     messages = []
@@ -30,29 +30,31 @@ def chat(parser: FlagParser, argv: Sequence[str]) -> None:
             if pieces:
                 messages.extend([question, {"role": "assistant", "content": "".join(pieces)}])
 
-    _converse(answer, arguments.quick, printer.model)
+    _answer_inputs(answer, arguments.quick, printer.model)
 
 
 def complete(parser: FlagParser, argv: Sequence[str]) -> None:
     arguments = _parse(parser, argv)
     printer = _Printer(arguments, "/v1/completions")
-    _converse(
+    _answer_inputs(
         lambda text: printer.print_answer({"prompt": text}, []), arguments.quick, printer.model
     )
 
 
 def _parse(parser: FlagParser, argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
-    add("--url", default="http://localhost:8000/v1", help="The server. (default: %(default)s)")
+    add(
+        "--url", default="http://localhost:8000/v1", help="The server's URL. (default: %(default)s)"
+    )
     add("--model-name", "--model", metavar="NAME", help="By default, the server's first model.")
     add("--api-key", metavar="KEY", help="By default, OPENAI_API_KEY.")
-    add("--max-tokens", type=int, metavar="N", help="The most tokens in an answer.")
+    add("--max-tokens", type=int, metavar="N", help="The maximum number of tokens in an answer.")
     add("--stats", action="store_true", help="Print the speed of each answer.")
-    add("-q", "--quick", metavar="TEXT", help="Answer this, and exit.")
+    add("-q", "--quick", metavar="TEXT", help="Send this one prompt, and exit.")
     return parser.parse(argv)
 
 
-def _converse(answer: Callable[[str], None], quick: str | None, model: str) -> None:
+def _answer_inputs(answer: Callable[[str], None], quick: str | None, model: str) -> None:
     if quick is not None:
         answer(quick)
     elif not sys.stdin.isatty():
@@ -100,7 +102,7 @@ class _Printer:
             self._fields["stream_options"] = {"include_usage": True}
 
     def print_answer(self, prompt: dict[str, object], pieces: list[str]) -> None:
-        """What is printed is added to `pieces`, where it survives an interruption."""
+        """Print the answer, and append its text to `pieces`, which survives Ctrl-C."""
         try:
             # Ctrl-C cancels the task, which closes the connection, which stops the server's work.
             stats = asyncio.run(self._stream(self._fields | prompt, pieces))

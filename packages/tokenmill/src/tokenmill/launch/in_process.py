@@ -1,4 +1,4 @@
-"""A local engine with the frontend's core in this process: what `LLM` and `run-batch` run on."""
+"""Local engines with a frontend in this process and no HTTP, for `LLM` and `run-batch`."""
 
 import asyncio
 import contextlib
@@ -14,31 +14,35 @@ from tokenmill_hub.model_identity import ResolvedModel
 
 
 @dataclass(frozen=True)
-class LocalCore:
+class InProcessFrontend:
     chat_model: ChatModel
     model: ResolvedModel
     thread: LoopThread
-    """Runs the generator's loop. Once the engine is gone, work on it raises the cause."""
+    """Runs the generator's event loop. If the engine fails for good, its work raises why."""
 
 
 @contextlib.contextmanager
-def open_local_core(config: Config, model: ResolvedModel | None = None) -> Iterator[LocalCore]:
-    """Blocks until the model is loaded, or raises why it cannot be."""
+def open_in_process(
+    config: Config, model: ResolvedModel | None = None
+) -> Iterator[InProcessFrontend]:
+    """Block until the model is loaded, or raise the reason why it cannot be."""
     with start_engine(config, model) as engine, contextlib.closing(LoopThread()) as thread:
         opened: Future[ChatModel] = Future()
-        hosting = thread.submit(_host(engine, thread, opened))
-        hosting.add_done_callback(lambda _: opened.cancel())
+        keeping = thread.submit(_keep_open(engine, thread, opened))
+        keeping.add_done_callback(lambda _: opened.cancel())
         model = engine.supervisor.identify_model()
-        yield LocalCore(thread.result(opened), model, thread)
+        yield InProcessFrontend(thread.result(opened), model, thread)
 
 
-async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[ChatModel]) -> None:
+async def _keep_open(engine: LocalEngine, thread: LoopThread, opened: Future[ChatModel]) -> None:
+    """Open the chat model, hand it over through `opened`, and keep it open until cancelled."""
+
     def on_engine_end() -> None:
-        thread.loop.remove_reader(lifeline)
+        thread.loop.remove_reader(supervisor_fd)
         thread.end(engine.supervisor.failure())
 
-    lifeline = engine.supervisor.fileno()
-    thread.loop.add_reader(lifeline, on_engine_end)
+    supervisor_fd = engine.supervisor.fileno()
+    thread.loop.add_reader(supervisor_fd, on_engine_end)
     try:
         async with open_chat_model(engine.config, *engine.addresses) as chat_model:
             if opened.set_running_or_notify_cancel():
@@ -47,4 +51,4 @@ async def _host(engine: LocalEngine, thread: LoopThread, opened: Future[ChatMode
     except Exception as error:
         thread.end(error)
     finally:
-        thread.loop.remove_reader(lifeline)
+        thread.loop.remove_reader(supervisor_fd)

@@ -12,12 +12,15 @@ _T = TypeVar("_T")
 
 
 class LoopThread:
-    """Any thread may call any method."""
+    """Owns an event loop and the thread that runs it. Any thread may call any method.
+
+    After `end` or `close`, every caller that waits for work, or submits more, gets the reason.
+    """
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._unfinished: set[Future[Any]] = set()
-        self._endings: list[Exception] = []
+        self._end_reasons: list[Exception] = []
         # Reentrant, since a signal handler can call `close` in the middle of anything.
         self._lock = threading.RLock()
         # A daemon, since Python joins other threads before it runs the exit hook that stops this.
@@ -25,32 +28,32 @@ class LoopThread:
         self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
-        """Cancelling the future cancels the work."""
+        """Start the work on the loop. Cancelling the future cancels the work."""
         with self._lock:
             if not self._thread.is_alive():
-                self._endings.append(RuntimeError("An LLM cannot be used across a fork."))
-            if self._endings:
+                self._end_reasons.append(RuntimeError("An LLM cannot be used across a fork."))
+            if self._end_reasons:
                 work.close()
-                raise self._ending()
+                raise self._end_reason()
             future = asyncio.run_coroutine_threadsafe(work, self.loop)
             self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return future
 
     def result(self, future: Future[_T]) -> _T:
-        """Wait for it. If `end` cut it short, raise the reason."""
+        """Wait for the future's result. If `end` interrupted the work, raise the reason."""
         try:
             return future.result()
         except Exception:
-            # Not only when cancelled: work can first fail for the loss of other work.
-            if self._endings:
-                raise self._ending() from None
+            # Work can also fail before it is cancelled, because work that it needs was cancelled.
+            if self._end_reasons:
+                raise self._end_reason() from None
             raise
 
     def end(self, reason: Exception) -> None:
-        """Cancel all work and take no more. The first reason stands."""
+        """Cancel all work and accept no more. Callers get the first reason that was given."""
         with self._lock:
-            self._endings.append(reason)
+            self._end_reasons.append(reason)
             for future in self._unfinished.copy():
                 future.cancel()
 
@@ -60,9 +63,9 @@ class LoopThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _ending(self) -> Exception:
-        # The one that is kept must gain no traceback, whose frames would keep callers alive.
-        return copy.copy(self._endings[0])
+    def _end_reason(self) -> Exception:
+        # A copy, since raising the stored one would give it a traceback that keeps callers alive.
+        return copy.copy(self._end_reasons[0])
 
     def _run(self) -> None:
         # Leaving the runner waits for the cancelled work to clean up.
@@ -71,7 +74,7 @@ class LoopThread:
 
 
 class Tasks(Generic[_T]):
-    """One caller's work on a loop thread. The end of the `with`, as by Ctrl-C, cancels the rest."""
+    """One caller's tasks on a loop thread. Leaving the `with`, as on Ctrl-C, cancels them."""
 
     def __init__(self, thread: LoopThread) -> None:
         self._thread = thread
@@ -94,6 +97,6 @@ class Tasks(Generic[_T]):
         future.add_done_callback(self._finished.put)
 
     def take(self) -> tuple[int, _T]:
-        """Wait for any to finish, and give its key and its result."""
+        """Wait for any task to finish, and return its key and its result."""
         future = self._finished.get()
         return self._running.pop(future), self._thread.result(future)

@@ -12,27 +12,30 @@ from tokenmill_hub.model_identity import ResolvedModel, resolve_model
 from tokenmill_protocol.process import Child, Launch
 from tokenmill_protocol.socket_files import socket_folder
 
-# For the frontend to exit in, after its streams have had their time.
+# The time that the frontend gets to exit, on top of --shutdown-timeout.
 _EXIT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class LocalEngine:
     config: Config
-    """With the model and the tokenizer as local folders."""
+    """Its model and tokenizer are local folders."""
     addresses: list[str]
     """One for each of `--data-parallel-size` engines, which may still be loading."""
     supervisor: Supervisor
-    """Restarts them. If it has to give up, `supervisor.failure()` says why."""
+    """Restarts the engines. If it gives up, `supervisor.failure()` says why."""
 
 
 @contextlib.contextmanager
 def start_engine(config: Config, model: ResolvedModel | None = None) -> Iterator[LocalEngine]:
-    """Keep engines running with their workers, all on one model: by default, `config`'s now."""
-    # A worker on another machine sees other stamps, so it needs the digests from the start.
+    """Keep engines and their workers running until the `with` ends.
+
+    Every start and restart loads the same `model`. By default it is resolved from `config` now.
+    """
+    # File stamps identify a model only on this machine. A remote worker needs digests at once.
     local = config.parallel.distributed_executor_backend in ("mp", "uni")
     model = model or resolve_model(config, defer_hashing=local)
-    config = _sharing_cores(model.applied_to(config))
+    config = _with_shared_cores(model.applied_to(config))
     with socket_folder() as folder:
         ranks = range(config.fleet.data_parallel_size)
         addresses = [f"ipc://{folder}/{rank}" for rank in ranks]
@@ -44,7 +47,7 @@ def start_engine(config: Config, model: ResolvedModel | None = None) -> Iterator
 
 
 def serve(config: Config) -> None:
-    """Serve until SIGTERM or Ctrl-C. A second one does not wait for streams to finish."""
+    """Serve until SIGTERM or Ctrl-C. A second signal ends the wait for running streams."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), start_engine(config) as engine:
         launch = Launch(to_json(engine.config), "\n".join(engine.addresses))
@@ -61,7 +64,8 @@ def serve(config: Config) -> None:
             frontend.stop(grace)
 
 
-def _sharing_cores(config: Config) -> Config:
+def _with_shared_cores(config: Config) -> Config:
+    """Divide the cores among data-parallel engines, unless --cpu-threads is given."""
     engines, parallel = config.fleet.data_parallel_size, config.parallel
     if engines == 1 or config.device.cpu_threads or parallel.distributed_executor_backend == "ray":
         return config

@@ -18,29 +18,34 @@ _TICK_SECONDS = 0.25
 _RECHECK_SECONDS = 1.0
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
-# An engine that stood this long was not in a crash loop, even if nobody asked it anything.
-_SOUND_LIFE_SECONDS = 60.0
+# An engine that ran this long was not in a crash loop, even if it got no request.
+_HEALTHY_UPTIME_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class _Life:
+class _EngineExit:
     failure: ChildFailed
     started: bool
-    sound: bool
-    """Whether its end says nothing against the next one."""
+    """Whether it had loaded the model."""
+    was_healthy: bool
+    """It served a request, ran for long, or was stopped from outside: this is no crash loop."""
 
 
 class Supervisor:
-    """A thread for each engine. From outside it is like a `Child` that ends if any gives up."""
+    """Owns the local engine processes, with a thread that watches and restarts each.
+
+    Every restart loads the same model. If an engine never starts, or crashes too often in a row,
+    the supervisor stops them all. Like a `Child`, it reports that by `fileno` and `failure`.
+    """
 
     def __init__(self, config: Config, model: ResolvedModel, addresses: Sequence[str]) -> None:
         self._config = config
         self._model = model
         self._serving: set[int] = set()
         self._failures: list[Exception] = []
-        self._ended, self._end = os.pipe()
+        self._stop_reader, self._stop_writer = os.pipe()
         self._threads = [
-            threading.Thread(target=self._keep, args=slot, name="supervisor", daemon=True)
+            threading.Thread(target=self._supervise, args=slot, name="supervisor", daemon=True)
             for slot in enumerate(addresses)
         ]
         for thread in self._threads:
@@ -48,51 +53,51 @@ class Supervisor:
 
     def fileno(self) -> int:
         """Becomes readable when an engine cannot be started, or started again."""
-        return self._ended
+        return self._stop_reader
 
     def failure(self) -> Exception:
         return self._failures[0]
 
     def identify_model(self) -> ResolvedModel:
-        """Call it while the engines load. From then on, restarts know the weights by content."""
+        """Hash the weights while the engines load. Restarts are held to those digests."""
         self._model = self._model.with_weights_hashed()
         return self._model
 
     def stop(self) -> None:
-        os.write(self._end, b".")
+        os.write(self._stop_writer, b".")
         for thread in self._threads:
             thread.join()
-        os.close(self._ended)
-        os.close(self._end)
+        os.close(self._stop_reader)
+        os.close(self._stop_writer)
 
-    def _keep(self, rank: int, address: str) -> None:
+    def _supervise(self, rank: int, address: str) -> None:
         try:
             self._restart_until_stopped(rank, address)
         except Exception as error:
             self._failures.append(error)
-            os.write(self._end, b".")
+            os.write(self._stop_writer, b".")
 
     def _restart_until_stopped(self, rank: int, address: str) -> None:
-        most, restarts, ever_started = self._config.fleet.max_engine_restarts, 0, False
-        while life := self._live(rank, address):
-            ever_started |= life.started
-            restarts = 0 if life.sound else restarts
-            if not ever_started or not most:
-                raise life.failure
-            if not life.started and self._files_changed():
-                # Another try would end the same way. Engines that hold the model are worth keeping.
+        max_restarts, restarts, ever_started = self._config.fleet.max_engine_restarts, 0, False
+        while ended := self._run_engine(rank, address):
+            ever_started |= ended.started
+            restarts = 0 if ended.was_healthy else restarts
+            if not ever_started or not max_restarts:
+                raise ended.failure
+            if not ended.started and self._files_changed():
+                # Another try would fail too. While other engines serve, wait for the old files.
                 if not self._serving:
-                    raise life.failure
+                    raise ended.failure
                 while self._serving and self._files_changed():
                     if select.select([self], [], [], _RECHECK_SECONDS)[0]:
                         return
                 continue
-            if restarts == most:
+            if restarts == max_restarts:
                 raise ChildFailed(
-                    f"{life.failure} After {most} restarts in a row (--max-engine-restarts), "
-                    "the engine is given up."
+                    f"{ended.failure} After {max_restarts} restarts in a row "
+                    "(--max-engine-restarts), the engine is given up."
                 )
-            _log.warning("%s Starting the engine again.", life.failure)
+            _log.warning("%s Starting the engine again.", ended.failure)
             backoff = min(_FIRST_BACKOFF_SECONDS * (2**restarts - 1), _LONGEST_BACKOFF_SECONDS)
             restarts += 1
             if select.select([self], [], [], backoff)[0]:
@@ -105,8 +110,8 @@ class Supervisor:
             return True
         return False
 
-    def _live(self, rank: int, address: str) -> _Life | None:
-        """Run an engine to its end. None if the supervisor was stopped first."""
+    def _run_engine(self, rank: int, address: str) -> _EngineExit | None:
+        """Run an engine until it exits. Return None if the supervisor was stopped first."""
         pulses, theirs = os.pipe()
         with open(pulses, "rb", buffering=0), open(theirs, "wb") as pulse_writer:  # noqa: PTH123
             os.set_blocking(pulse_writer.fileno(), False)
@@ -119,14 +124,14 @@ class Supervisor:
                 self._serving.discard(rank)
                 engine.stop()
 
-    def _watch(self, rank: int, engine: Child, pulses: int) -> _Life | None:
-        # Later than the frontend gives up on it, since a kill cannot be taken back.
-        patience = 2 * self._config.fleet.peer_timeout
-        born, pulse, silent_ticks = time.monotonic(), b"", 0
+    def _watch(self, rank: int, engine: Child, pulses: int) -> _EngineExit | None:
+        # Longer than the frontend waits for a silent engine, since a kill cannot be undone.
+        freeze_seconds = 2 * self._config.fleet.peer_timeout
+        launched_at, pulse, silent_ticks = time.monotonic(), b"", 0
         while True:
-            sources = [self._ended, engine.fileno(), pulses]
+            sources = [self._stop_reader, engine.fileno(), pulses]
             readable, _, _ = select.select(sources, [], [], _TICK_SECONDS)
-            if self._ended in readable:
+            if self._stop_reader in readable:
                 return None
             if pulses in readable:
                 pulse, silent_ticks = os.read(pulses, 4096)[-1:], 0
@@ -134,11 +139,12 @@ class Supervisor:
             elif readable:
                 failure = engine.failure()
                 break
-            elif pulse and (silent_ticks := silent_ticks + 1) * _TICK_SECONDS >= patience:
+            elif pulse and (silent_ticks := silent_ticks + 1) * _TICK_SECONDS >= freeze_seconds:
                 engine.stop(grace_seconds=0)
-                failure = ChildFailed(f"The engine was frozen for {patience:g} s.")
+                failure = ChildFailed(f"The engine was frozen for {freeze_seconds:g} s.")
                 break
         from_outside = isinstance(failure, ChildKilled) or engine.exited_cleanly
-        lasted = time.monotonic() - born > _SOUND_LIFE_SECONDS
+        lasted = time.monotonic() - launched_at > _HEALTHY_UPTIME_SECONDS
         started = bool(pulse)
-        return _Life(failure, started, started and (pulse == SERVED or from_outside or lasted))
+        was_healthy = started and (pulse == SERVED or from_outside or lasted)
+        return _EngineExit(failure, started, was_healthy)

@@ -1,4 +1,4 @@
-"""From a `LoRARequest` to its adapter."""
+"""Finds and reads the adapter that a `LoRARequest` names."""
 
 import os
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from tokenmill_frontend.lora.files import read_adapter, stamps
 from tokenmill_hub.model_files import locate_adapter
 from tokenmill_protocol.adapters import Adapter, InvalidAdapter
 
-_FEWEST_KEPT = 8
+_MIN_CACHED = 8
 
 
 class AdapterFinder:
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
-        self._most_kept = max(_FEWEST_KEPT, generator.config.lora.max_loras)
-        self._kept: dict[Path, tuple[object, Adapter]] = {}
-        """With the stamps of its files. The one that was used last comes last."""
+        self._max_cached = max(_MIN_CACHED, generator.config.lora.max_loras)
+        self._cache: dict[Path, tuple[object, Adapter]] = {}
+        """Each folder's file stamps and adapter, with the least recently used first."""
 
     def find_all(self, requests: Sequence[LoRARequest | None]) -> list[Adapter | None]:
-        """Raises ValueError. Each is looked up once, however many prompts have it."""
+        """Look up each distinct request once. Raise ValueError for one that cannot be used."""
         for request in requests:
             if not isinstance(request, LoRARequest | None):
                 raise ValueError(f"lora_request has a {type(request).__name__}, not a LoRARequest.")
@@ -47,11 +47,11 @@ class AdapterFinder:
         return adapter
 
     def _read(self, folder: Path) -> Adapter:
-        """Only a folder's latest adapter is kept, since one with whole tables is large."""
-        now, kept = stamps(folder), self._kept.pop(folder, None)
-        if not kept or kept[0] != now:
-            kept = now, read_adapter(folder)
-        self._kept[folder] = kept
-        for unused in list(self._kept)[: -self._most_kept]:
-            self._kept.pop(unused, None)
-        return kept[1]
+        """Cache only a folder's latest adapter, since one with embedding tables is large."""
+        now, cached = stamps(folder), self._cache.pop(folder, None)
+        if not cached or cached[0] != now:
+            cached = now, read_adapter(folder)
+        self._cache[folder] = cached
+        for unused in list(self._cache)[: -self._max_cached]:
+            self._cache.pop(unused, None)
+        return cached[1]
