@@ -79,6 +79,7 @@ def test_starts_at_the_same_time_share_one_subprocess_for_tokenizer_and_config(
     assert len(subprocesses) == 1 and "transformers" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_costs_one_subprocess(folder, subprocesses, tmp_path):
     (tmp_path / "cache").write_text("A file, so no folder can be made here.")
     assert '"b":2' in resolve_tokenizer(folder).backend_json
@@ -155,6 +156,7 @@ def test_code_from_another_repository_is_never_cached(folder, misses):
     assert len(misses) == 2
 
 
+@pytest.mark.slow
 def test_a_models_code_runs_only_if_trusted(folder, subprocesses, tmp_path):
     ran = tmp_path / "ran"
     (folder / "own.py").write_text(CODE.format(ran=str(ran)))

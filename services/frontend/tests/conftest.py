@@ -5,6 +5,7 @@ import json
 import math
 import queue
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -154,7 +155,11 @@ class Frontend:
         self.lifeline.sendall(msgspec.json.encode(Launch(to_json(config), address)) + b"\n")
         self.ready_line = self.process.stdout.readline()
         self.url = self.ready_line.split()[4] if self.ready_line else ""
-        self.http = httpx.Client(base_url=self.url, timeout=30, trust_env=False)
+        # Loading the system's certificates is slow, and no test needs them.
+        no_authorities = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=30, trust_env=False, verify=no_authorities
+        )
 
     def close(self):
         self.http.close()
@@ -194,10 +199,10 @@ class Frontend:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", self.http.base_url.port))
         data = json.dumps(body).encode()
-        head = (
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-            % len(data)
-        )
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        if key := self.http.headers.get("Authorization"):
+            head += b"Authorization: %b\r\n" % key.encode()
+        head += b"Content-Length: %d\r\n\r\n" % len(data)
         connection.sendall(head + data)
         return connection
 
@@ -270,11 +275,35 @@ def _shared_frontend(smol_folder, smol_tokenizer):
         yield frontend
 
 
+@pytest.fixture(scope="session")
+def _shared_guarded_frontend(smol_folder, smol_tokenizer):
+    http = {
+        "api_key": ("alice-key", "bob-key"),
+        "allowed_origins": ("https://chat.example.com",),
+        "max_body_bytes": 1000,
+    }
+    limits = {"served_model_name": ("org/é 1", "/models/a/"), "max_num_queued_reqs": 3}
+    with _running(smol_folder, smol_tokenizer, http=http, frontend=limits) as frontend:
+        assert frontend.url, frontend.log()
+        yield frontend
+
+
+@pytest.fixture
+def guarded_frontend(_shared_guarded_frontend):
+    """Has API keys, an allowed origin, low limits and odd model names. Its client sends a key."""
+    _shared_guarded_frontend.http.headers["Authorization"] = "Bearer alice-key"
+    yield from _reused(_shared_guarded_frontend)
+
+
 @pytest.fixture
 def frontend(_shared_frontend):
-    _shared_frontend.engine.reset()
+    yield from _reused(_shared_frontend)
+
+
+def _reused(frontend):
+    frontend.engine.reset()
     # Messages keep their order, so after this none of the last test's is still on its way.
-    _shared_frontend.whole(prompt="a")
-    _shared_frontend.engine.reset()
-    yield _shared_frontend
-    assert "Traceback" not in _shared_frontend.log()
+    frontend.whole(prompt="a")
+    frontend.engine.reset()
+    yield frontend
+    assert "Traceback" not in frontend.log()

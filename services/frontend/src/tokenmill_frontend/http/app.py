@@ -91,8 +91,9 @@ class App:
         request = exchange.request
         key = b"" if route.public else self._keys.authenticate(request.headers, exchange.dialect)
         if route.method != ("GET" if request.method == "HEAD" else request.method):
-            refusal = Refusal(405, f"This route takes {route.method} requests.")
-            await exchange.send_error(refusal, [(b"allow", route.method.encode())])
+            methods = ", ".join(each.method for each in self._routes if each.path == route.path)
+            refusal = Refusal(405, f"This route takes {methods} requests.")
+            await exchange.send_error(refusal, [(b"allow", methods.encode())])
             return
         # The body counts against the quota until the reply has been sent.
         with self._bodies.share() as take:

@@ -55,7 +55,10 @@ def test_sigterm_stops_accepting_but_finishes_streams(start_frontend):
     assert ends_cleanly(frontend)
 
 
-@pytest.mark.parametrize(("reused", "early"), [(False, 0), (False, 10), (True, 10)])
+@pytest.mark.parametrize(
+    ("reused", "early"),
+    [(False, 0), *(pytest.param(each, 10, marks=pytest.mark.slow) for each in (False, True))],
+)
 def test_a_request_that_is_on_its_way_is_answered(start_frontend, reused, early):
     frontend = start_frontend(fleet=PATIENT)
     with connect(frontend) as client:
@@ -70,6 +73,7 @@ def test_a_request_that_is_on_its_way_is_answered(start_frontend, reused, early)
         assert ends_cleanly(frontend)
 
 
+@pytest.mark.slow
 def test_a_client_that_has_yet_to_shake_hands_is_answered(start_frontend, tmp_path):
     authority, context, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "tls.pem"
     authority.configure_trust(context)
@@ -84,6 +88,7 @@ def test_a_client_that_has_yet_to_shake_hands_is_answered(start_frontend, tmp_pa
     assert ends_cleanly(frontend)
 
 
+@pytest.mark.slow
 def test_clients_that_wait_to_be_accepted_are_answered(start_frontend):
     frontend = start_frontend(fleet=PATIENT)
     frontend.process.send_signal(signal.SIGSTOP)
@@ -98,6 +103,7 @@ def test_clients_that_wait_to_be_accepted_are_answered(start_frontend):
         assert ends_cleanly(frontend)
 
 
+@pytest.mark.slow
 def test_a_silent_client_keeps_no_one_else_in_and_is_not_awaited_for_long(start_frontend):
     frontend = start_frontend(fleet=PATIENT)
     with connect(frontend) as silent, connect(frontend) as idle, connect(frontend) as late:

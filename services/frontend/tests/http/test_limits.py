@@ -275,3 +275,23 @@ def test_the_server_exits_when_it_has_lost_track_of_its_engines(engine, smol_fol
         serving = asyncio.wait_for(server._serve(config, listener, [engine.address]), 60)
         with pytest.raises(ChildFailed, match="lost track"):
             asyncio.run(serving)
+
+
+def test_a_body_over_the_limit_gets_a_413(guarded_frontend):
+    frontend = guarded_frontend
+    for content in (b" " * 1001, b" " * 5_000_000, iter([b" " * 600] * 2)):
+        assert frontend.http.post("/tokenize", content=content).json()["error"]["code"] == 413
+    frontend.whole(prompt="a")
+
+
+def test_a_full_queue_gets_a_503_until_there_is_room(guarded_frontend):
+    frontend = guarded_frontend
+    frontend.will_say("", ending=None)
+    with frontend.send_raw(prompt="a", n=2):
+        frontend.wait_until(lambda: len(frontend.engine.requests) == 2)
+        frontend.will_say("Hi")
+        response = frontend.post(prompt=["a", "b"], stream=True)
+        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+        frontend.whole(prompt="a")
+    frontend.wait_until(lambda: frontend.engine.aborted)
+    frontend.whole(prompt="a", n=4)

@@ -108,6 +108,7 @@ def test_a_head_that_does_not_end_is_timed_out_and_nothing_else_is(start_fronten
         assert (reply(idle)[0], reply(waiting)[0], reply(waiting)[0]) == (200, 200, 408)
 
 
+@pytest.mark.slow
 def test_a_tls_handshake_that_does_not_end_is_timed_out(start_frontend, tls):
     frontend = start_frontend(http=tls[0] | {"head_timeout": 1})
     with connect(frontend) as silent, connect(frontend) as begun, connect(frontend) as plain:
@@ -117,6 +118,7 @@ def test_a_tls_handshake_that_does_not_end_is_timed_out(start_frontend, tls):
     assert len(frontend.log().splitlines()) == 1
 
 
+@pytest.mark.slow
 @needs_prlimit
 @pytest.mark.parametrize("secure", [False, True])
 def test_silent_connections_make_room_at_the_limit_on_files(start_frontend, tls, secure):
@@ -134,6 +136,7 @@ def test_silent_connections_make_room_at_the_limit_on_files(start_frontend, tls,
     assert "Traceback" not in frontend.log()
 
 
+@pytest.mark.slow
 @needs_prlimit
 @pytest.mark.parametrize("secure", [False, True])
 def test_connections_that_end_early_are_not_counted(start_frontend, tls, secure):

@@ -33,8 +33,7 @@ def passes(headers, bound="127.0.0.1", **settings):
     return bool(reached)
 
 
-def test_a_foreign_page_is_refused_on_every_route_before_any_work(start_frontend):
-    frontend = start_frontend()
+def test_a_foreign_page_is_refused_on_every_route_before_any_work(frontend):
     http = frontend.http
     for foreign in ({"Origin": "https://evil.example"}, {"Host": "evil.example:8000"}):
         headers = foreign | {"Content-Type": "text/plain"}
@@ -51,14 +50,14 @@ def test_a_foreign_page_is_refused_on_every_route_before_any_work(start_frontend
     assert frontend.log().count("--allowed-origins") == 2
 
 
-def test_an_allowed_page_can_read_replies_and_refusals(start_frontend):
-    settings = {"allowed_origins": ("https://chat.example.com",), "api_key": ("k",)}
-    http = start_frontend(http=settings).http
+def test_an_allowed_page_can_read_replies_and_refusals(guarded_frontend):
+    http = guarded_frontend.http
+    del http.headers["Authorization"]
     for origin in ("https://chat.example.com", "http://localhost:5173"):
         headers = {"Origin": origin, "Host": httpx.URL(origin).host}
         replies = [
             http.options("/v1/completions", headers=headers | PREFLIGHT),
-            http.get("/v1/models", headers=headers | {"Authorization": "Bearer k"}),
+            http.get("/v1/models", headers=headers | {"Authorization": "Bearer bob-key"}),
             http.get("/v1/models", headers=headers),
         ]
         assert [reply.status_code for reply in replies] == [200, 200, 401]
