@@ -153,7 +153,7 @@ def test_the_choices_of_a_slow_grammar_leave_threads_for_others(tokenizer, tmp_p
     assert len({id(start.result(60).matcher) for start in slow[:32]}) == 32
     assert all(isinstance(start.exception(60), GrammarError) for start in slow[32:])
     grammars._compilers._threads.shutdown()
-    assert not grammars._compilers._lines
+    assert not grammars._compilers._queues
 
 
 def test_the_vocabulary_is_indexed_once_when_no_work_comes(tokenizer, tmp_path, monkeypatch):
