@@ -10,28 +10,32 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(cpu NOMINSIZE cpu/module.cpp cpu/dispatch.cpp cpu/pack.cpp cpu/pool.cpp)
+include_directories(cpu)
+nanobind_add_module(cpu NOMINSIZE
+  cpu/bindings/module.cpp cpu/dispatch.cpp cpu/matmul/pack.cpp cpu/runtime/thread_pool.cpp)
 target_link_libraries(cpu PRIVATE Threads::Threads)
 
 # One source, compiled once for each instruction set. Contraction is off because a compiler free to
 # fuse a multiply and an add could fuse them for one tile shape and not for another.
-function(add_path name lanes)
+function(add_path name)
   add_library(${name} OBJECT cpu/path.cpp)
-  target_compile_definitions(${name} PRIVATE TM_PATH=${name} TM_LANES=${lanes})
+  target_compile_definitions(${name} PRIVATE TM_PATH=${name})
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-strict-aliasing -Wall ${ARGN})
   target_sources(cpu PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-# Of an inline function that several objects define, the linker keeps the first. So the path that
-# every machine can run goes first.
-add_path(portable 4)
+# When several objects define the same inline function, the linker keeps the first. So the path
+# that every machine can run goes first. cpu/isa/target.h reads the TM_ definitions.
+add_path(portable -DTM_PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_path(avx2 8 -mfma -mf16c -mavx2)
-  add_path(avx512 16 ${AVX512})
-  add_path(avx512_vnni 16 ${AVX512} -mavx512vnni)
-  add_path(avx512_bf16 16 ${AVX512} -mavx512bf16 -mavx512vnni)
-  add_path(amx 16 ${AVX512} -mavx512bf16 -mavx512vnni -DTM_AMX)  # It is inline assembly.
+  set(AVX512 -DTM_AVX512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(VNNI -DTM_AVX512_VNNI -mavx512vnni)
+  set(BF16 -DTM_AVX512_BF16 -mavx512bf16)
+  add_path(avx2 -DTM_AVX2 -mfma -mf16c -mavx2)
+  add_path(avx512 ${AVX512})
+  add_path(avx512_vnni ${AVX512} ${VNNI})
+  add_path(avx512_bf16 ${AVX512} ${VNNI} ${BF16})
+  add_path(amx ${AVX512} ${VNNI} ${BF16} -DTM_AMX)  # AMX is inline assembly, and needs no flag.
 endif()
 
 install(TARGETS cpu LIBRARY DESTINATION tokenmill_kernels)

@@ -28,7 +28,7 @@ bool has_amx() {
 #endif
 }
 
-// Linux lends AMX's registers only to a process that has asked for them.
+// Linux lets a process use AMX's registers only after it has asked for them.
 [[maybe_unused]] static bool is_granted_amx() {
 #if defined(__x86_64__) && defined(__linux__)
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
@@ -41,7 +41,7 @@ bool has_amx() {
 std::vector<std::pair<std::string, const Path*>> runnable_paths() {
   std::vector<std::pair<std::string, const Path*>> paths;
 #if defined(__x86_64__)
-  // F16C is older than both, and not every compiler can ask for it.
+  // F16C is not checked: it is older than both, and some compilers cannot test for it.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&

@@ -1,15 +1,17 @@
 // Compiled once for each instruction set, into the namespace that TM_PATH names.
-#include "attention.h"
-#include "experts.h"
-#include "linear.h"
-#include "norm.h"
-#include "pointwise.h"
-#include "quantize.h"
-#include "sample.h"
+#include "path.h"
+
+#include "attention/attention.h"
+#include "matmul/experts.h"
+#include "matmul/linear.h"
+#include "matmul/quantize.h"
+#include "rowwise/norm.h"
+#include "rowwise/pointwise.h"
+#include "sampling/sample.h"
 
 namespace tokenmill::TM_PATH {
 
-extern const Path path{linear, squeeze,   quantize,  experts, pointwise,
-                       norm,   head_norm, attention, sample,  score};
+extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
+                       norm,   head_norm,       attention, sample,  score};
 
 }  // namespace tokenmill::TM_PATH

@@ -10,7 +10,7 @@
 
 #include <stdexcept>
 
-#include "../kernels.h"
+#include "matmul/layout.h"
 
 namespace tokenmill::bindings {
 

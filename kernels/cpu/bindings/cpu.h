@@ -1,12 +1,12 @@
-// Running a kernel now, or recording it for later.
+// The Cpu class, which runs a kernel at once or records it for replay.
 #pragma once
 
 #include <functional>
 #include <memory>
 
-#include "../dispatch.h"
-#include "../pool.h"
-#include "arrays.h"
+#include "bindings/arrays.h"
+#include "dispatch.h"
+#include "runtime/thread_pool.h"
 
 namespace tokenmill::bindings {
 
@@ -14,7 +14,7 @@ namespace tokenmill::bindings {
 using Kernel = std::function<void(int)>;
 
 struct Recording {
-  std::shared_ptr<Pool> pool;
+  std::shared_ptr<ThreadPool> pool;
   std::vector<Kernel> kernels;
   int max_rows = INT32_MAX;
 
@@ -33,7 +33,7 @@ class Cpu {
       if (name == isa) path = kernels;
     }
     require(path != nullptr, "this processor does not have that instruction set");
-    pool = std::make_shared<Pool>(threads);
+    pool = std::make_shared<ThreadPool>(threads);
   }
 
   const Path* path_for(Format format) const {
@@ -51,7 +51,7 @@ class Cpu {
   }
 
   template <class Op>
-  void submit(int rows, void (*kernel)(Pool&, const Op&, int), const Op& op) {
+  void submit(int rows, void (*kernel)(ThreadPool&, const Op&, int), const Op& op) {
     submit(rows, [kernel, op, pool = pool.get()](int rows) { kernel(*pool, op, rows); });
   }
 
@@ -67,7 +67,7 @@ class Cpu {
   }
 
   const Path* path = nullptr;
-  std::shared_ptr<Pool> pool;
+  std::shared_ptr<ThreadPool> pool;
 
  private:
   Recording* recording_ = nullptr;

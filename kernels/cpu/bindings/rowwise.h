@@ -1,7 +1,7 @@
-// Norms and pointwise functions.
+// Bindings for norms and elementwise functions.
 #pragma once
 
-#include "cpu.h"
+#include "bindings/cpu.h"
 
 namespace tokenmill::bindings {
 

@@ -1,4 +1,4 @@
-"""The native CPU kernels. `kernels/cpu/kernels.h` describes the layouts.
+"""The native CPU kernels. The layouts are in kernels/cpu: matmul/layout.h and each args.h.
 
 Arrays are C-contiguous and of exactly the stated type. A wrong size or index raises ValueError.
 """
@@ -20,7 +20,7 @@ _Matrix: TypeAlias = tuple[_Words, str, int, _Ints | None]
 # Each row's slot, the highest rank, and each projection's down, up, ranks and first panel.
 _Lora: TypeAlias = tuple[_Ints, int, Sequence[tuple[_Words, _Words, _Ints, int]]]
 # Seed, position, temperature, top-k, top-p, min-p, edited tokens, their edits, allowed bits.
-_SamplingParams: TypeAlias = tuple[
+_SampleParams: TypeAlias = tuple[
     int, int, float, int, float, float, _Ints | None, _Floats | None, _Words | None
 ]
 
@@ -29,10 +29,10 @@ PANEL: int
 PAGE: int
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, fastest first."""
+    """Return the instruction sets that this processor has, fastest first."""
 
 def has_amx() -> bool:
-    """Whether the processor has it, even if the system withholds it. False off Linux."""
+    """Whether the processor has AMX, even if the system forbids its use. False outside Linux."""
 
 class Recording:
     def replay(self, rows: int) -> None:
@@ -46,19 +46,20 @@ class Cpu:
         """A count that rises while kernels run. Any thread may read it."""
 
     def record(self, calls: Callable[[], object]) -> Recording:
-        """Note the calls from `embed` to `attention` below instead of running them.
+        """Run `calls`, recording its kernels (`embed` to `attention` below) for replay.
 
-        The recording holds addresses only. The caller keeps the memory alive.
+        The kernels do not run now. The recording holds addresses only, so the caller must keep
+        their memory alive.
         """
 
     def pack(self, packed: _Words, source: NDArray[np.uint16], columns: _Ints) -> None:
         """Write bf16 rows into columns of a zeroed [strips, input pairs, STRIP] matrix."""
 
     def pack_floats(self, packed: _Words, source: _Bytes, columns: _Ints, format: str) -> None:
-        """As `pack`, for the bytes of float16 or float32 rows. The second has a word per input."""
+        """As `pack`, for the bytes of float16 or float32 rows. float32 takes a word per input."""
 
     def pack_to_12_bits(self, packed: _Words) -> int:
-        """Recode a finished bf16 matrix in place, so that a product reads a quarter less of it.
+        """Pack a finished bf16 matrix to 12 bits in place, so a matmul reads a quarter less.
 
         No result changes. Returns the bytes that are still in use. The portable kernels neither
         make such a matrix nor read one.
@@ -73,7 +74,7 @@ class Cpu:
         bits: int,
         group: int,
     ) -> None:
-        """Fill in the first three from bf16 rows. Every instruction set gives the same bits."""
+        """Quantise bf16 rows into the first three arrays, with the same bits on any processor."""
 
     def pack_levels(
         self,
@@ -141,16 +142,16 @@ class Cpu:
         window: int,
         format: str,
     ) -> None:
-        """Rotate, store and attend.
+        """Apply the rotary embedding, write keys and values to the cache, and attend.
 
         The cache is [block, page, KV head, padded dim * PAGE], and must start as zeros. Its
         format is bfloat16 or float16.
         """
 
     def touch(self, caches: Sequence[_Words], blocks: _Ints) -> None:
-        """Have the system supply the memory of these blocks of each cache. No value changes."""
+        """Fault in the memory of these blocks of each cache. No value changes."""
 
-    def sample(self, logits: _Floats, params: Sequence[_SamplingParams]) -> list[int]: ...
+    def sample(self, logits: _Floats, params: Sequence[_SampleParams]) -> list[int]: ...
     def score(
         self,
         logprobs: _Floats,

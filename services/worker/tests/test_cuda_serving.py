@@ -260,7 +260,7 @@ def test_one_wrong_tile_or_a_failed_compile_falls_back(
 def test_a_wrong_sampler_is_caught_and_bits_that_vary_are_announced(
     model, machine, monkeypatch, caplog
 ):
-    product, upload, machine.checked = Matmul.__call__, cuda.sampling.upload_draws, True
+    product, upload, machine.checked = Matmul.__call__, cuda.sampling.upload_params, True
 
     def wavering(matmul, x, residual=None):
         return product(matmul, x, residual).mul_(1.005 if len(x) > 1 else 1)
@@ -275,7 +275,7 @@ def test_a_wrong_sampler_is_caught_and_bits_that_vary_are_announced(
         return upload(gpu, [(0, *draw[1:]) for draw in draws])
 
     monkeypatch.setattr("tokenmill_worker.startup.cuda_check.check.check_kernels", lambda *_: [])
-    monkeypatch.setattr(cuda.sampling, "upload_draws", unseeded)
+    monkeypatch.setattr(cuda.sampling, "upload_params", unseeded)
     assert start(model)[1].backend.startswith("reference") and "other tokens" in caplog.text
 
 

@@ -4,7 +4,7 @@ import ctypes
 
 
 def count_gpus() -> int:
-    """Those that this process may use. It asks the driver, since importing torch takes seconds."""
+    """Count the GPUs that this process may use, without importing torch, which takes seconds."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

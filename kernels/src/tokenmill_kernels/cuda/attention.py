@@ -1,9 +1,10 @@
-"""Paged attention that gives a token the same bits in a prompt as in a step of decoding.
+"""Paged attention that gives a token the same bits in a prefill as in a decode.
 
-One compiled kernel serves both. It walks keys in blocks at absolute positions. Each split of
-`SPLIT_KEYS` keys has a softmax of its own, and the splits are folded in order: by the program that
-walked them all, or, where each had its own program, by the last of those to finish. Keys that a
-token may not see add exact zeros, so those before a window can be skipped or masked alike.
+One compiled kernel serves both. It reads keys in blocks at absolute positions. Each split of
+`SPLIT_KEYS` keys has its own softmax, and the splits are merged in order. Either one program
+computes and merges them all, or each split has a program (split-KV) and the last to finish merges.
+Keys that a token may not see add exact zeros, so skipping the keys before a window gives the same
+bits as masking them.
 """
 
 import math
@@ -15,17 +16,20 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_kernels.cuda.ordering import arrives_last, take_turn
+from tokenmill_kernels.cuda.ordering import arrives_last, await_previous_kernel
 
 SPLIT_KEYS = 256
-# Results of single splits that can wait to be folded, for each of a GPU's processors.
+# How many splits' results can be waiting to be merged, for each streaming multiprocessor.
 _SLOTS_PER_PROCESSOR = 8
 _PIECE_WORDS = tl.constexpr(6)
 _TWO_LOG2_E = tl.constexpr(2 * math.log2(math.e))
 
 
 class PagedAttention:
-    """What the layers of one model share. A layer's cache is [2, block, KV head, token, dim]."""
+    """Owns the plan of a step and the scratch memory, which a model's attention layers share.
+
+    A layer's KV cache is [2, block, KV head, token, dim].
+    """
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class PagedAttention:
         self._width = max(16, triton.next_power_of_2(dim))
         # Before Hopper, keys and values pass through registers, and more of them would spill.
         self._keys = 64 if self._width <= (128 if gpu.chip.architecture == 90 else 64) else 32
-        # It divides a block of keys, so all of a tile's tokens end in the same block and split.
+        # This divides a block of keys, so all of a tile's tokens end in the same block and split.
         self._tile_tokens = min(self._keys, self._lanes // self._group_lanes)
         self._slots = _SLOTS_PER_PROCESSOR * gpu.chip.processors
         self._partials = gpu.empty(
@@ -61,7 +65,10 @@ class PagedAttention:
         self._pieces = gpu.empty(0, _PIECE_WORDS.value, dtype=torch.int32)
 
     def plan(self, positions: Tensor, tables: Tensor) -> None:
-        """Cut a step into pieces for `attend`: on the GPU, so that a graph serves any contexts."""
+        """Cut a step into pieces of work for `attend`.
+
+        This runs on the GPU, so that one CUDA graph serves contexts of any length.
+        """
         rows = len(positions)
         self._pieces = self._gpu.empty(rows + self._slots, _PIECE_WORDS.value, dtype=torch.int32)
         self._gpu.launch(
@@ -109,7 +116,8 @@ class PagedAttention:
             KEYS=self._keys,
             SPLIT=SPLIT_KEYS,
             num_warps=4 if self._lanes * self._width <= 64 * 128 else 8,
-            # Half go to the block table, which leaves keys and values two blocks ahead, or one.
+            # Half the stages go to the block table, so keys and values load one or two blocks
+            # ahead.
             num_stages=5 if gpu.chip.shared_bytes >= 160 << 10 else 3,
         )
         return out
@@ -140,11 +148,11 @@ def _attend(
     SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    await_previous_kernel(OVERLAP)
     head, heads = tl.program_id(0), tl.num_programs(0)
     count = tl.load(piece_count)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        # From the end, since a prompt's last tiles take the longest.
+        # Pieces are taken from the end, since a prefill's last tiles take the longest.
         piece = pieces + (count - 1 - index) * _PIECE_WORDS
         row, tokens, position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
         table, split, slot = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
@@ -159,19 +167,22 @@ def _attend(
         at, live = _locate(row, tokens, lane, dim, GROUP, GROUP_LANES, DIM)
         query = tl.load(queries + at, live, 0.0)
         horizon = position + lane // GROUP_LANES
-        all_peak, all_mass, all_sums = _nothing(LANES, WIDTH)
-        peak, mass, sums = _nothing(LANES, WIDTH)
+        all_peak, all_mass, all_sums = _empty_softmax(LANES, WIDTH)
+        peak, mass, sums = _empty_softmax(LANES, WIDTH)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
             block = tl.load(blocks + table + key // BLOCK, key < context, 0).to(tl.int64)
             cached = (((block * heads + head) * BLOCK + key % BLOCK) * DIM)[:, None] + dim[None, :]
-            # What lies past the context may be another sequence's NaN, which a zero would not undo.
+            # Past the context there may be another sequence's NaN, so it must not be loaded.
             written = (key[:, None] < context) & (dim[None, :] < DIM)
             scores = tl.dot(query, tl.trans(tl.load(keys + cached, written, 0.0))) * scale
-            # Between the products, where no other is in flight: elsewhere ptxas serialises them.
+            # Merge between the two dots, when neither is in flight. Anywhere else, ptxas would
+            # serialise them.
             if (first % SPLIT == 0) & (first > start):
-                all_peak, all_mass, all_sums = _fold(all_peak, all_mass, all_sums, peak, mass, sums)
-                peak, mass, sums = _nothing(LANES, WIDTH)
+                all_peak, all_mass, all_sums = _merge(
+                    all_peak, all_mass, all_sums, peak, mass, sums
+                )
+                peak, mass, sums = _empty_softmax(LANES, WIDTH)
             if cap is not None:
                 # cap * tanh(scores / cap), where both are already scaled for powers of two.
                 scores = cap - 2.0 * cap / (1.0 + tl.exp2(scores * (_TWO_LOG2_E / cap)))
@@ -184,7 +195,7 @@ def _attend(
             peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
             value = tl.load(values + cached, written, 0.0)
             sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None])
-        all_peak, all_mass, all_sums = _fold(all_peak, all_mass, all_sums, peak, mass, sums)
+        all_peak, all_mass, all_sums = _merge(all_peak, all_mass, all_sums, peak, mass, sums)
 
         if slot < 0:
             _write(out + at, all_mass, all_sums, live)
@@ -197,7 +208,7 @@ def _attend(
             if arrives_last(tickets + slot * heads + head, splits):
                 few = tl.arange(0, SLOT_LANES)
                 few_at, few_live = _locate(row, tokens, few, dim, GROUP, GROUP_LANES, DIM)
-                _fold_slots(out + few_at, few_live, partials, slot, splits, few, dim)
+                _merge_slots(out + few_at, few_live, partials, slot, splits, few, dim)
 
 
 @triton.jit
@@ -210,7 +221,7 @@ def _locate(
     GROUP_LANES: tl.constexpr,
     DIM: tl.constexpr,
 ) -> Any:
-    """Where a tile's queries and results are, and which of them exist."""
+    """Return the offsets of a tile's queries and results, and a mask of those that exist."""
     token, member = lane // GROUP_LANES, lane % GROUP_LANES
     group = (row + token).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     at = ((group * GROUP + member) * DIM)[:, None] + dim[None, :]
@@ -221,7 +232,7 @@ def _locate(
 def _slot(
     partials: tl.tensor, slot: tl.tensor, lane: tl.tensor, dim: tl.tensor, SLOT_LANES: tl.constexpr
 ) -> Any:
-    """Where a split's peak, mass and sums wait."""
+    """Return the addresses of a split's highest score, denominator and weighted sums."""
     WIDTH: tl.constexpr = dim.shape[0]
     peak = partials + (slot * tl.num_programs(0) + tl.program_id(0)) * (SLOT_LANES * (WIDTH + 2))
     sums = peak + 2 * SLOT_LANES + lane[:, None] * WIDTH + dim[None, :]
@@ -229,15 +240,15 @@ def _slot(
 
 
 @triton.jit
-def _nothing(LANES: tl.constexpr, WIDTH: tl.constexpr) -> Any:
-    """The softmax over no keys. Folding another into it changes none of that one's bits."""
+def _empty_softmax(LANES: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+    """Return the softmax state of no keys. Merging another state into it gives that state."""
     # Finite, since a whole block of keys may lie before a token's window.
     peak = tl.full((LANES,), -1e30, tl.float32)
     return peak, tl.zeros((LANES,), tl.float32), tl.zeros((LANES, WIDTH), tl.float32)
 
 
 @triton.jit
-def _fold(
+def _merge(
     peak: tl.tensor,
     mass: tl.tensor,
     sums: tl.tensor,
@@ -251,7 +262,7 @@ def _fold(
 
 
 @triton.jit
-def _fold_slots(
+def _merge_slots(
     out: tl.tensor,
     live: tl.tensor,
     partials: tl.tensor,
@@ -260,13 +271,13 @@ def _fold_slots(
     lane: tl.tensor,
     dim: tl.tensor,
 ) -> None:
-    peak, mass, sums = _nothing(lane.shape[0], dim.shape[0])
+    peak, mass, sums = _empty_softmax(lane.shape[0], dim.shape[0])
     for slot in tl.range(first, first + count, loop_unroll_factor=4):
         theirs = _slot(partials, slot, lane, dim, lane.shape[0])
         next_peak = tl.load(theirs[0], cache_modifier=".cg")
         next_mass = tl.load(theirs[1], cache_modifier=".cg")
         next_sums = tl.load(theirs[2], live, 0.0, cache_modifier=".cg")
-        peak, mass, sums = _fold(peak, mass, sums, next_peak, next_mass, next_sums)
+        peak, mass, sums = _merge(peak, mass, sums, next_peak, next_mass, next_sums)
     _write(out, mass, sums, live)
 
 

@@ -1,4 +1,4 @@
-"""Each kernel on random inputs, beside the same thing in plain torch, for checks and timings."""
+"""Each kernel on random inputs, with its equivalent in plain torch, for checks and timings."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """Of a model, or of the part that one GPU holds."""
+    """The sizes of a model, or of the shard that one GPU holds."""
 
     width: int
     vocab: int
@@ -69,7 +69,7 @@ class Case(NamedTuple):
     name: str
     ours: Callable[[], Tensor]
     plain: Callable[[torch.dtype], Tensor]
-    """Computing in the given type."""
+    """The same result from plain torch, computed in the given type."""
     traffic: int
     """The fewest bytes that it must read and write."""
     flops: int = 0
@@ -96,7 +96,7 @@ class Cases:
         return Case("look_up, 2 rows", ours, lambda dtype: table.widened(dtype)[indices], traffic)
 
     def rms_norm(self, rows: int) -> Case:
-        x, weight = self._normal(rows, self._shapes.width), self._gains()
+        x, weight = self._normal(rows, self._shapes.width), self._norm_weights()
         return Case(
             f"rms_norm, {rows} rows",
             partial(row_kernels.rms_norm, self._gpu, weight, 1e-5, x),
@@ -107,7 +107,7 @@ class Cases:
     def matmul(
         self, matrix: Matrix, most_rows: int, kind: type[Matmul] = Matmul
     ) -> tuple[Matmul, Callable[[int], Case]]:
-        """The product, and its case for the first so many rows of one input."""
+        """Return the matmul, and a function that makes its case for a number of rows."""
         weight: Tensor | packed.Packed
         if matrix.bits < 16:
             weight = self._packed(matrix)
@@ -117,7 +117,7 @@ class Cases:
         inputs = self._normal(most_rows, matrix.depth)
         outputs = matrix.columns // 2 if matrix.gated else matrix.columns
         residuals = self._normal(most_rows, outputs) if matrix.residual else None
-        product = kind(self._gpu, weight, bias, matrix.gated, matrix.activation)
+        matmul = kind(self._gpu, weight, bias, matrix.gated, matrix.activation)
 
         def case(rows: int) -> Case:
             x, residual = inputs[:rows], None if residuals is None else residuals[:rows]
@@ -130,19 +130,22 @@ class Cases:
                     left = x if weight.order is None else x[:, weight.order]
                     right = weight.widened(x.dtype)
                 out = functional.linear(left.to(dtype), right.to(dtype), added)
-                out = activate_in_torch(out, matrix.gated, product.activation)
+                out = activate_in_torch(out, matrix.gated, matmul.activation)
                 return out if residual is None else out + residual
 
             traffic = weight.nbytes + x.nbytes + 2 * rows * outputs * (1 + matrix.residual)
             width = f" in {matrix.bits} bits" if matrix.bits < 16 else ""
             name = f"matmul {matrix.name}{width}, {rows} rows"
             flops = 2 * rows * matrix.columns * matrix.depth
-            return Case(name, partial(product, x, residual), plain, traffic, flops)
+            return Case(name, partial(matmul, x, residual), plain, traffic, flops)
 
-        return product, case
+        return matmul, case
 
     def attention(self, sequences: int, context: int) -> tuple[Case, Callable[[int], Case]]:
-        """Storing whole contexts, and then attending from the last so many tokens of each."""
+        """Return a case that stores whole contexts, and a function that makes attention cases.
+
+        The function takes how many tokens at the end of each context attend.
+        """
         gpu, (_, _, query_heads, kv_heads, dim, _, block_size, _) = self._gpu, self._shapes
         each = -(-context // block_size)
         blocks = gpu.upload(np.random.default_rng(0).permutation(sequences * each).astype(np.int32))
@@ -187,7 +190,7 @@ class Cases:
             def plain(dtype: torch.dtype) -> Tensor:
                 return functional.scaled_dot_product_attention(
                     *(q[:, :, -tokens:].to(dtype), k.to(dtype), v.to(dtype)),
-                    attn_mask=seen if 1 < tokens < context else None,  # It rules out flash.
+                    attn_mask=seen if 1 < tokens < context else None,  # A mask rules out flash.
                     is_causal=tokens == context,
                     enable_gqa=True,
                 ).transpose(1, 2)
@@ -200,22 +203,22 @@ class Cases:
 
     def greedy(self, rows: int) -> Case:
         gpu, logits = self._gpu, self._normal(rows, self._shapes.vocab)
-        given = sampling.upload_draws(gpu, [(0, 0, 0.0, 0, 1.0, 0.0, None, None, None)] * rows)
+        given = sampling.upload_params(gpu, [(0, 0, 0.0, 0, 1.0, 0.0, None, None, None)] * rows)
         tokens = gpu.empty(rows, dtype=torch.int32)
         ours = partial(sampling.sample, gpu, tokens, logits, given)
         return Case(f"sample, {rows} rows", ours, lambda _: logits.argmax(1), logits.nbytes)
 
     def graph(self) -> Case:
-        """Kernels that each need the one before, replayed as a CUDA graph."""
+        """Return a case that replays a chain of dependent kernels as a CUDA graph."""
         gpu, width = self._gpu, self._shapes.width
-        first, scale = self._normal(1, width), self._gains()
+        first, scale = self._normal(1, width), self._norm_weights()
         weight = self._normal(width, width, deviation=width**-0.5)
-        product = Matmul(gpu, weight, None, gated=False)
+        matmul = Matmul(gpu, weight, None, gated=False)
 
         def ours() -> Tensor:
             x = first
             for _ in range(2):
-                x = product(row_kernels.rms_norm(gpu, scale, 1e-5, x), x)
+                x = matmul(row_kernels.rms_norm(gpu, scale, 1e-5, x), x)
             return x
 
         def plain(dtype: torch.dtype) -> Tensor:
@@ -226,7 +229,7 @@ class Cases:
             return x
 
         replay = gpu.capture(ours, gpu.graph_pool())
-        first.neg_()  # What the capture left in memory is now wrong.
+        first.neg_()  # So that the result left by the capture is wrong.
         return Case("a CUDA graph", replay, plain, 2 * weight.nbytes)
 
     def _packed(self, matrix: Matrix) -> packed.Packed:
@@ -241,10 +244,10 @@ class Cases:
             weight.levels.bitwise_and_(0xBF)
             step *= 128
         weight.grids.view(torch.float32).uniform_(step / 2, 2 * step, generator=self._random)
-        weight.grids.bitwise_and_(~255 | 2**matrix.bits - 1)  # What is left there is the zero.
+        weight.grids.bitwise_and_(~255 | 2**matrix.bits - 1)  # The low byte is the zero point.
         return weight
 
-    def _gains(self) -> Tensor:
+    def _norm_weights(self) -> Tensor:
         width = self._shapes.width
         return self._gpu.empty(width, dtype=torch.float32).copy_(self._normal(width))
 

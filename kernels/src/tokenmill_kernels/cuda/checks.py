@@ -1,4 +1,4 @@
-"""Comparing every kernel that a model will launch with plain torch in float32."""
+"""Compares every kernel that a model will launch with plain torch in float32."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,16 +11,16 @@ from tokenmill_kernels.cuda.cases import Case, Cases, Shapes
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.matmul import Matmul
 
-# In units of the type's epsilon, of which rounding the result alone costs about a quarter.
+# In units of the type's epsilon. Just rounding the result costs about a quarter of one.
 _ALLOWED_ERROR = 2
 # From this many rows on, even the narrowest matrix has a tile for each processor.
-_LAST_TURN = 1 << 14
+_MOST_CHECKED_ROWS = 1 << 14
 
 
 class Finding(NamedTuple):
     name: str
     error: float
-    """Of the worst row, relative to its norm."""
+    """The error of the worst row, relative to that row's norm."""
     correct: bool
     repeatable: bool
     """Whether a row came out with the same bits as it did in a smaller batch."""
@@ -29,7 +29,10 @@ class Finding(NamedTuple):
 def check_kernels(
     gpu: Gpu, shapes: Shapes, most_rows: int, kind: type[Matmul] = Matmul
 ) -> Iterator[Finding]:
-    """It waits for the GPU, and leaves compiled all that steps of up to `most_rows` need."""
+    """Check each kernel, waiting for the GPU.
+
+    This also compiles all that steps of up to `most_rows` rows need.
+    """
     cases = Cases(gpu, shapes)
     for case in (cases.gather(3), cases.rms_norm(3), cases.greedy(2)):
         yield _judge(gpu, case, case.ours())
@@ -38,15 +41,15 @@ def check_kernels(
         yield _judge(gpu, case, case.ours())
 
     for matrix in shapes.matrices:
-        product, with_rows = cases.matmul(matrix, min(most_rows, _LAST_TURN), kind)
+        matmul, with_rows = cases.matmul(matrix, min(most_rows, _MOST_CHECKED_ROWS), kind)
         smaller = None
-        for rows in product.turning_points(min(most_rows, _LAST_TURN)):
+        for rows in matmul.turning_points(min(most_rows, _MOST_CHECKED_ROWS)):
             case = with_rows(rows)
             got = case.ours()
             yield _judge(gpu, case, got, smaller is None or _same(got[: len(smaller)], smaller))
             smaller = got
 
-    # One token has a program for each split of the keys. Many have one that walks through them.
+    # One token gets a program for each split of the keys. Many tokens get one for all the splits.
     stored, with_tokens = cases.attention(sequences=1, context=SPLIT_KEYS + 30)
     yield _judge(gpu, stored, stored.ours())
     one, many = with_tokens(1), with_tokens(40)

@@ -1,4 +1,4 @@
-"""Loading and launching compiled CUDA C++, in the context that torch has made current."""
+"""Loads and launches compiled CUDA C++, in the context that torch has made current."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ Parameter = ctypes.c_void_p | ctypes.c_int | ctypes.c_float
 
 class Module:
     def __init__(self, cubin: bytes, overlap: bool) -> None:
-        """With `overlap`, a kernel starts before the last one ends, and waits for it by itself."""
+        """With `overlap`, a kernel starts before the previous one ends, and must wait for it."""
         (self._module,) = _checked(driver.cuModuleLoadData(cubin))
         self._functions: dict[str, object] = {}
         self._config = driver.CUlaunchConfig()

@@ -1,7 +1,7 @@
-"""A mixture of experts: all of a layer's products in two launches, planned on the GPU.
+"""A mixture of experts: all of a layer's matmuls in two launches, planned on the GPU.
 
-Each tile holds rows that chose one expert. Whichever tile and lane a row gets, its sums go through
-one instruction in ascending order, as in `matmul`, so its bits do not depend on the batch.
+Each tile holds rows that chose the same expert. Whichever tile and lane a row gets, it is summed by
+the same instruction in ascending order, as in `matmul`. So its bits do not depend on the batch.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_kernels.cuda.matmul import finish
-from tokenmill_kernels.cuda.ordering import take_turn
+from tokenmill_kernels.cuda.matmul import epilogue
+from tokenmill_kernels.cuda.ordering import await_previous_kernel
 from tokenmill_kernels.cuda.packed import Packed, widen
 
 _COLUMNS = 64
-# Rows and depth: for streaming weights past a few rows, and for many.
+# A tile's rows and depth: when experts have few rows each, and when they have many.
 _NARROW, _WIDE = (16, 128), (64, 64)
 
 
@@ -33,7 +33,7 @@ class _Format(NamedTuple):
 
 
 class Experts:
-    """Each has a matrix whose gates alternate with what they scale, and one that leads back."""
+    """A layer's experts. Each has a gate-up matrix with alternating columns, and a down matrix."""
 
     def __init__(
         self,
@@ -46,8 +46,8 @@ class Experts:
         if not 0 < chosen <= len(weights):
             raise ValueError("The number of chosen experts is out of range.")
         self._gpu, self._chosen, self._normalized = gpu, chosen, normalized
-        self._widen = _Grouped(gpu, [own[0] for own in weights], chosen, activation)
-        self._narrow = _Grouped(gpu, [own[1] for own in weights], chosen, None)
+        self._gate_up = _Grouped(gpu, [own[0] for own in weights], chosen, activation)
+        self._down = _Grouped(gpu, [own[1] for own in weights], chosen, None)
         self._sizes = len(weights), weights[0][1].shape[0]
 
     def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -64,20 +64,20 @@ class Experts:
         counts = gpu.empty(count, dtype=torch.int32)
         gpu.launch("list_choices", count, rows, members, counts, experts, rows, chosen)
 
-        results = self._narrow(self._widen(x, members, counts), members, counts)
+        results = self._down(self._gate_up(x, members, counts), members, counts)
         out, added = gpu.empty(rows, width), (x, 0) if residual is None else (residual, 1)
         gpu.launch("mix_results", rows, width, out, results, weights, *added, chosen, width)
         return out
 
 
 class _Grouped:
-    """One matrix of every expert. The kernel finds each by its address, so none is copied."""
+    """A grouped matmul over one matrix of each expert. It finds each by address, with no copy."""
 
     def __init__(
         self, gpu: Gpu, weights: Sequence[Tensor | Packed], chosen: int, activation: str | None
     ) -> None:
         self._gpu, self._weights, self._chosen, self._activation = gpu, weights, chosen, activation
-        # Nearly always there is one format. Each has its own launch, which skips the others.
+        # Experts nearly always share one format. Each format gets a launch, which skips the others.
         tables: dict[_Format, NDArray[np.int64]] = {}
         for expert, weight in enumerate(weights):
             form, tensors = _describe(weight)
@@ -87,7 +87,7 @@ class _Grouped:
         self._tables = {form: gpu.upload(table) for form, table in tables.items()}
 
     def __call__(self, x: Tensor, members: Tensor, counts: Tensor) -> Tensor:
-        """A result for each choice. `x` has an input for each row if gated, or for each choice."""
+        """Return a result for each choice. `x` has an input per row if gated, else per choice."""
         gpu, gated, (count, rows) = self._gpu, bool(self._activation), members.shape
         choices, columns = rows * self._chosen, self._weights[0].shape[0]
         out = gpu.empty(choices, columns // 2 if gated else columns)
@@ -152,7 +152,7 @@ def _grouped_matmul(
     EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    await_previous_kernel(OVERLAP)
     tile, lane = tl.program_id(0), tl.arange(0, EXPERT_LANES)
     tiles = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS)
     passed = tl.cumsum(tiles, 0) <= tile
@@ -187,10 +187,10 @@ def _grouped_matmul(
                 inner = tl.load(order + inner, inner < depth, 0)
             sums = tl.dot(left, tl.load(own_rows + inner[:, None], wanted, 0.0), sums)
         GATED: tl.constexpr = ACTIVATION is not None
-        finish(out, sums, None, None, choice, choices, first_column, columns, GATED, ACTIVATION)
+        epilogue(out, sums, None, None, choice, choices, first_column, columns, GATED, ACTIVATION)
 
 
 @triton.jit
 def _address(entry: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Of a whole allocation, which is aligned for the widest loads."""
+    """Load the address of a whole allocation, which is aligned for the widest loads."""
     return tl.multiple_of(tl.load(entry).to(tl.pointer_type(TYPE)), 16)

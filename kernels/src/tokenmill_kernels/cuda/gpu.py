@@ -40,7 +40,10 @@ class Event(Protocol):
 
 
 class Gpu:
-    """Work is queued on torch's current stream. No method waits for it, unless it says so."""
+    """Allocates, copies, launches kernels and captures graphs on one GPU.
+
+    Work is queued on torch's current stream. A method waits for it only if it says so.
+    """
 
     def __init__(
         self, device: torch.device, chip: Chip, dtype: torch.dtype, cache_path: CachePath
@@ -65,13 +68,13 @@ class Gpu:
         return self.empty(*array.shape, dtype=dtype).copy_(staged, non_blocking=True)
 
     def event(self, timing: bool = False) -> Event:
-        """Fires when all that is queued now has run."""
+        """Return an event that fires when all the work queued so far has run."""
         event: Event = torch.cuda.Event(enable_timing=timing)  # type: ignore[no-untyped-call]
         event.record()
         return event
 
     def memory(self) -> tuple[int, int]:
-        """Total and free bytes. What torch keeps for reuse is not free."""
+        """Return the total and free bytes. Memory that torch keeps for reuse counts as used."""
         free, total = torch.cuda.mem_get_info(self.device)
         return total, free
 
@@ -82,7 +85,7 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def launch(self, name: str, blocks: int, threads: int, *arguments: Tensor | float) -> None:
-        """Run a CUDA C++ kernel on `threads` threads a block, made whole warps and at most 1024."""
+        """Run a CUDA C++ kernel. `threads` is rounded up to whole warps, and capped at 1024."""
         parameters = [_parameter(argument) for argument in arguments]
         threads = min(1024, max(32, threads + -threads % 32))
         self._module.launch(name, blocks, threads, self._stream(), parameters)
@@ -97,7 +100,7 @@ class Gpu:
         )
 
     def graph_pool(self) -> Any:
-        """Memory for graphs that never run at the same time."""
+        """Return a memory pool for graphs that never run at the same time."""
         return torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
@@ -125,7 +128,7 @@ class Gpu:
 
 
 def open_gpu(index: int, dtype: torch.dtype, cache_path: CachePath) -> Gpu:
-    """Make the GPU current on this thread, which is then the one to use it from."""
+    """Open a GPU and make it current on this thread. Use it only from this thread."""
     device = torch.device("cuda", index)
     torch.cuda.set_device(device)
     torch.cuda.synchronize(device)  # torch puts off making the context until a call needs it.

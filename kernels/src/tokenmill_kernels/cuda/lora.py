@@ -1,9 +1,10 @@
-"""Adapters' low-rank updates to a matrix product, in two kernels after it.
+"""LoRA for a matmul, in two kernels that run after it: shrink and expand.
 
-The host sorts a step's rows into tiles with one slot each, so the launches are the same whichever
-adapters a step has, and a graph can replay them. A row is one column of each tensor-core product,
-summed in an order that the matrix's shape and the adapter's own rank decide. A row with no adapter
-goes through the product's own epilogue unchanged, so it keeps the bits that it has without LoRA.
+The host sorts a step's rows into tiles of one slot each. The launches are then the same whichever
+adapters a step has, so a CUDA graph can replay them. A row is one column of each tensor-core
+matmul, and its order of summation depends only on the matrix's shape and its adapter's rank. A row
+with no adapter goes through the matmul's own epilogue unchanged, so it has the same bits as without
+LoRA.
 """
 
 from collections.abc import Sequence
@@ -16,11 +17,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_kernels.cuda.matmul import finish
-from tokenmill_kernels.cuda.ordering import arrives_last, take_turn
+from tokenmill_kernels.cuda.matmul import epilogue
+from tokenmill_kernels.cuda.ordering import arrives_last, await_previous_kernel
 
 TILE = 16
-"""Rows, and ranks, at a time."""
+"""How many rows, and how many ranks, a program handles at a time."""
 _COLUMNS = 128
 _DEPTH = 128
 _SHORTEST_SEGMENT = 512
@@ -29,7 +30,11 @@ _NO_ROW = 2**30
 
 
 class RowTiles:
-    """Each is its rows and then their slot. The slot after the last one is always empty."""
+    """A step's rows, sorted into tiles by adapter slot.
+
+    Each row of `table` is a tile: its rows, and then their slot. Rows with no adapter get one extra
+    slot, which is always empty.
+    """
 
     def __init__(self, gpu: Gpu, slots: int, max_rows: int) -> None:
         self.slots = slots
@@ -38,43 +43,43 @@ class RowTiles:
         self.select(np.empty(0, np.int32))
 
     def count(self, rows: int) -> int:
-        """The first so many hold all of a step's rows."""
+        """Return how many tiles are sure to hold a step of `rows` rows."""
         return min(rows, triton.cdiv(rows, TILE) + self.slots)
 
     def select(self, slots: NDArray[np.int32]) -> None:
-        """Negative for no adapter. The rows that pad a graph have none, and so come last."""
+        """Set each row's slot, negative for no adapter. A graph's padding rows come last."""
         padded = np.full(self._max_rows, self.slots, np.int32)
         np.copyto(padded[: len(slots)], slots, where=slots >= 0)
         rows = np.argsort(padded, kind="stable")
         ordered = padded[rows]
-        places = (np.arange(len(rows)) - np.searchsorted(ordered, ordered)) % TILE
-        tiles = np.cumsum(places == 0) - 1
+        lanes = (np.arange(len(rows)) - np.searchsorted(ordered, ordered)) % TILE
+        tiles = np.cumsum(lanes == 0) - 1
         table = np.full(self.table.shape, _NO_ROW, np.int32)
         table[:, TILE] = self.slots
-        table[tiles, places], table[tiles, TILE] = rows, ordered
+        table[tiles, lanes], table[tiles, TILE] = rows, ordered
         self.table.copy_(self._gpu.upload(table))
 
 
 class LowRank:
-    """The slots of one fused matrix. `places` are the columns of each of its projections."""
+    """The adapter slots of one fused matrix. `part_columns` has each projection's columns."""
 
     def __init__(
         self,
         gpu: Gpu,
         tiles: RowTiles,
         shape: tuple[int, int],
-        places: Sequence[slice],
+        part_columns: Sequence[slice],
         max_rank: int,
     ) -> None:
         self._gpu, self._tiles = gpu, tiles
-        (columns, depth), parts, max_rank = shape, len(places), max_rank + -max_rank % TILE
+        (columns, depth), parts, max_rank = shape, len(part_columns), max_rank + -max_rank % TILE
         self.down = gpu.empty(tiles.slots, parts, max_rank, depth)
         self.up = gpu.empty(tiles.slots, columns, max_rank)
         self.ranks = gpu.empty(tiles.slots + 1, parts, dtype=torch.int32).zero_()
-        """Multiples of `TILE`, up to which `down` and `up` are filled."""
+        """Multiples of `TILE`. `down` and `up` are filled up to these ranks."""
         self._owners = gpu.empty(columns, dtype=torch.int32)
-        for part, place in enumerate(places):
-            self._owners[place] = part
+        for part, own_columns in enumerate(part_columns):
+            self._owners[own_columns] = part
         segments = max(1, min(_MOST_SEGMENTS, depth // _SHORTEST_SEGMENT))
         self._segment = _DEPTH * triton.cdiv(depth, _DEPTH * segments)
         self._pieces = parts * max_rank // TILE
@@ -83,13 +88,13 @@ class LowRank:
     def __call__(
         self,
         x: Tensor,
-        product: Tensor,
+        base: Tensor,
         residual: Tensor | None,
         gated: bool,
         activation: str | None,
     ) -> Tensor:
-        """From the bare product, with its bias, to what `Matmul` gives."""
-        gpu, table, (rows, columns) = self._gpu, self._tiles.table, product.shape
+        """Add the adapters to `base` (x @ weight.T + bias), and apply `Matmul`'s epilogue."""
+        gpu, table, (rows, columns) = self._gpu, self._tiles.table, base.shape
         _, parts, max_rank, depth = self.down.shape
         out = gpu.empty(rows, columns // 2 if gated else columns)
         if residual is not None and (residual.shape != out.shape or not residual.is_contiguous()):
@@ -110,7 +115,7 @@ class LowRank:
         gpu.launch_triton(
             _expand,
             (tiles, triton.cdiv(columns, _COLUMNS)),
-            *(out, product, residual, shrunk, self.up, self.ranks, self._owners, table),
+            *(out, base, residual, shrunk, self.up, self.ranks, self._owners, table),
             *(rows, columns),
             GATED=gated,
             ACTIVATION=activation,
@@ -139,7 +144,7 @@ def _shrink(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    await_previous_kernel(OVERLAP)
     tile, first, within = tl.program_id(0), tl.program_id(1) * TILE, tl.arange(0, TILE)
     slot = tl.load(table + tile * (TILE + 1) + TILE)
     if first % MAX_RANK < tl.load(ranks + slot * PARTS + first // MAX_RANK):
@@ -169,7 +174,7 @@ def _shrink(
 @triton.jit(do_not_specialize=["rows"])
 def _expand(
     out: tl.tensor,
-    product: tl.tensor,
+    base: tl.tensor,
     residual: tl.tensor,
     shrunk: tl.tensor,
     up: tl.tensor,
@@ -186,7 +191,7 @@ def _expand(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    await_previous_kernel(OVERLAP)
     tile, first_column, within = tl.program_id(0), tl.program_id(1) * COLUMNS, tl.arange(0, TILE)
     slot = tl.load(table + tile * (TILE + 1) + TILE)
     row = tl.load(table + tile * (TILE + 1) + within)
@@ -194,7 +199,7 @@ def _expand(
     owner = tl.load(owners + column, column < columns, PARTS)
     inside = (row[None, :] < rows) & (column[:, None] < columns)
     at = row.to(tl.int64)[None, :] * columns + column[:, None]
-    sums = tl.load(product + at, inside, 0.0).to(tl.float32)
+    sums = tl.load(base + at, inside, 0.0).to(tl.float32)
 
     weights = up + (slot.to(tl.int64) * columns + column)[:, None] * MAX_RANK + within[None, :]
     square = shrunk + tile * PARTS * MAX_RANK * TILE + within[:, None] * TILE + within[None, :]
@@ -202,4 +207,4 @@ def _expand(
         for first in range(0, tl.load(ranks + slot * PARTS + part), TILE):
             left = tl.load(weights + first, owner[:, None] == part, 0.0)
             sums = tl.dot(left, tl.load(square + (part * MAX_RANK + first) * TILE), sums)
-    finish(out, sums, None, residual, row, rows, first_column, columns, GATED, ACTIVATION)
+    epilogue(out, sums, None, residual, row, rows, first_column, columns, GATED, ACTIVATION)

@@ -1,10 +1,11 @@
-"""Matrix products that give a row the same bits in any batch.
+"""Matmuls that give a row the same bits in any batch.
 
-The inner dimension is cut into segments by the weight's shape alone. Each is summed from zero in
-ascending order, and then the segments are added in order. With few rows each segment has its own
-program, which is what fills the GPU; with many, one program walks through them all.
+The inner dimension is cut into segments, in a way that depends only on the weight's shape. Each
+segment is summed from zero in ascending order, and then the segments are added in order. With few
+rows each segment has its own program (split-K), to fill the GPU. With many, one program computes
+them all.
 
-The weight is the tensor cores' left operand. Its tile is never under the 64 rows that Hopper's
+The weight is the tensor cores' left operand. Its tile always has at least the 64 rows that Hopper's
 instruction takes, so one row and a thousand go through the same instruction.
 """
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_kernels.cuda.ordering import arrives_last, take_turn
+from tokenmill_kernels.cuda.ordering import arrives_last, await_previous_kernel
 from tokenmill_kernels.cuda.packed import Packed, in_order, widen
 from tokenmill_kernels.cuda.rows import silu_gate
 
@@ -30,9 +31,9 @@ class _Tile(NamedTuple):
     stages: int
 
 
-# Two programs of the first fit on a Hopper processor, each with several loads of 16 KiB in flight.
+# Two programs with the first tile fit on a Hopper SM, each with several 16 KiB loads in flight.
 _TILES = (_Tile(16, 64, 128, 4, 5), _Tile(64, 64, 64, 4, 6), _Tile(128, 128, 64, 8, 5))
-# Its sums fill the registers, so it is for weights of one segment.
+# This tile's sums fill the registers, so it is only for weights of one segment.
 _WIDE_TILE = _Tile(256, 128, 64, 8, 4)
 _PROGRAMS_FOR_ONE_ROW = 128
 _SHORTEST_SEGMENT = 512
@@ -104,7 +105,7 @@ class Matmul:
         return out
 
     def turning_points(self, most_rows: int) -> list[int]:
-        """The fewest rows at which each compiled kernel is used."""
+        """Return the smallest number of rows that uses each compiled variant of the kernel."""
         firsts: dict[tuple[_Tile, bool], int] = {}
         for rows in range(1, most_rows + 1, _TILES[0].rows):
             tile, _, spread = self._layout(rows)
@@ -112,9 +113,9 @@ class Matmul:
         return list(firsts.values())
 
     def _layout(self, rows: int) -> tuple[_Tile, int, bool]:
-        """The tile, how many there are, and whether each segment has its own program."""
+        """Return the tile, the number of tiles, and whether each segment has its own program."""
         tile = next((tile for tile in _TILES if rows <= tile.rows), _TILES[-1])
-        # Before Hopper both operands pass through registers, which leaves none to widen in.
+        # Before Hopper both operands pass through registers, which leaves none for dequantising.
         room = not isinstance(self._weight, Packed) or self._gpu.chip.architecture >= 90
         if rows > tile.rows and self._segments == 1 and room:
             tile = _WIDE_TILE
@@ -123,10 +124,10 @@ class Matmul:
 
 
 class VendorMatmul(Matmul):
-    """By cuBLAS, whose order of summing changes with the number of rows."""
+    """A matmul by cuBLAS, whose order of summation changes with the number of rows."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if isinstance(self._weight, Packed):  # cuBLAS has no such product.
+        if isinstance(self._weight, Packed):  # cuBLAS cannot read packed weights.
             return super().__call__(x, residual)
         out = functional.linear(x, self._weight, self._bias)
         if self._gated and self.activation == "silu":
@@ -174,12 +175,13 @@ def _matmul(
     EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    # Tiles go down bands of eight, so that those that run together share operands in the L2 cache.
+    # Tiles are ordered in groups of eight row tiles, so that those that run at the same time share
+    # operands in the L2 cache.
     tile = tl.program_id(0)
-    band_tiles = 8 * tl.cdiv(columns, COLUMNS)
-    band, within = tile // band_tiles, tile % band_tiles
-    height = tl.minimum(tl.cdiv(rows, ROWS) - 8 * band, 8)
-    row = (8 * band + within % height) * ROWS + tl.arange(0, ROWS)
+    group_tiles = 8 * tl.cdiv(columns, COLUMNS)
+    tile_group, within = tile // group_tiles, tile % group_tiles
+    height = tl.minimum(tl.cdiv(rows, ROWS) - 8 * tile_group, 8)
+    row = (8 * tile_group + within % height) * ROWS + tl.arange(0, ROWS)
     first_column = within // height * COLUMNS
     column = tl.minimum(first_column + tl.arange(0, COLUMNS), columns - 1)
     start = tl.program_id(1) * segment
@@ -190,7 +192,7 @@ def _matmul(
     if OVERLAP and EVEN and ROWS <= 64 and BITS == 16:
         # Weights never change, so they can stream in while the kernel before this one runs.
         _prefetch(weight + start, 2 * tl.minimum(end - start, 512))
-    take_turn(OVERLAP)
+    await_previous_kernel(OVERLAP)
 
     inner = tl.arange(0, DEPTH)
     weights = weight[:, None] + (start + inner)[None, :]
@@ -220,7 +222,7 @@ def _matmul(
     if partials is None:
         if WALK:
             sums += total
-        finish(out, sums, bias, residual, row, rows, first_column, columns, GATED, ACTIVATION)
+        epilogue(out, sums, bias, residual, row, rows, first_column, columns, GATED, ACTIVATION)
     else:
         segments = tl.num_programs(1)
         partials += tile * segments * COLUMNS * ROWS
@@ -229,7 +231,9 @@ def _matmul(
         if arrives_last(tickets + tile, segments):
             for index in tl.range(segments, loop_unroll_factor=4 if ROWS <= 16 else 1):
                 total += tl.load(partials + index * COLUMNS * ROWS, cache_modifier=".cg")
-            finish(out, total, bias, residual, row, rows, first_column, columns, GATED, ACTIVATION)
+            epilogue(
+                out, total, bias, residual, row, rows, first_column, columns, GATED, ACTIVATION
+            )
 
 
 @triton.jit
@@ -246,7 +250,7 @@ def _prefetch(addresses: tl.tensor, size: tl.tensor) -> None:
 
 @triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Both gelu and silu, which is the default, are x times a logistic function."""
+    """Apply gelu or, by default, silu. Both are x times a logistic function."""
     argument = x
     if ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is the logistic function of 2u, and the factor is 2 * sqrt(2 / pi).
@@ -255,7 +259,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def finish(
+def epilogue(
     out: tl.tensor,
     sums: tl.tensor,
     bias: tl.tensor,

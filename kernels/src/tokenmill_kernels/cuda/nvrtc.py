@@ -1,4 +1,4 @@
-"""Compiling the CUDA C++ kernels, which needs neither nvcc nor a device."""
+"""Compiles the CUDA C++ kernels with NVRTC, which needs neither nvcc nor a GPU."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ from cuda.bindings import nvrtc
 SOURCES = Path(__file__).with_name("csrc")
 
 CachePath = Callable[[object], Path]
-"""Where to keep what was made from the given inputs."""
+"""Returns the path at which to cache what is built from the given inputs."""
 
 
 def cubin(architecture: int, float16: bool, cache_path: CachePath) -> bytes:
-    """Machine code rather than PTX, which a driver older than the compiler would refuse."""
+    """Return the kernels' machine code. A driver older than the compiler would refuse PTX."""
     files = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))}
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", f"-DTM_FLOAT16={float16:d}"]
     kept = cache_path([files, options, _checked(nvrtc.nvrtcVersion())])
@@ -23,7 +23,7 @@ def cubin(architecture: int, float16: bool, cache_path: CachePath) -> bytes:
         return kept.read_bytes()
 
     code = _compile(files, options)
-    with contextlib.suppress(OSError):  # Without a cache, the next start is only as slow as this.
+    with contextlib.suppress(OSError):  # The cache is optional: the next start compiles again.
         kept.parent.mkdir(parents=True, exist_ok=True)
         draft = kept.with_suffix(f".{os.getpid()}")
         draft.write_bytes(code)

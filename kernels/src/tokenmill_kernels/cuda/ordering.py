@@ -8,8 +8,8 @@ from triton.language.extra import cuda
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr) -> None:
-    """As in csrc/intrinsics.cuh: before this, a kernel may touch no memory that others write."""
+def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Call this before touching memory that other kernels write. See csrc/intrinsics.cuh."""
     if OVERLAP:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
@@ -17,11 +17,11 @@ def take_turn(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def arrives_last(ticket: tl.tensor, programs: tl.tensor) -> Any:
-    """True in one of the programs that share `ticket`, which then sees what they all stored.
+    """Return true in the last program to take `ticket`, which then sees what they all stored.
 
     The ticket is zero before and after.
     """
-    tl.debug_barrier()  # One thread takes the ticket, and must vouch for the stores of them all.
+    tl.debug_barrier()  # One thread takes the ticket, so all must have finished their stores.
     last = tl.atomic_add(ticket, 1, sem="acq_rel", scope="gpu") == programs - 1
     tl.store(ticket, 0, mask=last)
     return last

@@ -1,7 +1,8 @@
-"""Weights of 4 or 8 bits, which stay packed in memory and are widened in registers.
+"""Weights of 4 or 8 bits, which stay packed in memory and are dequantised in registers.
 
-A weight is (level - zero) * scale, or in FP8 level * scale, rounded once to the activations' type.
-From there a product is the same arithmetic as with plain weights, and as invariant.
+A weight is stored as a small code, called its level. Its value is (level - zero) * scale, or in FP8
+level * scale, rounded once to the activations' type. From there on, a matmul does the same
+arithmetic as with plain weights, and is equally batch-invariant.
 """
 
 from typing import NamedTuple
@@ -14,14 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_kernels.cuda.ordering import take_turn
+from tokenmill_kernels.cuda.ordering import await_previous_kernel
 
 
 class Packed(NamedTuple):
     levels: Tensor
     """[columns, bytes of whole groups]. Of two levels in a byte, the first is in the low half."""
     grids: Tensor
-    """[groups, columns] of float32 scales. With integer levels, the lowest byte is the zero."""
+    """[groups, columns] of float32 scales. With integer levels, the low byte is the zero point."""
     bits: int
     group: int
     inputs: int
@@ -39,7 +40,7 @@ class Packed(NamedTuple):
         return self.levels.nbytes + self.grids.nbytes
 
     def widened(self, dtype: torch.dtype) -> Tensor:
-        """In plain torch, to check the kernels by."""
+        """Dequantise the weights in plain torch, to check the kernels against."""
         levels = self.levels
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], 2)
@@ -91,7 +92,7 @@ def fill(
 
 
 def in_order(gpu: Gpu, weight: Packed, x: Tensor) -> Tensor:
-    """The inputs as the levels have them."""
+    """Return the inputs, permuted into the order of the weight's levels."""
     if x.shape[1] != weight.inputs:
         raise ValueError("The rows have another number of inputs than the weight.")
     if weight.order is None:
@@ -99,15 +100,15 @@ def in_order(gpu: Gpu, weight: Packed, x: Tensor) -> Tensor:
     return torch.index_select(x, 1, weight.order, out=gpu.empty(len(x), len(weight.order)))
 
 
-def look_up(gpu: Gpu, table: Packed, indices: Tensor, drawn: Tensor) -> Tensor:
-    """As `rows.gather` does in a plain table."""
+def look_up(gpu: Gpu, table: Packed, indices: Tensor, sampled: Tensor) -> Tensor:
+    """Gather rows of a quantised table, as `rows.gather` does for a plain one."""
     if table.order is not None:
         raise ValueError("A table's inputs must be in order.")
     out = gpu.empty(len(indices), table.inputs)
     gpu.launch_triton(
         _look_up,
         (len(out), triton.cdiv(table.inputs, 1024)),
-        *(out, table.levels, table.grids, indices, drawn, *table.shape),
+        *(out, table.levels, table.grids, indices, sampled, *table.shape),
         BITS=table.bits,
         EXPONENT=table.exponent_bits,
         GROUP=table.group,
@@ -122,7 +123,7 @@ def _look_up(
     levels: tl.tensor,
     grids: tl.tensor,
     indices: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
     BITS: tl.constexpr,
@@ -131,10 +132,10 @@ def _look_up(
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    await_previous_kernel(OVERLAP)
     row, at = tl.program_id(0), tl.program_id(1) * DEPTH
     index = tl.load(indices + row + tl.arange(0, 1))
-    index = tl.where(index < 0, tl.maximum(tl.load(drawn - 1 - index, index < 0, 0), 0), index)
+    index = tl.where(index < 0, tl.maximum(tl.load(sampled - 1 - index, index < 0, 0), 0), index)
     weights = widen(levels, grids, index, columns, at, depth, BITS, EXPONENT, GROUP, DEPTH, False)
     inner = at + tl.arange(0, DEPTH)[None, :]
     tl.store(
@@ -156,7 +157,10 @@ def widen(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """Some columns' float32 weights from `at`, a multiple of DEPTH. EVEN says that `depth` is."""
+    """Dequantise DEPTH weights of some columns to float32, starting at `at`.
+
+    `at` is a multiple of DEPTH. EVEN says that `depth` is one too.
+    """
     BYTES: tl.constexpr = DEPTH * BITS // 8
     SPAN: tl.constexpr = min(GROUP, DEPTH)
     groups = tl.cdiv(depth, GROUP)
@@ -175,7 +179,7 @@ def widen(
     level = tl.reshape(level, (column.shape[0], DEPTH // SPAN, SPAN))
 
     if EXPONENT == 0:
-        # In the low bits of 2 ** 23, an integer is a float without a conversion, which is slow.
+        # Putting an integer in the low bits of 2 ** 23 makes it a float, without a slow conversion.
         number = (level.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
         zero = ((grid & 255) | 0x4B000000).to(tl.float32, bitcast=True)
         weights = (number - zero[:, :, None]) * (grid & -256).to(tl.float32, bitcast=True)[

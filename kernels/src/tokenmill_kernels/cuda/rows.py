@@ -1,20 +1,20 @@
-"""Launching the kernels in csrc/rows.cu. A block's size follows from the width, never the rows."""
+"""Launches the kernels in csrc/rows.cu. A block's size depends on the width, never on the batch."""
 
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
 
 
-def gather(gpu: Gpu, table: Tensor, indices: Tensor, drawn: Tensor) -> Tensor:
-    """The table's rows at `indices`, where a negative index stands for `drawn[~index]`."""
+def gather(gpu: Gpu, table: Tensor, indices: Tensor, sampled: Tensor) -> Tensor:
+    """Return the table's rows at `indices`. A negative index stands for `sampled[~index]`."""
     width = table.shape[1]
     out = gpu.empty(len(indices), width)
-    gpu.launch("gather", len(out), width // 8, out, table, indices, drawn, len(table), width)
+    gpu.launch("gather", len(out), width // 8, out, table, indices, sampled, len(table), width)
     return out
 
 
 def rms_norm(gpu: Gpu, weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    """Every norm's weights are float32."""
+    """`weight` is float32, as it is for every norm."""
     rows, width = x.shape
     out = gpu.empty(rows, width)
     gpu.launch("rms_norm", rows, width // 8, out, x, weight, width, float(epsilon))

@@ -1,4 +1,4 @@
-"""Launching the kernels in csrc/sample.cu."""
+"""Launches the kernels in csrc/sample.cu."""
 
 import struct
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
 
-_DRAW = struct.Struct("<Qiifffiii")
+_PARAMS = struct.Struct("<Qiifffiii")
 _LOGITS_PER_THREAD = 32
 _HOTTEST = 3e38  # struct refuses what a float32 cannot hold.
 
@@ -18,10 +18,10 @@ Score = tuple[float, int, list[int], list[float]]
 """A token's logprob and rank, then the likeliest tokens and their logprobs."""
 
 
-def upload_draws(gpu: Gpu, draws: Sequence[tuple[Any, ...]]) -> Tensor:
-    """A draw has the fields of the worker's `Draw`, in their order."""
+def upload_params(gpu: Gpu, params: Sequence[tuple[Any, ...]]) -> Tensor:
+    """Upload each row's sampling parameters, laid out as `SampleParams` in csrc/sample.cu."""
     packed, words = bytearray(), bytearray()
-    for seed, position, temperature, top_k, top_p, min_p, edited, edits, allowed in draws:
+    for seed, position, temperature, top_k, top_p, min_p, edited, edits, allowed in params:
         edits_at, edit_count, allowed_at = len(words) // 4, 0, -1
         if edited is not None:
             edit_count = len(edited)
@@ -30,25 +30,25 @@ def upload_draws(gpu: Gpu, draws: Sequence[tuple[Any, ...]]) -> Tensor:
         if allowed is not None:
             allowed_at = len(words) // 4
             words += allowed.tobytes()
-        packed += _DRAW.pack(
+        packed += _PARAMS.pack(
             *(seed, position, top_k, min(temperature, _HOTTEST), top_p, min_p),
             *(edits_at, edit_count, allowed_at),
         )
     return gpu.upload(np.frombuffer(packed + words, np.int32))
 
 
-def sample(gpu: Gpu, tokens: Tensor, logits: Tensor, draws: Tensor) -> Tensor:
-    """Fill `tokens`, which has a place for each draw."""
+def sample(gpu: Gpu, tokens: Tensor, logits: Tensor, params: Tensor) -> Tensor:
+    """Sample a token for each row of `logits`, into `tokens`."""
     rows, vocab = logits.shape
     if len(tokens) != rows:
-        raise ValueError(f"There are {len(tokens)} draws for {rows} rows of logits.")
+        raise ValueError(f"There are {len(tokens)} tokens to sample from {rows} rows of logits.")
     scratch = gpu.empty(rows, vocab, dtype=torch.float32)
-    gpu.launch("sample", rows, vocab // _LOGITS_PER_THREAD, tokens, logits, scratch, draws, vocab)
+    gpu.launch("sample", rows, vocab // _LOGITS_PER_THREAD, tokens, logits, scratch, params, vocab)
     return tokens
 
 
 def score(gpu: Gpu, logits: Tensor, tokens: Sequence[int], top: int) -> list[Score | None]:
-    """None for a row that is not finite. Waits for the GPU."""
+    """Return each row's logprobs, or None if its logits are not finite. Waits for the GPU."""
     rows, vocab = logits.shape
     if top > vocab:
         raise ValueError(f"There are no {top} likeliest tokens among {vocab}.")

@@ -1,17 +1,17 @@
 // Mistakes that the emulation must notice.
 
 extern "C" __global__ void overruns(int* out, int count) {
-  take_turn();
+  await_previous_kernel();
   if (threadIdx.x <= count) out[threadIdx.x] = 0;
 }
 
 extern "C" __global__ void misaligns(int* out, int count) {
-  take_turn();
+  await_previous_kernel();
   *reinterpret_cast<long long*>(out + 1) = count;
 }
 
 extern "C" __global__ void diverges(int*, int count) {
-  take_turn();
+  await_previous_kernel();
   if (threadIdx.x < count) __syncthreads();
 }
 

@@ -48,7 +48,7 @@ inline unsigned atomicAdd(unsigned* to, unsigned amount) { return (*to += amount
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-inline void take_turn() { took_turn = true; }
+inline void await_previous_kernel() { took_turn = true; }
 
 struct Half {
   unsigned short bits;

@@ -1,4 +1,5 @@
-// What a block's threads do together. All of them must make each call, and they fill whole warps.
+// Reductions and scans over a thread block. Every thread of the block must make each call, and the
+// block must be whole warps.
 #pragma once
 
 #include <intrinsics.cuh>

@@ -1,4 +1,4 @@
-// All the PTX. It stands in for the toolkit's headers, which NVRTC does not come with.
+// All the inline PTX. It replaces the CUDA toolkit's headers, which NVRTC does not include.
 #pragma once
 
 // An activation, a weight or a cached value: bfloat16, or float16 when TM_FLOAT16 is 1.
@@ -26,9 +26,10 @@ __device__ inline Half narrow(float x) {
   return half;
 }
 
-// From sm_90 a kernel is launched while the one before it still runs, so every kernel calls this
-// before it touches memory. No pointer is __restrict__: that would let loads move above the wait.
-__device__ inline void take_turn() {
+// From sm_90 on, a kernel starts while the previous one is still running, so every kernel calls
+// this before it touches memory. No pointer is __restrict__, because that would let loads move
+// above the wait.
+__device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

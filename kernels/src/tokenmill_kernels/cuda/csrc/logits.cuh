@@ -1,12 +1,12 @@
-// Passes of one block over one row of logits. Sums that threads share are integers, so the order in
-// which the threads arrive does not matter.
+// Passes of one thread block over one row of logits. The sums that threads share are integers, so
+// the order in which the threads arrive does not matter.
 #pragma once
 
 #include "block.cuh"
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000); }
 
-// Integers that compare as the floats do. Adding zero makes the two zeros one.
+// Returns an integer that compares as the float does. Adding zero turns -0 into +0.
 __device__ inline u32 key_of(float value) {
   const u32 bits = __float_as_uint(value + 0.0f);
   return bits >> 31 ? ~bits : bits | 0x80000000;
@@ -16,15 +16,15 @@ __device__ inline float value_of(u32 key) {
   return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
 
-// Higher for the higher value, and among equals for the lower token.
-__device__ inline u64 standing(float value, int token) {
+// Returns a key that is higher for a higher value and, among equal values, for a lower token.
+__device__ inline u64 sort_key(float value, int token) {
   return u64(key_of(value)) << 32 | ~u32(token);
 }
 
-__device__ inline float value_at(u64 standing) { return value_of(standing >> 32); }
-__device__ inline int token_at(u64 standing) { return ~u32(standing); }
+__device__ inline float value_at(u64 sort_key) { return value_of(sort_key >> 32); }
+__device__ inline int token_at(u64 sort_key) { return ~u32(sort_key); }
 
-// NaN counts as +inf, so that a row's peak is finite exactly when the row is usable.
+// NaN counts as +inf, so that a row's maximum is finite exactly when the row is usable.
 __device__ inline float read_logit(Half logit) {
   const float value = widen(logit);
   return value < infinity() ? value : infinity();
@@ -50,9 +50,9 @@ __device__ void for_each(const T* row, int vocab, Visit visit) {
 }
 
 template <typename T>
-__device__ u64 leader(const T* row, int vocab) {
+__device__ u64 top_key(const T* row, int vocab) {
   u64 best = 0;
-  for_each(row, vocab, [&](float value, int token) { best = Max()(best, standing(value, token)); });
+  for_each(row, vocab, [&](float value, int token) { best = Max()(best, sort_key(value, token)); });
   return reduce(best, Max());
 }
 
@@ -83,8 +83,9 @@ struct Histogram {
   }
 };
 
-// Radix selection. Going down the standings, finds the token at which the sum of `amount(value)`
-// reaches `needed(total)`, which is from 1 to the total. Returns the first `bytes` of its standing.
+// Radix selection. Going through the tokens from the highest sort key down, finds the one at which
+// the sum of `amount(value)` reaches `needed(total)`, a number from 1 to the total. Returns the
+// first `bytes` bytes of that token's sort key.
 template <typename T, typename Amount, typename Needed>
 __device__ u64 find_cut(Histogram& histogram, const T* row, int vocab, int bytes, Amount amount,
                         Needed needed) {
@@ -95,7 +96,7 @@ __device__ u64 find_cut(Histogram& histogram, const T* row, int vocab, int bytes
     histogram.clear();
     __syncthreads();
     for_each(row, vocab, [&](float value, int token) {
-      const u64 place = standing(value, token);
+      const u64 place = sort_key(value, token);
       if ((place & known) != cut) return;
       if (const u64 share = amount(value)) histogram.add(place >> shift & 0xff, share);
     });

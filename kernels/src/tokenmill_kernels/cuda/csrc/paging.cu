@@ -1,11 +1,11 @@
-// What comes before attention: rotary with the KV write, and cutting a step into pieces of work.
-// A row at a negative position only pads a recorded step.
+// The kernels that run before attention: the rotary embedding with the KV cache write, and the
+// planning of a step's pieces of work. A row at a negative position is a CUDA graph's padding.
 #include "block.cuh"
 
-// Tokens that may not see a key mask it, but only multiply its value by zero. So a value that is
-// not finite is cached as zero, and its key carries the NaN.
+// A query that may not see a token masks its key, but only multiplies its value by zero. So a value
+// that is not finite is cached as zero, and its key becomes NaN.
 template <int N>
-__device__ void contain(Pack<N>& cached, const Half* values, bool is_key) {
+__device__ void zero_non_finite(Pack<N>& cached, const Half* values, bool is_key) {
   const Pack<N> own = *reinterpret_cast<const Pack<N>*>(values);
   for (int j = 0; j < N; ++j) {
     const float zero_or_nan = 0 * widen(own.at[j]);
@@ -13,8 +13,8 @@ __device__ void contain(Pack<N>& cached, const Half* values, bool is_key) {
   }
 }
 
-// Moves pair `i` of a head. The first `turned` pairs turn by `angles`, which holds cosines, then
-// sines. The others are only copied. `values` are the KV head's, and null for a query.
+// Copies pair `i` of a head. The first `turned` pairs are rotated by `angles`, which holds cosines
+// and then sines. `values` points to the KV head's values, and is null for a query.
 template <int N>
 __device__ void rotate(Half* to, const Half* from, const Half* values, const float* angles,
                        int turned, int pairs, int i) {
@@ -32,8 +32,8 @@ __device__ void rotate(Half* to, const Half* from, const Half* values, const flo
     }
   }
   if (values) {
-    contain(first, values + i, values != from);
-    contain(second, values + half + i, values != from);
+    zero_non_finite(first, values + i, values != from);
+    zero_non_finite(second, values + half + i, values != from);
   }
   *reinterpret_cast<Pack<N>*>(to + i) = first;
   *reinterpret_cast<Pack<N>*>(to + half + i) = second;
@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     rotate_and_store(Half* queries, Half* keys, Half* values, const Half* qkv, const float* rotary,
                      const int* positions, const int* tables, const int* blocks, int query_heads,
                      int kv_heads, int dim, int rotary_pairs, int block_size) {
-  take_turn();
+  await_previous_kernel();
   const i64 row = blockIdx.x;
   const int position = positions[row], table = tables[row];
   if (position < 0) return;
@@ -66,18 +66,20 @@ extern "C" __global__ void __launch_bounds__(1024)
   }
 }
 
-// Consecutive rows of one sequence. With a slot, the piece covers one split of their context, and
-// the splits that they see leave their results in the slots from there on. With -1, it covers all.
+// A piece of work: consecutive rows of one sequence. With a slot, it covers one split of their
+// context, and the splits leave their results in consecutive slots from that one on. With a slot of
+// -1, it covers the whole context.
 struct Piece {
   int row, tokens, position, table, split, slot;
 };
 
-// One block. Tiles start at multiples of `tile_tokens`. Those of up to `spread_tokens` have too
-// little work to fill a GPU, so they get a piece for each split while the slots last.
+// Runs as one thread block. Tiles start at multiples of `tile_tokens`. A tile of up to
+// `spread_tokens` has too little work to fill a GPU, so it gets a piece for each split, as long as
+// there are slots left.
 extern "C" __global__ void __launch_bounds__(1024)
     plan_attention(int* count, Piece* pieces, const int* positions, const int* tables, int rows,
                    int tile_tokens, int spread_tokens, int split_keys, int slots, int window) {
-  take_turn();
+  await_previous_kernel();
   const auto continues = [&](int row) {
     return row > 0 && row < rows && tables[row] == tables[row - 1] &&
            positions[row] == positions[row - 1] + 1 && positions[row] % tile_tokens != 0;

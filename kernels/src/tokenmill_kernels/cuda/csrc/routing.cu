@@ -1,12 +1,12 @@
-// What comes before and after the experts' products. A choice is one row's use of one expert, and
-// choices are numbered row by row.
+// The kernels that run before and after the experts' matmuls. A choice is one row's use of one
+// expert, and choices are numbered row by row.
 #include "logits.cuh"
 
-// A block for each row. Even logits that are not numbers give valid experts, all different.
+// A block for each row. The chosen experts are valid and distinct even if the logits are NaN.
 extern "C" __global__ void __launch_bounds__(1024)
     choose_experts(int* experts, float* weights, const Half* logits, int count, int chosen,
                    int normalized) {
-  take_turn();
+  await_previous_kernel();
   logits += i64(blockIdx.x) * count;
   experts += i64(blockIdx.x) * chosen;
   weights += i64(blockIdx.x) * chosen;
@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   for (int k = 0; k < chosen; ++k) {
     u64 best = 0;
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const u64 place = standing(read_logit(logits[i]), i);
+      const u64 place = sort_key(read_logit(logits[i]), i);
       if (place < last) best = Max()(best, place);
     }
     last = reduce(best, Max());
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 // A block for each expert. `members` is [expert, rows], since a row chooses an expert at most once.
 extern "C" __global__ void __launch_bounds__(1024)
     list_choices(int* members, int* counts, const int* experts, int rows, int chosen) {
-  take_turn();
+  await_previous_kernel();
   members += i64(blockIdx.x) * rows;
   int found = 0;
   for (int first = 0; first < rows; first += blockDim.x) {
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 extern "C" __global__ void __launch_bounds__(1024)
     mix_results(Half* out, const Half* results, const float* weights, const Half* residual,
                 int has_residual, int chosen, int width) {
-  take_turn();
+  await_previous_kernel();
   const i64 row = blockIdx.x;
   for (int i = threadIdx.x; i < width; i += blockDim.x) {
     float sum = 0;

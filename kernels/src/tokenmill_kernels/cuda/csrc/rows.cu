@@ -1,4 +1,4 @@
-// Kernels that treat each row by itself, with a block for each.
+// Row-wise kernels, with a thread block for each row.
 #include "block.cuh"
 
 template <int N>
@@ -8,22 +8,22 @@ __device__ void copy_row(Half* to, const Half* from, int width) {
   }
 }
 
-// A negative index stands for the token in `drawn[~index]`, which the host has not seen yet. If
-// that draw failed, its sequence is over and any row will do. So it will for the position of a row
-// that only pads a step, which is negative too, but looks into a shorter table.
+// A negative index stands for the token in `sampled[~index]`, which the host has not seen yet. The
+// result is clamped to the table in two cases where any row will do: that sampling failed, which
+// ends its sequence, or the index is the negative position of a padding row.
 extern "C" __global__ void gather(Half* out, const Half* table, const int* indices,
-                                  const int* drawn, int count, int width) {
-  take_turn();
+                                  const int* sampled, int count, int width) {
+  await_previous_kernel();
   int index = indices[blockIdx.x];
-  if (index < 0) index = min(max(drawn[~index], 0), count - 1);
+  if (index < 0) index = min(max(sampled[~index], 0), count - 1);
   out += i64(blockIdx.x) * width;
   table += i64(index) * width;
   width % 8 ? copy_row<1>(out, table, width) : copy_row<8>(out, table, width);
 }
 
-// Wider than activations, since Gemma's are one plus a small 16-bit number.
+// Norm weights are float32, since Gemma's are one plus a small 16-bit number.
 template <int N>
-struct alignas(N == 1 ? 4 : 16) Gains {
+struct alignas(N == 1 ? 4 : 16) NormWeights {
   float at[N];
 };
 
@@ -38,7 +38,7 @@ __device__ void normalize(Half* out, const Half* x, const float* weight, int wid
   const float scale = rsqrtf(reduce(squares, Sum()) / width + epsilon);
   for (int i = threadIdx.x; i < width / N; i += blockDim.x) {
     Pack<N> pack = packs[i];
-    const Gains<N> factors = reinterpret_cast<const Gains<N>*>(weight)[i];
+    const NormWeights<N> factors = reinterpret_cast<const NormWeights<N>*>(weight)[i];
     for (int j = 0; j < N; ++j) {
       pack.at[j] = narrow(widen(pack.at[j]) * scale * factors.at[j]);
     }
@@ -48,7 +48,7 @@ __device__ void normalize(Half* out, const Half* x, const float* weight, int wid
 
 extern "C" __global__ void __launch_bounds__(1024)
     rms_norm(Half* out, const Half* x, const float* weight, int width, float epsilon) {
-  take_turn();
+  await_previous_kernel();
   const i64 row = i64(blockIdx.x) * width;
   width % 8 ? normalize<1>(out + row, x + row, weight, width, epsilon)
             : normalize<8>(out + row, x + row, weight, width, epsilon);
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 // A block for each head. Those past the first `normed` of a row's `heads` are copied.
 extern "C" __global__ void head_norm(Half* out, const Half* x, const float* weights, int normed,
                                      int heads, int dim, float epsilon) {
-  take_turn();
+  await_previous_kernel();
   const i64 at = i64(blockIdx.x) * dim;
   const int head = blockIdx.x % heads;
   if (head >= normed) return copy_row<1>(out + at, x + at, dim);
@@ -67,7 +67,7 @@ extern "C" __global__ void head_norm(Half* out, const Half* x, const float* weig
 extern "C" __global__ void __launch_bounds__(1024)
     layer_norm(Half* out, const Half* x, const float* weight, const float* bias, int width,
                float epsilon) {
-  take_turn();
+  await_previous_kernel();
   out += i64(blockIdx.x) * width;
   x += i64(blockIdx.x) * width;
   float sum = 0, squares = 0;
@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 // soft_cap(x * factor) + addend, a thread for each value. A cap of 0 is none.
 extern "C" __global__ void pointwise(Half* out, const Half* x, const Half* addend, int has_addend,
                                      int count, float factor, float cap) {
-  take_turn();
+  await_previous_kernel();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= count) return;
   float value = widen(x[i]) * factor;
@@ -108,7 +108,7 @@ __device__ void gate_row(Half* out, const Half* pairs, int width) {
 
 // In `pairs`, each gate is followed by the value that it scales.
 extern "C" __global__ void silu_gate(Half* out, const Half* pairs, int width) {
-  take_turn();
+  await_previous_kernel();
   const i64 row = i64(blockIdx.x) * width;
   width % 4 ? gate_row<1>(out + row, pairs + 2 * row, width)
             : gate_row<4>(out + row, pairs + 2 * row, width);

@@ -1,4 +1,4 @@
-"""The CPU backend's LoRA slots, in the layout of `Lora` in kernels/cpu/kernels.h."""
+"""The CPU backend's LoRA slots, in the layout of `Lora` in kernels/cpu/matmul/args.h."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

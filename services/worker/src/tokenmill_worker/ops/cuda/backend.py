@@ -70,9 +70,9 @@ class CudaOps:
     def embedding(self, weight: Matrix) -> Embedding[Tensor]:
         table = self._stack([weight], WHOLE)
         if isinstance(table, packed.Packed):
-            lookup = partial(packed.look_up, self._gpu, table, drawn=self._token_ring)
+            lookup = partial(packed.look_up, self._gpu, table, sampled=self._token_ring)
         else:
-            lookup = partial(row_kernels.gather, self._gpu, table, drawn=self._token_ring)
+            lookup = partial(row_kernels.gather, self._gpu, table, sampled=self._token_ring)
         return Embedding(lookup, self.matmul(self._gpu, table, None, gated=False))
 
     def linear(self, *parts: Projection) -> Linear[Tensor]:
@@ -191,7 +191,7 @@ class CudaOps:
         first = self._ring_end if self._ring_end + count <= TOKEN_RING_SIZE else 0
         self._ring_end = first + count
         tokens = self._token_ring[first : self._ring_end]
-        sampling.sample(gpu, tokens, logits, sampling.upload_draws(gpu, params))
+        sampling.sample(gpu, tokens, logits, sampling.upload_params(gpu, params))
         arriving = gpu.pinned(count, dtype=torch.int32).copy_(tokens, non_blocking=True)
         return _PendingTokens(range(~first, ~self._ring_end, -1), arriving, gpu.event())
 

@@ -1,0 +1,28 @@
+// The arguments of attention, and the layout of the KV cache.
+#pragma once
+
+#include "matmul/layout.h"
+
+namespace tokenmill {
+
+// The KV cache is [page][KV head][keys, values], where a page is kPage tokens of a block and
+// head_dim is padded to a multiple of kStrip. Keys are [dim pair][token] and values are [token
+// pair][dim], so both are packed matrices.
+constexpr int kPage = kStrip;
+
+// Consecutive rows with the same table are consecutive tokens of one sequence.
+struct Attention {
+  const float* qkv;     // [rows][heads + 2 * kv_heads][head_dim]
+  float* out;           // [rows][heads][head_dim]
+  Pair* cache;          // It must start as zeros, so that its values are always finite.
+  const float* rotary;  // [position][cos, sin][rotary_dim / 2]
+  const int32_t* positions;
+  const int32_t* tables;  // Where each row's block table starts in `blocks`.
+  const int32_t* blocks;
+  int heads, kv_heads, head_dim, rotary_dim, block_size;
+  int window;             // How many keys a query sees, counting its own.
+  float scale, soft_cap;  // A cap of 0 means no cap.
+  Format format;          // Of the cache: bf16 or float16.
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,154 @@
+// Paged causal attention, with an online softmax over KV tiles at fixed positions.
+//
+// Every key is read back from the cache, and a query goes through the same arithmetic whether it is
+// alone or with others. Keys that it may not see add exact zeros, so skipping the keys before a
+// window gives the same bits as masking them.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#if defined(TM_AMX)
+#include "attention/attend_amx.h"
+#else
+#include "attention/attend_vector.h"
+#endif
+
+namespace tokenmill::TM_PATH {
+
+// Whether two rows find the KV tile at `start` in the same pages.
+inline bool share_kv_tile(const Attention& op, int row, int other, int start) {
+  if (op.tables[row] == op.tables[other]) return true;
+  const int last = start + kKvTile - 1;
+  if (lesser(op.positions[row], op.positions[other]) < last) return false;
+  const int32_t *ours = op.blocks + op.tables[row], *theirs = op.blocks + op.tables[other];
+  const int first = start / op.block_size;
+  return std::equal(ours + first, ours + last / op.block_size + 1, theirs + first);
+}
+
+// The rows of one task: of one sequence, or of several with a common prefix, which is then read
+// once for them all.
+struct RowGroup {
+  const int* rows;
+  int count;
+};
+
+inline int first_kv_tile(const Attention& op, int position) {
+  return greater(position + 1 - op.window, 0) / kKvTile * kKvTile;
+}
+
+// Consecutive rows of a row group, which read one KV tile together.
+struct TileRead {
+  KvTile kv_tile;
+  int first, end;
+};
+
+// Calls body(read) for everything that a row group reads, in order of position.
+template <class Body>
+TM_INLINE void for_each_tile_read(const Attention& op, RowGroup row_group, int kv_head, Body body) {
+  const auto earlier = [&](int row, int other) { return op.positions[row] < op.positions[other]; };
+  const auto [earliest, latest] =
+      std::minmax_element(row_group.rows, row_group.rows + row_group.count, earlier);
+  for (int start = first_kv_tile(op, op.positions[*earliest]); start <= op.positions[*latest];
+       start += kKvTile) {
+    for (int first = 0, end; first < row_group.count; first = end) {
+      for (end = first + 1; end < row_group.count; ++end) {
+        if (!share_kv_tile(op, row_group.rows[end - 1], row_group.rows[end], start)) break;
+      }
+      const int furthest = *std::max_element(row_group.rows + first, row_group.rows + end, earlier);
+      if (op.positions[furthest] >= start)
+        body(TileRead{{op, furthest, kv_head, start}, first, end});
+    }
+  }
+}
+
+// Attends for one row group and one KV head. `after` is the KV tile that this thread will probably
+// read next.
+inline void attend_row_group(const Attention& op, RowGroup row_group, int kv_head,
+                             const KvTile& after, std::byte* scratch) {
+  const int group = op.heads / op.kv_heads, dim = padded_dim(op), count = row_group.count * group;
+  const Queries queries(op, scratch + kv_tile_scratch_bytes(op), count);
+  for (int i = 0; i < row_group.count; ++i)
+    prefetch_heads(op, row_group.rows[i], kv_head * group, group);
+  for (int q = 0; q < count; ++q) {
+    const int row = row_group.rows[q / group];
+    float* output = queries.outputs + q * dim;
+    rotate(op, row, kv_head * group + q % group, output);
+    to_operands(queries.operands + q * query_depth(op), output, op.head_dim, query_depth(op),
+                kHasAmx ? op.scale * kLog2E : 1);
+    std::memset(output, 0, dim * sizeof(float));
+    queries.totals[q] = Vec{};
+    queries.maxima[q] = -1e30f;  // Finite, since a whole KV tile may be outside the window.
+    queries.positions[q] = op.positions[row];
+  }
+
+  for (int i = 0; i < row_group.count; ++i) {
+    const float* out =
+        op.out + (size_t(row_group.rows[i]) * op.heads + kv_head * group) * op.head_dim;
+    for (int at = 0; at < group * op.head_dim; at += kStrip) prefetch(out + at);
+  }
+
+  TileRead pending{};
+  const auto attend_pending = [&](const KvTile& next) {
+    if (pending.end > 0)
+      attend_kv_tile(op, queries, pending.first * group, pending.end * group, pending.kv_tile, next,
+                     scratch);
+  };
+  for_each_tile_read(op, row_group, kv_head, [&](const TileRead& read) {
+    attend_pending(read.kv_tile);
+    pending = read;
+  });
+  attend_pending(after);
+
+  for (int q = 0; q < count; ++q) {
+    const size_t head = size_t(row_group.rows[q / group]) * op.heads + kv_head * group + q % group;
+    const float share = 1 / sum_of(queries.totals[q]);
+    // Masked keys may have changed the sign of a zero. Adding zero clears it.
+    for (int i = 0; i < op.head_dim; i += kLanes) {
+      store_some(op.out + head * op.head_dim + i, load(queries.outputs + q * dim + i) * share + 0.f,
+                 op.head_dim - i);
+    }
+  }
+}
+
+// The most rows in a row group. Larger groups read less memory, but each thread should have
+// several. Where possible, a group's queries fill whole register tiles.
+inline int max_group_rows(const Attention& op, int rows, int threads) {
+  const int group = op.heads / op.kv_heads;
+  const int share = int64_t(rows) * op.kv_heads / (4 * threads);
+  const int whole = round_up(greater(share, 1), kQueryUnit / std::gcd(kQueryUnit, group));
+  return std::clamp(kQueriesPerTask / group, 1, whole);
+}
+
+inline void attention(ThreadPool& pool, const Attention& op, int rows) {
+  write_kv(pool, op, rows);
+
+  auto* row_groups =
+      reinterpret_cast<RowGroup*>(pool.shared(rows * (sizeof(RowGroup) + sizeof(int))));
+  int* order = reinterpret_cast<int*>(row_groups + rows);
+  std::iota(order, order + rows, 0);
+  const auto rank = [&](int row) { return std::pair(op.blocks[op.tables[row]], row); };
+  std::sort(order, order + rows, [&](int row, int other) { return rank(row) < rank(other); });
+
+  const int max_rows = max_group_rows(op, rows, pool.threads());
+  int count = 0;
+  for (int i = 0; i < rows; ++i) {
+    if (i == 0 || row_groups[count - 1].count == max_rows ||
+        !share_kv_tile(op, order[i - 1], order[i], 0)) {
+      row_groups[count++] = {order + i, 0};
+    }
+    ++row_groups[count - 1].count;
+  }
+  // Tasks are ordered by head, so that groups with a common prefix find it in the processor's
+  // cache.
+  pool.run(op.kv_heads * count,
+           kv_tile_scratch_bytes(op) + Queries::bytes(op, max_rows * (op.heads / op.kv_heads)),
+           [&](int task, std::byte* scratch) {
+             const int row = row_groups[(task + 1) % count].rows[0];
+             const KvTile after(op, row, (task + 1) / count % op.kv_heads,
+                                first_kv_tile(op, op.positions[row]));
+             attend_row_group(op, row_groups[task % count], task / count, after, scratch);
+           });
+}
+
+}  // namespace tokenmill::TM_PATH

@@ -1,0 +1,101 @@
+// Finds a token in the KV cache, and writes it there after applying the rotary embedding.
+#pragma once
+
+#include "attention/args.h"
+#include "isa/float16.h"
+#include "matmul/tile_float.h"
+#include "runtime/rows.h"
+
+namespace tokenmill::TM_PATH {
+
+TM_INLINE int padded_dim(const Attention& op) { return round_up(op.head_dim, kStrip); }
+
+// The size in words of one head's keys in a page. Its values follow them.
+TM_INLINE size_t page_pairs(const Attention& op) { return padded_dim(op) * kPage / 2; }
+
+TM_INLINE Pair* find_page(const Attention& op, size_t row, int position, int kv_head) {
+  const size_t block = op.blocks[op.tables[row] + position / op.block_size];
+  const size_t page = (block * op.block_size + position % op.block_size) / kPage;
+  return op.cache + (page * op.kv_heads + kv_head) * 2 * page_pairs(op);
+}
+
+// Heads are numbered through the queries, then the keys, then the values.
+TM_INLINE const float* find_head(const Attention& op, size_t row, int head) {
+  return op.qkv + (row * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+}
+
+// Another core may have written them, and they are too short for the hardware prefetcher.
+TM_INLINE void prefetch_heads(const Attention& op, size_t row, int first, int count) {
+  for (size_t at = 0; at < count * op.head_dim * sizeof(float); at += kLine) {
+    prefetch(byte_offset(find_head(op, row, first), at));
+  }
+}
+
+TM_INLINE void rotate(const Attention& op, size_t row, int head, float* out) {
+  const int half = op.rotary_dim / 2;
+  const float* in = find_head(op, row, head);
+  const float* cos = op.rotary + size_t(op.positions[row]) * op.rotary_dim;
+  const float* sin = cos + half;
+  for (int i = 0; i < half; i += kLanes) {
+    const auto some = [&](const float* from) { return load_some(from + i, half - i); };
+    const Vec low = some(in), high = some(in + half);
+    store_some(out + i, low * some(cos) - high * some(sin), half - i);
+    store_some(out + half + i, high * some(cos) + low * some(sin), half - i);
+  }
+  for (int i = op.rotary_dim; i < op.head_dim; ++i) out[i] = in[i];
+}
+
+// A query that may not see a token masks its key, but only multiplies its value by zero. That
+// applies to earlier tokens, and to later owners of the block. So values in the cache must be
+// finite: one that is not is stored as zero, and its key becomes NaN.
+TM_INLINE void write_bf16(const Attention& op, Pair* keys, int slot, const float* key,
+                          const float* value) {
+  const int dim = op.head_dim;
+  for (int i = 0; i < dim / 2; ++i) {
+    keys[i * kPage + slot] = to_bf16(key[2 * i]) | Pair(to_bf16(key[2 * i + 1])) << 16;
+  }
+  auto* values = reinterpret_cast<Bf16*>(keys + page_pairs(op) + slot / 2 * padded_dim(op));
+  bool spoiled = false;
+  for (int i = 0; i < dim; ++i) {
+    const Bf16 bits = to_bf16(value[i]);
+    const bool finite = (bits & 0x7f80) != 0x7f80;
+    spoiled |= !finite;
+    values[2 * i + slot % 2] = finite ? bits : 0;
+  }
+  if (spoiled) keys[slot] = 0x7fc0;
+}
+
+// A key that overflows becomes NaN too, because a score of -inf would silently hide its token.
+TM_INLINE void write_f16(const Attention& op, Pair* page, int slot, const float* key,
+                         const float* value) {
+  auto* keys = reinterpret_cast<F16*>(page) + slot;
+  auto* values = reinterpret_cast<F16*>(page + page_pairs(op) + slot / 2 * padded_dim(op));
+  bool spoiled = false;
+  for (int i = 0; i < op.head_dim; ++i) {
+    const F16 key_bits = to_f16(key[i]), bits = to_f16(value[i]);
+    spoiled |= !is_finite(key_bits) || !is_finite(bits);
+    keys[i * kPage] = key_bits;
+    values[(i / kStrip * 2 + slot % 2) * kStrip + i % kStrip] = is_finite(bits) ? bits : 0;
+  }
+  if (spoiled) keys[0] = 0x7e00;
+}
+
+inline void write_kv(ThreadPool& pool, const Attention& op, int rows) {
+  for_each_row(pool, rows, op.head_dim * sizeof(float), [&](size_t row, std::byte* scratch) {
+    auto* key = reinterpret_cast<float*>(scratch);
+    const int position = op.positions[row], slot = position % kPage;
+    if (row + 1 < size_t(rows)) prefetch_heads(op, row + 1, op.heads, 2 * op.kv_heads);
+    for (int head = 0; head < op.kv_heads; ++head) {
+      Pair* page = find_page(op, row, position, head);
+      rotate(op, row, op.heads + head, key);
+      const float* value = find_head(op, row, op.heads + op.kv_heads + head);
+      if (op.format == Format::kF16) {
+        write_f16(op, page, slot, key, value);
+      } else {
+        write_bf16(op, page, slot, key, value);
+      }
+    }
+  });
+}
+
+}  // namespace tokenmill::TM_PATH

@@ -1,0 +1,71 @@
+// The two sides of attention: a KV tile, which is the keys and values of kKvTile consecutive
+// tokens, and the queries that read it.
+#pragma once
+
+#include "attention/kv_cache.h"
+#include "attention/softmax.h"
+
+namespace tokenmill::TM_PATH {
+
+struct KvTile {
+  KvTile() = default;
+  KvTile(const Attention& op, int row, int kv_head, int start) : start(start) {
+    for (int position = start; auto& page : pages) {
+      page = find_page(op, row, lesser(position, op.positions[row]), kv_head);
+      position += kPage;
+    }
+  }
+
+  int start;
+  const Pair* pages[kKvTile / kPage];  // Past the sequence's end, its last page repeats.
+};
+
+// Pages are scattered, so the hardware prefetcher cannot predict them.
+TM_INLINE void prefetch_page(const KvTile& kv_tile, int page, size_t pairs) {
+  if (page > 0 && kv_tile.pages[page] == kv_tile.pages[page - 1]) return;
+  for (size_t at = 0; at < pairs; at += kStrip) prefetch(kv_tile.pages[page] + at);
+}
+
+TM_INLINE int query_depth(const Attention& op) { return round_up(op.head_dim, kChunk); }
+
+// The online softmax's state for a row group: one entry for each query head of one KV head, in each
+// row.
+struct Queries {
+  Queries(const Attention& op, std::byte* scratch, size_t count)
+      : totals(reinterpret_cast<Vec*>(scratch)),
+        outputs(reinterpret_cast<float*>(totals + count)),
+        operands(reinterpret_cast<Operand*>(outputs + count * padded_dim(op))),
+        maxima(reinterpret_cast<float*>(operands + (count + kSpareRows) * query_depth(op))),
+        positions(reinterpret_cast<int*>(maxima + count)) {}
+
+  static size_t bytes(const Attention& op, size_t count) {
+    return count * (sizeof(Vec) + (padded_dim(op) + 1) * sizeof(float) + sizeof(int)) +
+           (count + kSpareRows) * query_depth(op) * sizeof(Operand);
+  }
+
+  TM_INLINE KeyRange visible(const Attention& op, const KvTile& kv_tile, int query) const {
+    const int end = positions[query] + 1 - kv_tile.start;
+    return {end - op.window, end};
+  }
+
+  // The keys of a KV tile that any of these queries sees, with the start rounded down to a panel.
+  // The range may be empty.
+  TM_INLINE KeyRange visible_to_any(const Attention& op, const KvTile& kv_tile, int first,
+                                    int count) const {
+    KeyRange keys = visible(op, kv_tile, first);
+    for (int query = first + 1; query < first + count; ++query) {
+      const KeyRange own = visible(op, kv_tile, query);
+      keys = {lesser(keys.first, own.first), greater(keys.end, own.end)};
+    }
+    return {greater(keys.first, 0) / kPanel * kPanel, lesser(kKvTile, keys.end)};
+  }
+
+  Vec* totals;  // The softmax's denominator, still spread over the lanes.
+  float* outputs;
+  // The queries. With AMX they are already scaled, since it stores scores directly.
+  Operand* operands;
+  float* maxima;  // The highest score so far. Scores are exponents of 2, not of e.
+  int* positions;
+};
+
+}  // namespace tokenmill::TM_PATH

@@ -1,0 +1,61 @@
+// The Python module. Each binding checks every size and index, then runs a kernel or records it.
+// src/tokenmill_kernels/cpu.pyi documents the calls. The bindings are headers, so that nanobind's
+// own are compiled only once.
+#include "bindings/attention.h"
+#include "bindings/matmul.h"
+#include "bindings/packing.h"
+#include "bindings/rowwise.h"
+#include "bindings/sampling.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// A converted array would be a temporary copy, which a kernel would write to or a recording keep.
+static auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+NB_MODULE(cpu, m) {
+  using namespace tokenmill;
+  using bindings::Cpu, bindings::Recording;
+  m.attr("STRIP") = kStrip;
+  m.attr("PANEL") = kPanel;
+  m.attr("PAGE") = kPage;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& path : runnable_paths()) names.push_back(path.first);
+    return names;
+  });
+  m.def("has_amx", has_amx);
+  nb::class_<Recording>(m, "Recording").def("replay", &Recording::replay, "rows"_a);
+  nb::class_<Cpu>(m, "Cpu")
+      .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
+      .def("progress", &Cpu::progress)
+      .def("record", &Cpu::record, "calls"_a)
+      .def("pack", bindings::pack, exact("packed"), exact("source"), exact("columns"))
+      .def("pack_floats", bindings::pack_floats, exact("packed"), exact("source"), exact("columns"),
+           "format"_a)
+      .def("pack_to_12_bits", bindings::pack_to_12_bits, exact("packed"))
+      .def("quantize", bindings::quantize, exact("levels"), exact("scales"), exact("zeros"),
+           exact("source"), "bits"_a, "group"_a)
+      .def("pack_levels", bindings::pack_levels, exact("packed"), exact("levels"), exact("scales"),
+           exact("zeros"), exact("columns"), "format"_a, "group"_a)
+      .def("embed", bindings::embed, exact("out"), exact("tokens"), exact("table"), "vocab"_a)
+      .def("norm", bindings::norm, exact("out"), exact("x"), exact("weight"), exact("bias").none(),
+           "epsilon"_a)
+      .def("head_norm", bindings::head_norm, exact("out"), exact("x"), exact("weights"),
+           "epsilon"_a)
+      .def("pointwise", bindings::pointwise, exact("out"), exact("x"), "factor"_a, "cap"_a,
+           exact("addend").none())
+      .def("linear", bindings::linear, exact("out"), exact("x"), exact("weight"),
+           exact("bias").none(), exact("residual").none(), "activation"_a.none(), "gated"_a,
+           exact("lora").none() = nb::none())
+      .def("experts", bindings::experts, exact("out"), exact("x"), exact("logits"),
+           exact("weights"), exact("residual").none(), "mlp_width"_a, "chosen"_a, "normalized"_a,
+           "activation"_a)
+      .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
+           exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "head_dim"_a,
+           "scale"_a, "soft_cap"_a, "window"_a, "format"_a)
+      .def("touch", bindings::touch, exact("caches"), exact("blocks"))
+      .def("sample", bindings::sample, exact("logits"), "params"_a)
+      .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),
+           exact("top_logprobs"), exact("logits"), exact("tokens"));
+}

@@ -1,0 +1,44 @@
+// A path is all the CPU kernels, compiled for one instruction set. Start reading here.
+//
+// Every kernel keeps the invariance rule: a row's result depends on that row's inputs alone. Each
+// element is summed in one order, whatever the number of rows, the tile or the thread. The only
+// freedom is which NaN a row gets.
+//
+// Kernels trust their arguments: bindings/ checks every size and index first.
+//
+// A file includes only from its own folder and those below it in this list:
+//   bindings/   the Python module
+//   ./          this table, and the choice of a path at run time
+//   sampling/   sampling and logprobs
+//   attention/  paged attention and the KV cache
+//   matmul/     weight layouts, linear layers, LoRA and experts
+//   rowwise/    norms and activations
+//   runtime/    the thread pool
+//   isa/        vectors, and each instruction set's primitives
+#pragma once
+
+#include "attention/args.h"
+#include "matmul/args.h"
+#include "rowwise/args.h"
+#include "sampling/args.h"
+
+namespace tokenmill {
+
+class ThreadPool;
+
+// Each kernel takes the number of rows last.
+struct Path {
+  void (*linear)(ThreadPool&, const Linear&, int);
+  // Returns the bytes that are still in use.
+  size_t (*pack_to_12_bits)(ThreadPool&, Pair* packed, int pairs, int panels);
+  void (*quantize)(ThreadPool&, const Quantize&, int);
+  void (*experts)(ThreadPool&, const Experts&, int);
+  void (*pointwise)(ThreadPool&, const Pointwise&, int);
+  void (*norm)(ThreadPool&, const Norm&, int);
+  void (*head_norm)(ThreadPool&, const HeadNorm&, int);
+  void (*attention)(ThreadPool&, const Attention&, int);
+  void (*sample)(ThreadPool&, const Sample&, int);
+  void (*score)(ThreadPool&, const Score&, int);
+};
+
+}  // namespace tokenmill

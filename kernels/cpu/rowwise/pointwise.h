@@ -1,0 +1,32 @@
+// Activations and the other elementwise functions.
+#pragma once
+
+#include "rowwise/args.h"
+#include "runtime/rows.h"
+
+namespace tokenmill::TM_PATH {
+
+TM_INLINE Vec one_plus_exp(Vec x) { return 1 + exp2(lesser(x * kLog2E, splat(127))); }
+
+TM_INLINE Vec tanh(Vec x) { return 1 - 2 / one_plus_exp(2 * x); }
+
+TM_INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kSilu) return x / one_plus_exp(-x);
+  // (1 + tanh(u)) / 2 is the logistic function of 2u, and the factor is 2 * sqrt(2 / pi).
+  return x / one_plus_exp(-1.5957691f * (x + 0.044715f * x * x * x));
+}
+
+inline void pointwise(ThreadPool& pool, const Pointwise& op, int rows) {
+  for_each_row(pool, rows, 0, [&](size_t row, std::byte*) {
+    for (int i = 0; i < op.width; i += kLanes) {
+      const size_t at = row * op.width + i;
+      Vec value = load_some(op.in + at, op.width - i) * op.factor;
+      if (op.cap) value = op.cap * tanh(value / op.cap);
+      if (op.addend) value += load_some(op.addend + at, op.width - i);
+      store_some(op.out + at, value, op.width - i);
+    }
+  });
+}
+
+}  // namespace tokenmill::TM_PATH
