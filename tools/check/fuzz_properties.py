@@ -29,7 +29,7 @@ def main() -> int:
 
 def _tests(folder: str) -> list[str]:
     """Only the files with properties, since collecting the others takes long."""
-    files = sorted((ROOT / folder).glob("*/tests/test_*.py"))
+    files = sorted((ROOT / folder).glob("*/tests/**/test_*.py"))
     return [str(file) for file in files if "@given" in file.read_text()]
 
 

@@ -30,8 +30,7 @@ def command(part: str) -> list[str]:
     # Most of its time goes to compiling Triton kernels for odd shapes, which cores can share.
     by_test = ["-n", "auto", "--maxprocesses", "8", "--dist", "load"]
     shared = by_test if importlib.util.find_spec("xdist") else []
-    tests = ROOT / "services/worker/tests"
-    files = map(str, [*sorted(tests.glob("test_*ops.py")), tests / "test_sampling.py"])
+    files = map(str, sorted(ROOT.glob("services/worker/tests/ops/test_*.py")))
     return [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", "cuda", *shared, *files]
 
 

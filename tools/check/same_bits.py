@@ -24,7 +24,7 @@ from typing import Any
 import httpx
 import tokenizers
 
-from services.worker.tests.tiny_checkpoints import FAMILIES, SIZES, save
+from services.worker.tests.support.tiny_checkpoints import FAMILIES, SIZES, save
 from tests.support.fleet import Service, free_port
 from tests.support.tiny_llama import SMOL
 

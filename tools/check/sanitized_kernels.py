@@ -13,16 +13,7 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
-TESTS = [
-    "ops",
-    "family_ops",
-    "lora_ops",
-    "quantized_ops",
-    "float_ops",
-    "squeezing",
-    "sampling",
-    "cpu_caches",
-]
+TESTS = "services/worker/tests/ops"
 
 
 def load(path: str) -> ModuleType:
@@ -91,9 +82,8 @@ def main(sanitizer: str, path: str, job: str) -> int:
     if job == "fault":
         (overrun if sanitizer == "address" else race)(kernels)
         return 0
-    files = [f"services/worker/tests/test_{name}.py" for name in TESTS]
     # A sanitizer ends the process, and would take captured output with it.
-    return pytest.main([*files, "-q", "-n0", "--capture=sys", "--timeout=3000", "-k", "not cuda"])
+    return pytest.main([TESTS, "-q", "-n0", "--capture=sys", "--timeout=3000", "-k", "not cuda"])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
+"""The backends that the tests of `Ops` run on, and the tiny checkpoints that tests share."""
+
 import sys
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -16,12 +18,28 @@ except ImportError:
         raise
     instruction_sets = list  # tools/check/gpu.py runs from a checkout in which nothing is built.
 
+# CUDA comes with torch only on Linux.
 CUDA = ["cuda-bfloat16", "cuda-float16"] if sys.platform == "linux" else []
+collect_ignore = [] if CUDA else ["cuda"]
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Return a function from a family's name to its tiny checkpoint. Copy it before changing it."""
+    from .support.tiny_checkpoints import FAMILIES, save  # Only these tests need transformers.
+
+    return cache(lambda name: save(tmp_path_factory.mktemp(name), name, **FAMILIES[name]))
 
 
 @pytest.fixture(scope="session", params=instruction_sets())
 def isa(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def fastest_isa():
+    """The instruction set that a worker picks here, unless it is told otherwise."""
+    return instruction_sets()[0]
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +59,7 @@ def reference():
 
 @pytest.fixture(scope="session", params=[*instruction_sets(), *CUDA])
 def backend(request):
-    """Each that the contract binds. The CUDA one is emulated where there is no GPU."""
+    """Each backend that must meet the contract of `Ops`. CUDA is emulated where there is no GPU."""
     if request.param in CUDA:
         return _cuda(getattr(torch, request.param.removeprefix("cuda-")))
     return CpuOps(request.param, threads=2)
@@ -54,6 +72,6 @@ def _cuda(dtype):
 
     if count_gpus():
         return CudaOps(open_gpu(0, dtype, kernel_cache_path), DeviceConfig())
-    from .emulation.device import EmulatedGpu
+    from .support.emulation.device import EmulatedGpu
 
     return CudaOps(EmulatedGpu(dtype), DeviceConfig())

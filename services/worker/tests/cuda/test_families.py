@@ -1,0 +1,85 @@
+"""The families that between them use every variation, on an emulated GPU."""
+
+import pytest
+
+from tokenmill_config import ConfigError
+from tokenmill_kernels.cuda import rows as row_kernels
+from tokenmill_worker.startup.cuda_check import check as cuda_check
+from tokenmill_worker.startup.cuda_check.variations import check_variations
+from tokenmill_worker.startup.worker import start_runner
+
+from ..support.emulated_serving import assert_alike, generate
+from ..support.quantized_files import edit
+from ..support.tiny_checkpoints import FAMILIES, configure, save
+
+SMALL = {"max_num_batched_tokens": 20, "max_cudagraph_capture_size": 4, "max_model_len": 32}
+NARROW = {"sliding_window": 5}
+MODELS = {
+    "gemma3_text": FAMILIES["gemma3_text"] | NARROW | {"final_logit_softcapping": 3.0},
+    # Fewer positions than tokens, for the rows that pad a step.
+    "gpt2": FAMILIES["gpt2"] | {"max_position_embeddings": 32, "num_hidden_layers": 1},
+    "mixtral": NARROW | {"num_local_experts": 3, "num_hidden_layers": 1},
+    "granite": {"num_hidden_layers": 1},
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_model_generates_what_the_reference_does(machine, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("tokenmill_worker.ops.precision._OVERFLOW_FLOAT16", ())  # Not when tiny.
+    folder, sampling = save(tmp_path, kind, **MODELS[kind]), {"temperature": 0, "logprobs": 3}
+    runner, facts = start_runner(configure(folder, dtype="float16", **SMALL))
+    assert facts.backend.startswith("cuda")
+    got = generate(runner, count=2, ahead=True, **sampling)
+    machine.count = 0
+    reference, _ = start_runner(configure(folder, dtype="float32", **SMALL))
+    assert_alike(got, generate(reference, count=2, **sampling), 0.02)
+
+
+def test_transformers_layers_take_packed_matrices_and_adapters(machine, tmp_path):
+    folder = save(tmp_path, "granite", num_hidden_layers=1, tie_word_embeddings=True)
+    settings = {"quantization": "int4", "enable_lora": True, **SMALL}
+    runner, facts = start_runner(configure(folder, dtype="float16", **settings))
+    assert facts.backend.startswith("cuda")
+    got = generate(runner, count=2, ahead=True, temperature=0, logprobs=3)
+    machine.count = 0
+    reference, _ = start_runner(configure(folder, dtype="float32", **settings))
+    assert_alike(got, generate(reference, count=2, temperature=0, logprobs=3), 0.02)
+
+
+def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_path, monkeypatch):
+    machine.checked, norm = True, row_kernels.head_norm
+    monkeypatch.setattr(cuda_check, "check_kernels", lambda *_: ())
+    monkeypatch.setattr(row_kernels, "head_norm", lambda gpu, w, _, x: norm(gpu, w, 1.0, x))
+    with pytest.raises(ConfigError, match="head_norm is off by"):
+        start_runner(configure(save(tmp_path, "qwen3"), backend="cuda", **SMALL))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "checked"),
+    [
+        ("gpt2", {}, "layer_norm, pointwise, attention"),
+        ("qwen3_moe", {"quantization": "int4"}, "head_norm, experts"),
+    ],
+)
+def test_right_kernels_pass_the_check(machine, tmp_path, monkeypatch, kind, settings, checked):
+    machine.checked, findings = True, []
+    monkeypatch.setattr(cuda_check, "check_kernels", lambda *_: ())
+    monkeypatch.setattr(
+        cuda_check, "check_variations", lambda *a: findings.extend(check_variations(*a)) or ()
+    )
+    fields = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_experts": 3}
+    folder = save(tmp_path, kind, **FAMILIES[kind] | fields)
+    start_runner(configure(folder, enforce_eager=True, **SMALL | settings))
+    assert ", ".join(finding.name.split()[0] for finding in findings) == checked
+    assert all(finding.correct and finding.repeatable for finding in findings), findings
+
+
+def test_a_gpu_follows_the_checkpoint_unless_float16_would_overflow(machine, tmp_path, caplog):
+    def dtype_of_float16(family):
+        folder = save(tmp_path / family, family, **FAMILIES[family])
+        edit(folder, lambda tensors: tensors.update({k: v.half() for k, v in tensors.items()}))
+        small = {"backend": "cuda", "max_num_batched_tokens": 8, "enforce_eager": True}
+        return start_runner(configure(folder, **small))[1].dtype
+
+    assert (dtype_of_float16("llama"), dtype_of_float16("gemma2")) == ("float16", "bfloat16")
+    assert caplog.text.count("float16 matrices are rounded to bfloat16") == 1

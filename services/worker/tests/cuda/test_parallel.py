@@ -1,0 +1,66 @@
+"""Tensor and pipeline parallelism on emulated GPUs, whose graphs hold the transfers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tokenmill_config import ConfigError
+from tokenmill_worker.distributed.world import World
+from tokenmill_worker.ops.cuda import backend as cuda
+from tokenmill_worker.ops.cuda.backend import CudaOps
+from tokenmill_worker.startup.worker import start_rank
+from tokenmill_worker.step.runner import Runner
+
+from ..support.emulated_serving import assert_alike, configure, generate, plan
+from ..support.emulation.ranks import Board, EnqueuedGloo
+
+SAMPLING = {"count": 2, "seed": 3, "logprobs": 3, "prompt_logprobs": 0}
+
+
+def test_a_pipeline_of_tensor_parallel_stages_gives_the_bits_of_one_stage(
+    model,
+    machine,
+    monkeypatch,
+):
+    def answer(stages):
+        sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": stages}
+        config, board = configure(model, cpu_threads=1 << 10, **sizes), Board()
+
+        def serve(rank):
+            runner, _ = start_rank(config, World(board, rank, ["here"] * 2 * stages))
+            if isinstance(runner, Runner):
+                return generate(runner, **SAMPLING)
+            for step in plan([0, 1, 2], **SAMPLING):
+                runner.run(step)
+            return None
+
+        with ThreadPoolExecutor(2 * stages) as pool:
+            (answers,) = filter(None, pool.map(serve, range(2 * stages)))
+        return answers
+
+    machine.count = 4
+    monkeypatch.setattr(CudaOps, "connect", lambda ops, group: EnqueuedGloo(ops._gpu, group))
+    assert answer(stages=2) == answer(stages=1)
+    assert [gpu.replays for gpu in machine.gpus] == [1] * 6, "The step of three rows, padded."
+
+
+def test_tensor_parallel_ranks_replay_their_collectives(model, expected, machine, monkeypatch):
+    def connect(ops, group):
+        return EnqueuedGloo(ops._gpu, group)
+
+    def serve(rank):
+        config = configure(model, tensor_parallel_size=2, cpu_threads=1 << 10)
+        runner, _ = start_rank(config, World(board, rank, ["here"] * 2))
+        if rank == 0:
+            return generate(runner, seed=3, logprobs=3)
+        return [runner.run(step) for step in plan([0, 1, 2], 3)]
+
+    monkeypatch.setattr(cuda.CudaOps, "connect", connect)
+    with ThreadPoolExecutor(2) as pool:
+        board = Board()
+        with pytest.raises(ConfigError, match="needs a GPU of its own, but they have 1"):
+            list(pool.map(serve, range(2)))
+        machine.count, board = 2, Board()
+        answers, _ = pool.map(serve, range(2))
+    assert_alike(answers, expected, 0.1)
+    assert [gpu.replays for gpu in machine.gpus[2:]] == [2, 2]

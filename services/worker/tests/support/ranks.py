@@ -1,0 +1,33 @@
+"""Runs a model on several ranks, each in a thread."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+from tokenmill_worker.distributed.world import World
+from tokenmill_worker.startup import worker as startup
+
+from . import tiny_checkpoints as tiny
+from .emulation.ranks import Board
+from .tiny_checkpoints import configure
+
+
+def on_workers(folder, ranks, stages, run=tiny.run, **settings):
+    """Return the logprobs, and the bytes of weights that all the ranks hold together."""
+    size = ranks * stages
+    config = configure(
+        folder, tensor_parallel_size=ranks, pipeline_parallel_size=stages, **settings
+    )
+    board, loading, open_model = Board(), threading.Lock(), startup.open_model
+
+    def open_in_turn(*arguments):
+        with loading:  # transformers patches torch while it loads.
+            return open_model(*arguments)
+
+    def serve(rank):
+        runner, facts = startup.start_rank(config, World(board, rank, ["127.0.0.1"] * size))
+        return run(runner), facts.weight_bytes
+
+    with mock.patch.object(startup, "open_model", open_in_turn), ThreadPoolExecutor(size) as pool:
+        (leaders,) = (result for result in pool.map(serve, range(size)) if len(result[0]))
+    return leaders

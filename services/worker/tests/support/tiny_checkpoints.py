@@ -1,0 +1,143 @@
+"""Tiny random checkpoints of any model type, and their logprobs by transformers and by a worker."""
+
+import copy
+
+import numpy as np
+import torch
+import transformers
+
+from tokenmill_config import Config, with_settings
+from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
+from tokenmill_worker.startup.worker import start_runner
+
+SIZES = {
+    "vocab_size": 211,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+TOKENS = np.random.default_rng(0).integers(3, 200, 90).tolist()
+
+
+def save(folder, model_type, original_format=True, **fields):
+    sizes = {} if "text_config" in fields else SIZES
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | fields))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():
+        # Norms' weights stay around their neutral value, which is 0 in some models and 1 in others.
+        center = weight.data if weight.dim() == 1 else 0
+        weight.data = center + torch.normal(0, 0.15, weight.shape)
+    model.bfloat16().save_pretrained(folder, save_original_format=original_format)
+    (folder / "tokenizer.json").touch()
+    return folder
+
+
+def configure(folder, **settings):
+    settings = {"model": str(folder), "kv_cache_memory_bytes": 1 << 20, **settings}
+    return with_settings(Config(), {"cpu_threads": 1, **settings})
+
+
+def steps(cuts=(61,)):
+    """`TOKENS` in chunks, each behind a chunk of another sequence."""
+    scored = Admission(0, TOKENS.copy(), 90, Sampling(prompt_logprobs=0), [3, 1, 4, 0, 5, 2])
+    other = Admission(1, TOKENS[::-1], 90, Sampling(), [6, 7, 8, 9, 10, 11])
+    for start, end in zip([0, *cuts], [*cuts, 90], strict=True):
+        chunks = [Chunk(id, start, end - start, False) for id in (1, 0)]
+        yield Step([], [] if start else [scored, other], chunks)
+
+
+def run(runner, cuts=(61,)):
+    results = [runner.run(step) for step in steps(cuts)]
+    return np.array([s.logprob for r in results if r for s in r.chunks[1].prompt_logprobs])
+
+
+def ours(folder, cuts=(61,), **settings):
+    return run(start_runner(configure(folder, **settings))[0], cuts)
+
+
+def theirs(folder, dtype=torch.float32, length=90):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        logprobs = model(torch.tensor([TOKENS[:length]])).logits[0].float().log_softmax(-1)
+    return logprobs[range(length - 1), TOKENS[1:length]].numpy()
+
+
+def assert_as_good_as_bfloat16(got, folder):
+    """By the median, since rounding may send a few tokens to other experts."""
+    exact = theirs(folder)
+    assert np.median(abs(got - exact)) <= 1.5 * np.median(
+        abs(theirs(folder, torch.bfloat16) - exact)
+    )
+    assert abs(got - exact).mean() < 0.05
+
+
+WINDOW = {"sliding_window": 21}
+GEMMA = {**WINDOW, "head_dim": 16, "query_pre_attn_scalar": 9}
+GEMMA3 = {
+    **GEMMA,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_theta": 900.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 28}
+LONGROPE = {
+    "original_max_position_embeddings": 64,
+    "partial_rotary_factor": 0.5,
+    "rope_scaling": {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 9]},
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+# A row for each family: what config.json has beside `SIZES`.
+FAMILIES = {
+    "llama": {"rope_scaling": YARN | {"beta_fast": 2, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    "mistral": {**WINDOW, "head_dim": 16, "rope_theta": 300.0},
+    "mixtral": {**WINDOW, "num_local_experts": 5},
+    "qwen2": {**WINDOW, "use_sliding_window": True, "max_window_layers": 1, "rope_scaling": YARN},
+    "qwen3": {"head_dim": 24, "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "num_experts": 9,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "mlp_only_layers": [0],
+    },
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA3,
+    "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION | {"num_attention_heads": 1}},
+    "phi3": {**WINDOW, **LONGROPE},
+    "gpt2": {"n_inner": 72, "scale_attn_by_inverse_layer_idx": True},
+}
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SERVED = {
+    # Scales its embeddings, its scores and its logits.
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0},
+    "cohere2": {"sliding_window": 21, "sliding_window_pattern": 2},
+    # Learned positions, and an embedding that is narrower than the layers.
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
+    # Experts, and keys that are wider than values.
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "v_head_dim": 12,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "gemma2": FAMILIES["gemma2"],
+}
