@@ -13,7 +13,7 @@ import referencing
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary, describe_vocabulary
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_protocol.grammars import MASK_LIMITS
 
@@ -37,7 +37,8 @@ class ByteModel:
     def __init__(self) -> None:
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
         self._compiler = GrammarCompiler(tokenizer)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(ByteVocabulary(tokenizer)), slices=[])
+        vocabulary = ByteVocabulary(describe_vocabulary(tokenizer))
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), slices=[])
 
     def compile(self, schema: object) -> "Grammar":
         text = self._compiler.compile(Constraint("schema", "json", json.dumps(schema)))

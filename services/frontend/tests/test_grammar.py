@@ -23,7 +23,7 @@ from tokenmill_frontend.chat.conversation import NamedTool, Tool
 from tokenmill_frontend.chat.events import Reasoning, Text, ToolCallArguments, ToolCallStart
 from tokenmill_frontend.chat.parsers.plan import plan_reply
 from tokenmill_frontend.constraints import process_pool
-from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary, describe_vocabulary
 from tokenmill_frontend.constraints.compiler import Constraint, GrammarCompiler
 from tokenmill_frontend.constraints.json_schema.objects import MAX_OPTIONAL_KEYS
 from tokenmill_frontend.constraints.lark import MAX_RULES_AND_GROUPS
@@ -318,9 +318,10 @@ def test_checks_index_only_bytes_and_the_special_tokens_that_a_worker_sees(token
     tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_json))
     tokenizer.add_tokens(["<think>", "<a b>", "[THINK]", "<open", "plainword"])
     tokenizer.add_special_tokens(["[TOOL_CALLS]"])
-    real, vocabulary = LLTokenizer(tokenizer.to_str(), slices=[]), ByteVocabulary(tokenizer)
+    real, described = LLTokenizer(tokenizer.to_str(), slices=[]), describe_vocabulary(tokenizer)
     specials = {real.decode_str([t]): t for t in range(real.vocab_size) if real.is_special_token(t)}
-    assert vocabulary.specials == specials
+    assert described.specials == specials
+    vocabulary = ByteVocabulary(described)
     assert len(vocabulary.tokens) == real.vocab_size
     assert sum(map(bool, vocabulary.tokens)) == 257 + len(specials)
 
@@ -558,7 +559,7 @@ def test_a_grammar_process_is_reused_replaced_when_killed_and_ended_with_its_com
 
 
 @pytest.mark.parametrize("kills", [1, 2])
-def test_an_order_outlives_one_process_that_was_started_for_it(monkeypatch, kills):
+def test_a_compile_outlives_one_process_that_was_started_for_it(monkeypatch, kills):
     start, started = process_pool._start, []
 
     def start_and_kill():

@@ -1,4 +1,4 @@
-"""Turns what a request demands of its output into a checked llguidance grammar."""
+"""Compiles a request's constraint on its output to a checked llguidance grammar."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -9,56 +9,62 @@ from typing import Any, Literal
 import tokenizers
 
 from tokenmill_frontend.constraints import gbnf, lark
-from tokenmill_frontend.constraints.byte_vocabulary import ByteVocabulary
+from tokenmill_frontend.constraints.byte_vocabulary import describe_vocabulary
 from tokenmill_frontend.constraints.json_schema import schema_rule
-from tokenmill_frontend.constraints.process_pool import GrammarProcesses, Order, Vocabulary
+from tokenmill_frontend.constraints.messages import CompileRequest, VocabularyInfo
+from tokenmill_frontend.constraints.process_pool import GrammarProcessPool
 from tokenmill_frontend.limits import check_constraint_size
 from tokenmill_protocol.validation import InvalidRequest
 
-_REMEMBERED_CHARS = 16 << 20
+_CACHE_CHARS = 16 << 20
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What a reply's answer must be."""
+    """The form that the answer must have. It does not apply to the reasoning before the answer."""
 
     field: str
     """The request field that it came from, for errors."""
     kind: Literal["json", "json_object", "regex", "choice", "grammar"]
     value: Mapping[str, Any] | Sequence[str] | str | None = None
-    """A schema or its text, nothing, a regex, a list of strings, or a Lark or GBNF grammar."""
+    """By kind: a schema or its text, None, a regex, a list of strings, or Lark or GBNF text."""
     compact: bool = False
     """Whether JSON has no space after `:` and `,`."""
     closed: bool = False
-    """Whether every object that describes its keys has no others, unless its schema says so."""
+    """Whether `additionalProperties` defaults to false in objects that describe their keys."""
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """Free text that a model may write before its answer."""
+    """The markers of the reasoning that a model may write, unconstrained, before its answer."""
 
     opener: str
     closer: str
     gap: str
-    """What stands between the closer and the answer."""
+    """The text between the closer and the answer."""
     begun: bool
-    """Whether the reply is a thought from its start, with or without the opener."""
+    """Whether the reply starts inside the reasoning, with or without the opener."""
 
 
 class GrammarCompiler:
-    """Cheap to make and safe to share. Compiling blocks, so keep it off an event loop."""
+    """Owns the grammar processes, and a cache of the grammars that they compiled.
+
+    Every grammar that it returns has been loaded by llguidance within the limits that workers use.
+    It starts no process until it is used. Threads can share it, and its calls block, so keep them
+    off the event loop.
+    """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
-        self._processes: GrammarProcesses | None = None
-        self._remembered: dict[Order, str] = {}
-        """The latest grammars, oldest first."""
-        self._remembered_chars = 0
+        self._processes: GrammarProcessPool | None = None
+        self._cache: dict[CompileRequest, str] = {}
+        """Least recently used first."""
+        self._cached_chars = 0
 
     @cached_property
-    def _vocabulary(self) -> ByteVocabulary:
-        return ByteVocabulary(self._tokenizer)
+    def _vocabulary(self) -> VocabularyInfo:
+        return describe_vocabulary(self._tokenizer)
 
     def compile(
         self, constraint: Constraint, thinking: Thinking | None = None, calls: str | None = None
@@ -81,19 +87,21 @@ class GrammarCompiler:
     ) -> str:
         """Like `compile`, for Lark that is already within the limits."""
         reply = "(@answer | @calls)" if calls else "@answer"
-        start = self._think_first(thinking, reply) if thinking else calls and f"start: {reply}"
-        order = Order(answer, start, calls, by_client)
+        start = (
+            self._start_with_reasoning(thinking, reply) if thinking else calls and f"start: {reply}"
+        )
+        request = CompileRequest(answer, start, calls, by_client)
         with self._lock:
-            if order in self._remembered:
-                self._remembered[order] = self._remembered.pop(order)
-                return self._remembered[order]
-            processes = self._processes = self._processes or self._open_processes()
-        outcome = processes.carry_out(order)
-        if outcome.problem:
-            cause = lark.cause(outcome.problem, with_position=by_client)
+            if request in self._cache:
+                self._cache[request] = self._cache.pop(request)
+                return self._cache[request]
+            processes = self._processes = self._processes or GrammarProcessPool(self._vocabulary)
+        result = processes.compile(request)
+        if result.problem:
+            cause = lark.cause(result.problem, with_position=by_client)
             raise InvalidRequest(field, f"{field} cannot be enforced: {cause}")
-        self._remember(order, outcome.grammar)
-        return outcome.grammar
+        self._add_to_cache(request, result.grammar)
+        return result.grammar
 
     def preload(self) -> None:
         """Start a process ahead of the first constraint, which would wait 0.2 s for one."""
@@ -103,32 +111,26 @@ class GrammarCompiler:
         if self._processes:
             self._processes.close()
 
-    def _open_processes(self) -> GrammarProcesses:
-        vocabulary = self._vocabulary
-        tokens = {token: text for token, text in enumerate(vocabulary.tokens) if text}
-        specials, eos = vocabulary.special_token_ids, vocabulary.eos_token_id
-        return GrammarProcesses(Vocabulary(len(vocabulary.tokens), tokens, specials, eos))
-
-    def _remember(self, order: Order, grammar: str) -> None:
-        def chars(order: Order) -> int:
-            return len(order.answer) + len(order.calls or "") + len(self._remembered[order])
+    def _add_to_cache(self, request: CompileRequest, grammar: str) -> None:
+        def chars(request: CompileRequest) -> int:
+            return len(request.answer) + len(request.calls or "") + len(self._cache[request])
 
         with self._lock:
-            if order not in self._remembered:
-                self._remembered[order] = grammar
-                self._remembered_chars += chars(order)
-            while self._remembered_chars > _REMEMBERED_CHARS:
-                oldest = next(iter(self._remembered))
-                self._remembered_chars -= chars(oldest)
-                del self._remembered[oldest]
+            if request not in self._cache:
+                self._cache[request] = grammar
+                self._cached_chars += chars(request)
+            while self._cached_chars > _CACHE_CHARS:
+                oldest = next(iter(self._cache))
+                self._cached_chars -= chars(oldest)
+                del self._cache[oldest]
 
-    def _think_first(self, thinking: Thinking, reply: str) -> str:
+    def _start_with_reasoning(self, thinking: Thinking, reply: str) -> str:
         opener, closer = self.special(thinking.opener), self.special(thinking.closer)
         spelled = lark.quote(thinking.closer)
         if closer is None:
             thought = f"thought[lazy]: ANY {spelled}"
         else:
-            # Spelled out in plain tokens, the closer would end the thought for the parser alone.
+            # Forbid the closer as plain text: it would end the reasoning only for the parser.
             thought = f"thought: UNCLOSED {closer}\nUNCLOSED: ANY & ~(ANY {spelled} ANY)"
         rest = f"thought {lark.quote(thinking.gap)}"
         if not thinking.begun:
@@ -138,7 +140,7 @@ class GrammarCompiler:
         return f"start: {start} {reply}\n{thought}\nANY: /(?s:.*)/"
 
     def special(self, marker: str) -> str | None:
-        """Name the marker's token, if it has one that text in a grammar never matches."""
+        """Return Lark for the marker if it is a special token, which quoted text never matches."""
         token = self._vocabulary.specials.get(marker)
         return None if token is None else f"<[{token}]>"
 

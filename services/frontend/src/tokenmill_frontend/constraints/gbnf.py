@@ -28,13 +28,13 @@ def is_gbnf(grammar: str) -> bool:
 
 
 def to_lark(grammar: str) -> str:
-    """Raises `ValueError` with the fault."""
+    """Return the grammar as Lark, or raise a `ValueError` that says what is wrong with it."""
     rules = _read_rules(grammar)
     uses = {name: {t["name"] for t in body if t["name"]} for name, body in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
         raise ValueError(f"the rule {min(missing)!r} is not defined")
     # A terminal is matched as a regex: fast, and exact inside itself, whereas between terminals
-    # the lexer is greedy. So all that can be one, the root included, is.
+    # the lexer is greedy. So every rule without recursion, even the root, becomes a terminal.
     regular = _without_recursion(uses)
     names = {name: f"{'R' if name in regular else 'r'}{n}" for n, name in enumerate(rules)}
     lines = [

@@ -1,4 +1,4 @@
-"""Writes and bounds the Lark dialect that llguidance reads, and reads its errors."""
+"""Helpers for llguidance's dialect of Lark: quoting, limits on size, and readable errors."""
 
 import json
 import re
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from tokenmill_protocol.validation import InvalidRequest
 
 MAX_RULES_AND_GROUPS = 1500
-"""llguidance recurses from each into the next, on a stack that has room for so many."""
+"""llguidance may recurse through all of them, and its stack has room for this many."""
 
 MAX_OPTIONAL_RUN = 2000
-"""llguidance takes quadratic time over optional items in a row, in each mask as well."""
+"""llguidance's time is quadratic in a run of optional items, also for each token mask."""
 
 _ITEM = r"""(?:"(?:[^"\\]|\\.){0,32}+"|\[[^\]]{0,32}+\]|\([^()]{0,32}+\)|\\.|\w{1,32}+|.)"""
 _OPTIONAL = re.compile(rf"{_ITEM} ?[?*]\??\s*+")
@@ -33,7 +33,7 @@ def quote(text: str) -> str:
 
 def check_nesting(grammar: str, field: str) -> None:
     """Refuse a client's grammar if its rules could lead too deep into one another."""
-    for count, _ in enumerate(_landmarks(grammar), 1):
+    for count, _ in enumerate(_scan_structure(grammar), 1):
         if count > MAX_RULES_AND_GROUPS:
             raise InvalidRequest(
                 field,
@@ -53,9 +53,9 @@ def has_long_optional_run(text: str) -> bool:
 
 
 def replace_schemas(grammar: str, replace: Callable[[object], str]) -> str:
-    """Put other text in the place of each `%json`."""
+    """Replace each `%json` and its schema with the text that `replace` returns for the schema."""
     pieces, done = [], 0
-    for start, end, schema in _landmarks(grammar):
+    for start, end, schema in _scan_structure(grammar):
         if schema is not None:
             pieces += [grammar[done:start], replace(schema)]
             done = end
@@ -63,7 +63,7 @@ def replace_schemas(grammar: str, replace: Callable[[object], str]) -> str:
 
 
 def cause(problem: str, with_position: bool = False) -> str:
-    """Shorten an error. A position helps only in text that the client wrote."""
+    """Shorten an error of llguidance's. A position helps only in text that the client wrote."""
     text = _AFTER_CAUSE.split(problem, maxsplit=1)[0].strip()
     if text == "NoExtensionBias":
         return "no text satisfies it"
@@ -73,7 +73,7 @@ def cause(problem: str, with_position: bool = False) -> str:
     return text
 
 
-def _landmarks(grammar: str) -> Iterator[tuple[int, int, object]]:
+def _scan_structure(grammar: str) -> Iterator[tuple[int, int, object]]:
     """Yield the span of each colon, opening bracket and `%json`, the last with its schema."""
     position = 0
     while token := _TOKEN.search(grammar, position):

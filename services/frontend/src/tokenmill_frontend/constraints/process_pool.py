@@ -1,4 +1,4 @@
-"""Starts grammar processes, hands them orders, and explains why one died."""
+"""Runs the child processes that compile grammars."""
 
 import contextlib
 import signal
@@ -9,11 +9,12 @@ import weakref
 
 import msgspec
 
+from tokenmill_frontend.constraints.messages import CompileRequest, CompileResult, VocabularyInfo
 from tokenmill_frontend.constraints.timers import COMPILING, TRANSLATING
 
 MAX_PROCESSES = 4
 _MAX_STARTS = 2
-"""For one order, so that a process which is killed at work costs no request."""
+"""For one grammar, so that a process which is killed while it works fails no request."""
 
 # The package's `__init__` is skipped: it imports the whole frontend, which takes longer than this.
 _PROGRAM = """
@@ -26,35 +27,16 @@ main()
 """
 
 
-class Vocabulary(msgspec.Struct):
-    size: int
-    tokens: dict[int, bytes]
-    """One for each byte, and the special ones."""
-    specials: list[int]
-    eos: int
+class GrammarProcessPool:
+    """Owns up to `MAX_PROCESSES` children, and starts one whenever none is idle.
 
+    A grammar that is too slow or too deep kills only its child, and gets an ordinary refusal. A
+    child exits when its input closes, so none outlives the frontend.
+    """
 
-class Order(msgspec.Struct, frozen=True):
-    answer: str
-    """Lark, in which `%json` stands for a schema."""
-    start: str | None
-    """Lark for the whole reply, around `@answer` and `@calls`, if there is more than the answer."""
-    calls: str | None
-    by_client: bool
-    """Whether the client wrote the answer's Lark."""
-
-
-class Outcome(msgspec.Struct):
-    grammar: str = ""
-    problem: str = ""
-
-
-class GrammarProcesses:
-    """Starts a process when none is idle. Each ends when its input closes, as at this one's end."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._greeting = msgspec.json.encode(vocabulary) + b"\n"
-        self._room = threading.Semaphore(MAX_PROCESSES)
+    def __init__(self, vocabulary: VocabularyInfo) -> None:
+        self._vocabulary_line = msgspec.json.encode(vocabulary) + b"\n"
+        self._slots = threading.Semaphore(MAX_PROCESSES)
         self._lock = threading.Lock()
         self._idle: list[subprocess.Popen[bytes]] = []
         self._end_idle = weakref.finalize(self, _end_all, self._idle)
@@ -64,24 +46,27 @@ class GrammarProcesses:
         with self._lock:
             self._end_idle()
 
-    def carry_out(self, order: Order) -> Outcome:
-        line = msgspec.json.encode(order) + b"\n"
+    def compile(self, request: CompileRequest) -> CompileResult:
+        """Block until a child has compiled the grammar, or has died of it."""
+        line = msgspec.json.encode(request) + b"\n"
         starts = 0
-        with self._room:
+        with self._slots:
             while starts < _MAX_STARTS:
                 with self._lock:
                     idle = self._idle.pop() if self._idle else None
                 process = idle or _start()
-                starts += not idle  # An idle one may have been killed long before this order.
-                if reply := _ask(process, line if idle else self._greeting + line):
+                starts += not idle  # An idle one may have been killed long ago.
+                if reply := _ask(process, line if idle else self._vocabulary_line + line):
                     self._release(process)
-                    return msgspec.json.decode(reply, type=Outcome)
+                    return msgspec.json.decode(reply, type=CompileResult)
                 status = _end(process)
                 for timer in (COMPILING, TRANSLATING):
                     if status == -timer.signal:
-                        return Outcome(problem=timer.refusal)
+                        return CompileResult(problem=timer.refusal)
                 if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-                    return Outcome(problem="it is too deep or too large to compile; simplify it")
+                    return CompileResult(
+                        problem="it is too deep or too large to compile; simplify it"
+                    )
         raise RuntimeError(f"A grammar process ended with status {status}.")
 
     def _release(self, process: "subprocess.Popen[bytes]") -> None:

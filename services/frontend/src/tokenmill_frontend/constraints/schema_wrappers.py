@@ -1,4 +1,4 @@
-"""Finds the JSON schema in what a client sent as one.
+"""Unwraps a JSON schema that a client sent inside another object.
 
 JSON Schema ignores keywords that it does not know. So OpenAI's `{"name": ..., "schema": ...}`, or
 an example of the answer, is a valid schema that allows anything.
@@ -19,21 +19,30 @@ _KEYWORDS = """
     minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
 """
 _CONSTRAINING = frozenset(_KEYWORDS.split())
-_NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default"}
+_ANNOTATIONS = {
+    "$schema",
+    "$id",
+    "$comment",
+    "$defs",
+    "definitions",
+    "title",
+    "description",
+    "default",
+}
 # As in a response format, in the Responses API's `text`, and in OpenAI's and Anthropic's tools.
-_WRAPPING = ("schema", "json_schema", "format", "function", "parameters", "input_schema")
+_WRAPPER_KEYS = ("schema", "json_schema", "format", "function", "parameters", "input_schema")
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "object")
-_MOST_WRAPPERS = 4
+_MAX_WRAPPERS = 4
 
 
 def bare_schema(source: str | dict[str, Any], field: str) -> str | dict[str, Any]:
     """Take the wrappers off a schema or its text. Refuse what would constrain nothing."""
-    for _ in range(_MOST_WRAPPERS + 1):
+    for _ in range(_MAX_WRAPPERS + 1):
         if not isinstance(found := _loaded(source), dict):
             return source  # The compiler says what is wrong with it.
         if found == {"type": "json_object"}:
             return {"type": "object"}
-        inside = [key for key in _WRAPPING if _is_object(found.get(key))]
+        inside = [key for key in _WRAPPER_KEYS if _is_object(found.get(key))]
         keywords = sorted(_CONSTRAINING.intersection(found).difference(inside))
         if inside and keywords in ([], ["type"]) and _only_labels_beside(inside[0], found):
             source = found[inside[0]]
@@ -43,7 +52,7 @@ def bare_schema(source: str | dict[str, Any], field: str) -> str | dict[str, Any
                 f"{field} has {', '.join(keywords)} beside {inside[0]}. Put the whole schema in "
                 "one place.",
             )
-        elif keywords or found.keys() <= _NOTES:
+        elif keywords or found.keys() <= _ANNOTATIONS:
             return source
         else:
             break
@@ -66,6 +75,6 @@ def _is_object(value: object) -> bool:
 
 
 def _only_labels_beside(key: str, wrapper: dict[str, Any]) -> bool:
-    """Otherwise `key` may be one of several properties, sent without a schema around them."""
+    """Whether the other values are only labels. If not, `key` may be a property's name."""
     others = (value for name, value in wrapper.items() if name != key)
     return wrapper.get("type") in _WRAPPER_TYPES and not any(map(_is_object, others))

@@ -1,6 +1,6 @@
 """The limits on compiling a grammar, in CPU time, which does not grow with the machine's load.
 
-Each has a timer of its own, whose signal ends a grammar process.
+Each limit has its own timer, whose signal kills the grammar process.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ class Timer(NamedTuple):
     signal: int
     seconds: float
     chars_per_second: int
-    """A longer text gets a second more for so many characters."""
-    work: str
+    """The limit grows by one second for each this many characters."""
+    activity: str
 
     @contextlib.contextmanager
     def running(self, chars: int) -> Iterator[None]:
@@ -28,8 +28,8 @@ class Timer(NamedTuple):
     @property
     def refusal(self) -> str:
         return (
-            f"it takes too long to {self.work}. The limit is {self.seconds} s, and 1 s more for "
-            f"every {self.chars_per_second} characters. Simplify it"
+            f"it takes too long to {self.activity}. The limit is {self.seconds} s, and 1 s more "
+            f"for every {self.chars_per_second} characters. Simplify it"
         )
 
 

@@ -1,10 +1,15 @@
 """Translates a JSON schema to a Lark grammar that allows only valid instances.
 
-`reader` turns keywords into a `formula`. `solver` multiplies a formula out into `shapes`, each of
-one JSON type, and `writer` writes their rules. Every step may leave valid instances out where a
-grammar cannot be exact, and none may let an invalid one in.
+Start at `translator`, which runs three steps:
 
-All that runs in the grammar process. The frontend itself only embeds a schema in Lark.
+1. `reader` turns the schema's keywords into a `formula`: unions, intersections and negations.
+2. `solver` expands a formula into a union of `shapes`, each of one JSON type.
+3. `writer` gives each formula a Lark rule, with the help of one module for each type.
+
+Where a grammar cannot be exact, a step may leave valid instances out. No step may let an invalid
+one in.
+
+These steps run in a grammar process. The frontend itself only uses `embedding`.
 """
 
 from tokenmill_frontend.constraints.json_schema.embedding import check_schema_size, schema_rule

@@ -1,4 +1,4 @@
-"""Ways to sort all strings, or all numbers, into buckets by a glance at their text."""
+"""Ways to sort all strings, or all numbers, into buckets by a few of their characters."""
 
 import string
 from functools import cache
@@ -9,7 +9,7 @@ from tokenmill_frontend.constraints.json_schema.patterns import CHARACTER
 from tokenmill_frontend.constraints.json_schema.terminals import Terminals
 
 COUNT = 58
-"""It leaves bits for `null`, `true`, `false` and the items that have no value to go by."""
+"""This leaves bits for `null`, `true`, `false` and the items that lack the value compared."""
 WAYS = {"string": 2, "number": 3}
 
 # The lexer follows all ways at once, and has a state for each combination of their buckets.
@@ -20,7 +20,7 @@ _FRACTION = r"(\.[0-9]+)?"
 
 
 def of(terminals: Terminals, kind: str, way: int) -> list[str]:
-    """Name the buckets. Equal values are in the same one, however they are spelled."""
+    """Return a terminal for each bucket. Equal values share one, however they are spelled."""
     way %= WAYS[kind]
     if kind == "string":
         return [terminals.regex(f'"{regex}"') for regex in _strings(way)]
@@ -30,7 +30,7 @@ def of(terminals: Terminals, kind: str, way: int) -> list[str]:
 
 @cache
 def _strings(way: int) -> list[str]:
-    """Go by the first character, or by the last together with the length."""
+    """Sort by the first character, or by the last together with the length."""
     if way == 0:
         regexes = [f"{first}{CHARACTER}*" for first in _characters(COUNT)]
     else:
@@ -40,7 +40,7 @@ def _strings(way: int) -> list[str]:
 
 
 def _characters(count: int) -> list[str]:
-    """Deal all characters out into so many classes."""
+    """Divide all characters into `count` classes."""
     classes = [""] * (count - 1)
     letters = string.digits + string.ascii_letters + "".join(map(chr, _CYRILLIC))
     for index, letter in enumerate(letters):
@@ -56,7 +56,7 @@ def _characters(count: int) -> list[str]:
 
 @cache
 def _numbers(way: int) -> list[str]:
-    """Go by the two digits before the point, by the first two, or by the two after the point."""
+    """Sort by the two digits before the point, by the first two, or by the two after the point."""
     found: list[list[str]] = [[] for _ in range(COUNT)]
     for pair in range(100):
         # Under 100 the first two ways see the same digits, so they must not fold them alike.

@@ -10,7 +10,7 @@ from tokenmill_frontend.limits import check_constraint_size
 from tokenmill_protocol.validation import InvalidRequest
 
 MAX_SCHEMA_DEPTH = 100
-"""Of objects and arrays in the schema's own JSON."""
+"""How deep objects and arrays may nest in the schema's own JSON."""
 OPTIONS = "x-tokenmill"
 
 
@@ -21,7 +21,7 @@ def schema_rule(source: object, field: str, compact: bool = False, closed: bool 
 
 
 def check_schema_size(source: object, field: str) -> None:
-    """Many times faster than `json`, which would hold the GIL for a second on a huge schema."""
+    """Refuse a huge schema. This uses msgspec, since `json` would hold the GIL for a second."""
     with contextlib.suppress(TypeError, UnicodeError, RecursionError):  # `_load` names the fault.
         text = source if isinstance(source, str) else msgspec.json.encode(source).decode()
         check_constraint_size(field, len(text))

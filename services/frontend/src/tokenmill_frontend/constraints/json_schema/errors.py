@@ -1,4 +1,4 @@
-"""The one failure of a translation."""
+"""The error that a translation raises."""
 
 
 class SchemaError(Exception):

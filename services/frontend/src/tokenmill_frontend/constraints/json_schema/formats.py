@@ -1,6 +1,6 @@
-"""The values of `format` that are enforced. Any other is only a note, as the specification says."""
+"""The values of `format` that are enforced. Others are annotations, as the specification says."""
 
-from tokenmill_frontend.constraints.json_schema.formula import ANYTHING, Between, Formula
+from tokenmill_frontend.constraints.json_schema.formula import ANYTHING, Disputed, Formula
 from tokenmill_frontend.constraints.json_schema.scalars import Scalars
 from tokenmill_frontend.constraints.json_schema.shapes import Pattern, String, if_of_its_type
 
@@ -106,9 +106,9 @@ def formula(name: object, beside: String, scalars: Scalars) -> Formula:
     if not isinstance(name, str) or name not in _FORMATS:
         return ANYTHING
     narrow, wide = map(_matching, _FORMATS[name])
-    if name in _ISO_8601 and beside.patterns and not scalars.simplify(narrow.meet(beside)):
+    if name in _ISO_8601 and beside.patterns and not scalars.simplify(narrow.intersect(beside)):
         narrow = _matching(_ISO_8601[name])
-    return Between(if_of_its_type(narrow), if_of_its_type(wide))
+    return Disputed(if_of_its_type(narrow), if_of_its_type(wide))
 
 
 def _matching(regex: str) -> String:

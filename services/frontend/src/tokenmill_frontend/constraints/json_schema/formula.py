@@ -6,21 +6,10 @@ Equal formulas compare equal, so the formulas that a recursive schema leads to a
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tokenmill_frontend.constraints.json_schema.shapes import Shape
 
 
 class Formula:
-    pass
-
-
-@dataclass(eq=False)
-class Leaf(Formula):
-    """The values that have one of these shapes."""
-
-    shapes: list["Shape"]
+    """A set of JSON values. The leaves of a formula are `shapes.Leaf`."""
 
 
 class Reference(Formula):
@@ -40,7 +29,7 @@ class Not(Formula):
 
 
 @dataclass(frozen=True)
-class Between(Formula):
+class Disputed(Formula):
     """A set on which validators disagree. All accept `narrow`, and none accepts beyond `wide`."""
 
     narrow: Formula
@@ -49,7 +38,7 @@ class Between(Formula):
 
 @dataclass(frozen=True)
 class Condition(Formula):
-    """The same set as `part`, which tests an object's keys without offering them to the model."""
+    """The same set as `part`, but the keys that it names are not added to those to generate."""
 
     part: Formula
 

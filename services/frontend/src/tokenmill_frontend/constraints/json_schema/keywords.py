@@ -8,13 +8,13 @@ from tokenmill_frontend.constraints.json_schema.errors import SchemaError
 from tokenmill_frontend.constraints.json_schema.formula import (
     ANYTHING,
     Formula,
-    Leaf,
     any_of,
     negate,
 )
 from tokenmill_frontend.constraints.json_schema.shapes import (
     TYPES,
     Bound,
+    Leaf,
     Members,
     Number,
     Pattern,
@@ -76,16 +76,16 @@ def string_shape(schema: Schema) -> String:
 def number_shape(schema: Schema) -> Number:
     shape = Number(low=_low(schema, "Minimum", 1))
     if mirrored := _low(schema, "Maximum", -1):
-        shape = shape.meet(Number(high=mirrored.mirrored()))
+        shape = shape.intersect(Number(high=mirrored.mirrored()))
     if (step := _number(schema, "multipleOf")) is not None:
         if not 0 < step < math.inf:
             raise SchemaError(f"multipleOf must be above 0, not {step!r}")
-        shape = shape.meet(Number(step=exact(step)))
+        shape = shape.intersect(Number(step=exact(step)))
     return shape
 
 
 def tuple_keywords(schema: Schema) -> tuple[str, str]:
-    """Name the keywords for an array's first items and for the rest, which 2020-12 renamed."""
+    """Return the keywords for an array's first items and for the rest. 2020-12 renamed them."""
     if isinstance(schema.get("items"), list):
         return "items", "additionalItems"
     return "prefixItems", "items"

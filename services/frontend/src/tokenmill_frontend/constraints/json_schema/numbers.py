@@ -21,18 +21,18 @@ SHORT_NUMBER = r"-?([0-9]+|[0-9]{1,9}\.[0-9]{1,6})"
 _FRACTION = r"(\.[0-9]+)?"
 _MAX_ENDINGS = 200
 _DIGITS = 20
-"""Of a bound. It keeps those of a 64-bit integer."""
+"""The significant digits that are kept of a bound: enough for a 64-bit integer."""
 _MAX_EXPONENT = 308
 _LARGEST = exact(sys.float_info.max)
 # A model that wants to write 0 where it may not would otherwise write 323 zeros.
 _NEAREST_TO_ZERO = Fraction(1, 10**12)
 
 Range = tuple[Fraction, Fraction | None]
-"""Of magnitudes, with both ends included."""
+"""A range of magnitudes, with both ends included."""
 
 
 def terminal(terminals: Terminals, shape: Number) -> str | None:
-    """Name the spellings of a shape that `is_regular`, or return None if it plainly has none."""
+    """Return the terminal for a shape that `is_regular`, or None if it is plainly empty."""
     if shape == Number():
         return terminals.regex(ANY_NUMBER)
     names = [name for low, high in _gaps(shape) for name in _signed(terminals, shape, low, high)]

@@ -1,7 +1,7 @@
 """Writes the rules of an object: its named members in the schema's order, and then the others."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tokenmill_frontend.constraints.json_schema import distinct
 from tokenmill_frontend.constraints.json_schema.errors import SchemaError
@@ -9,20 +9,17 @@ from tokenmill_frontend.constraints.json_schema.formula import (
     ANYTHING,
     NOTHING,
     Formula,
-    Leaf,
     all_of,
     negate,
 )
 from tokenmill_frontend.constraints.json_schema.rules import Rules, Symbols
-from tokenmill_frontend.constraints.json_schema.shapes import Object, String
+from tokenmill_frontend.constraints.json_schema.shapes import Leaf, Object, String
 from tokenmill_frontend.constraints.json_schema.solver import MAX_CASES
 from tokenmill_frontend.constraints.json_schema.terminals import spell
-
-if TYPE_CHECKING:
-    from tokenmill_frontend.constraints.json_schema.writer import Writer
+from tokenmill_frontend.constraints.json_schema.writer import Writer
 
 MAX_OPTIONAL_KEYS = 1500
-"""In one object. With more, llguidance compiles the grammar but gives up during a reply."""
+"""Per object. With more, llguidance compiles the grammar but gives up during a reply."""
 
 _STRINGS = Leaf([String()])
 _AMPLE = 32
@@ -34,7 +31,7 @@ class _Member(NamedTuple):
     required: bool
 
 
-def write(writer: "Writer", shape: Object) -> list[Symbols]:
+def write(writer: Writer, shape: Object) -> list[Symbols]:
     rules, named = writer.rules, _named(writer, shape)
     required = sum(member.required for member in named)
     if len(named) - required > MAX_OPTIONAL_KEYS:
@@ -60,7 +57,7 @@ def write(writer: "Writer", shape: Object) -> list[Symbols]:
     return written if shape.least else [*written, (opener, closer)]
 
 
-def around(writer: "Writer", shape: Object, key: str) -> tuple[Symbols, Symbols] | None:
+def around(writer: Writer, shape: Object, key: str) -> tuple[Symbols, Symbols] | None:
     """Return what stands before and after a key's value, unless the object counts its members."""
     rules, named = writer.rules, _named(writer, shape)
     index = next((index for index, member in enumerate(named) if member.key == key), None)
@@ -76,7 +73,7 @@ def named_keys(shape: Object) -> list[str]:
     return list(dict.fromkeys((*shape.listed, *shape.required, *unlisted)))
 
 
-def _named(writer: "Writer", shape: Object) -> list[_Member]:
+def _named(writer: Writer, shape: Object) -> list[_Member]:
     rules, required = writer.rules, set(shape.required)
     members = []
     for key in named_keys(shape):
@@ -129,18 +126,18 @@ def _counted(rules: Rules, shape: Object, named: list[_Member], others: "_Others
 class _Others:
     """The members whose keys the schema does not name."""
 
-    def __init__(self, writer: "Writer", shape: Object) -> None:
+    def __init__(self, writer: Writer, shape: Object) -> None:
         self._writer = writer
         self._shape = shape
-        self._slots = self._members(_STRINGS, ANYTHING) if shape.is_open else []
-        self.exist = bool(self._slots)
+        self._forms = self._members(_STRINGS, ANYTHING) if shape.is_open else []
+        self.exist = bool(self._forms)
 
     def lists(self, least: int, most: int | None) -> list[str]:
-        """Name the lists of so many members, where `least` is at least 1. There may be none."""
-        if not self._slots or (most is not None and most < least):
+        """Return any rules for lists of `least` to `most` members. `least` is 1 or more."""
+        if not self._forms or (most is not None and most < least):
             return []
         rules, some = self._writer.rules, self._shape.some
-        member = distinct.any_one(rules, self._slots)
+        member = distinct.any_one(rules, self._forms)
         if some:
             # It comes last, since of two members with one key a reader keeps the last.
             keys, value = (
@@ -149,25 +146,25 @@ class _Others:
             )
             last = self._members(keys, value)
             if least > 1:
-                return distinct.lists(rules, [self._slots] * (least - 1) + [last], least, least)
+                return distinct.lists(rules, [self._forms] * (least - 1) + [last], least, least)
             leading = self._unchecked(member, 1, most and most - 1) if most != 1 else None
             before = (rules.optional(leading, rules.comma),) if leading else ()
             return [rules.choice([(*before, distinct.any_one(rules, last))])]
-        if distinct.are_exact([self._slots]):
-            return distinct.lists(rules, [self._slots], least, most)
+        if distinct.are_exact([self._forms]):
+            return distinct.lists(rules, [self._forms], least, most)
         if least == 1:
             return [self._unchecked(member, 1, most)]
-        # A repeated key counts once, so as many as are needed must differ.
+        # A repeated key counts once, so the first `least` keys must differ.
         more = rules.more(member, 0, most and most - least)
         return [
-            rules.choice([(r, *more)]) for r in distinct.lists(rules, [self._slots], least, least)
+            rules.choice([(r, *more)]) for r in distinct.lists(rules, [self._forms], least, least)
         ]
 
     def _unchecked(self, member: str, least: int, most: int | None) -> str:
         rules = self._writer.rules
         return rules.choice([(member, *rules.more(member, least - 1, most and most - 1))])
 
-    def _members(self, keys: Formula, value: Formula) -> list[distinct.Slot]:
+    def _members(self, keys: Formula, value: Formula) -> list[distinct.ItemForm]:
         writer, shape = self._writer, self._shape
         cases = [(keys, value)]
         for matching, demanded, _ in shape.every:
@@ -177,11 +174,11 @@ class _Others:
                 (k, v) for k, v in outside + inside if v is not NOTHING and writer.solver.shapes(k)
             ][:MAX_CASES]
         taken = tuple(dict.fromkeys((*shape.properties, *shape.required)))
-        slots = []
+        forms = []
         for keys, value in cases:
             after = writer.rules.colon, writer.rule(value)
             for key in writer.solver.shapes(keys) if writer.solver.shapes(value) else ():
                 assert isinstance(key, String)
                 for free in writer.scalars.simplify(replace(key, excluded=key.excluded + taken)):
-                    slots += distinct.scalar_slots(writer.scalars, free, (), after)
-        return slots
+                    forms += distinct.scalar_forms(writer.scalars, free, (), after)
+        return forms

@@ -1,59 +1,62 @@
-"""Reads `oneOf`: each branch, less the others that it may overlap."""
+"""Reads `oneOf`: each branch, minus the other branches that may overlap it."""
 
 from collections.abc import Hashable, Iterator
 
 from tokenmill_frontend.constraints.json_schema.formula import (
     AllOf,
-    Between,
+    Disputed,
     Formula,
-    Leaf,
     Reference,
     all_of,
     any_of,
     negate,
 )
-from tokenmill_frontend.constraints.json_schema.outline import Outlines
-from tokenmill_frontend.constraints.json_schema.shapes import Object
+from tokenmill_frontend.constraints.json_schema.shapes import Leaf, Object
+from tokenmill_frontend.constraints.json_schema.summary import Summaries
 
-_Marks = frozenset[Hashable]
-"""Every value of a branch has one of its marks, and no value has two."""
+_Discriminants = frozenset[Hashable]
+"""A branch's constants or tag values. Branches that share none cannot overlap."""
 
 
-def one_of(branches: list[Formula], outlines: Outlines) -> Formula:
-    """Branches with different constants or tags are told apart at once, since there may be many."""
+def one_of(branches: list[Formula], summaries: Summaries) -> Formula:
+    """Combine the branches. There may be many, so those with distinct tags are not subtracted."""
     tags = [
-        dict(_tags(b, outlines)) if outlines.of(b).keys() == {"object"} else {} for b in branches
+        dict(_tags(b, summaries)) if summaries.of(b).keys() == {"object"} else {} for b in branches
     ]
     keys = dict.fromkeys(key for found in tags for key in found)
     tag = max(keys, key=lambda key: len({found.get(key) for found in tags}), default="")
-    marks = [
-        found.get(tag) or _constants(branch, outlines, "value")
+    discriminants = [
+        found.get(tag) or _constants(branch, summaries, "value")
         for branch, found in zip(branches, tags, strict=True)
     ]
     cases = []
-    for index, (branch, ours) in enumerate(zip(branches, marks, strict=True)):
-        rivals = [
+    for index, (branch, ours) in enumerate(zip(branches, discriminants, strict=True)):
+        overlapping = [
             branches[other]
-            for other, theirs in enumerate(marks)
+            for other, theirs in enumerate(discriminants)
             if not (ours and theirs and ours.isdisjoint(theirs)) and other != index
         ]
-        cases.append(all_of(branch, negate(any_of(*rivals))))
+        cases.append(all_of(branch, negate(any_of(*overlapping))))
     return any_of(*cases)
 
 
-def _tags(branch: Formula, outlines: Outlines) -> Iterator[tuple[str, _Marks]]:
+def _tags(branch: Formula, summaries: Summaries) -> Iterator[tuple[str, _Discriminants]]:
     if isinstance(branch, AllOf):
         for part in branch.parts:
-            yield from _tags(part, outlines)
-    elif isinstance(branch, Reference | Between):
-        yield from _tags(branch.target if isinstance(branch, Reference) else branch.wide, outlines)
+            yield from _tags(part, summaries)
+    elif isinstance(branch, Reference | Disputed):
+        yield from _tags(branch.target if isinstance(branch, Reference) else branch.wide, summaries)
     elif isinstance(branch, Leaf):
         objects = [shape for shape in branch.shapes if isinstance(shape, Object)]
         for key in objects[0].required if len(objects) == 1 else ():
             value = objects[0].properties.get(key)
             # A reference may lead back to this union, which is not read yet.
-            if value and _is_written_out(value) and (marks := _constants(value, outlines, "tag")):
-                yield key, marks
+            if (
+                value
+                and _is_written_out(value)
+                and (discriminants := _constants(value, summaries, "tag"))
+            ):
+                yield key, discriminants
 
 
 def _is_written_out(formula: Formula) -> bool:
@@ -62,8 +65,8 @@ def _is_written_out(formula: Formula) -> bool:
     return isinstance(formula, Leaf)
 
 
-def _constants(formula: Formula, outlines: Outlines, place: str) -> _Marks | None:
-    outline = outlines.of(formula)
-    if None in outline.values():
+def _constants(formula: Formula, summaries: Summaries, place: str) -> _Discriminants | None:
+    summary = summaries.of(formula)
+    if None in summary.values():
         return None
-    return frozenset((place, value) for values in outline.values() for value in values or ())
+    return frozenset((place, value) for values in summary.values() for value in values or ())

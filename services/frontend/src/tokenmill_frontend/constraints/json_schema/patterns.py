@@ -54,7 +54,7 @@ class Patterns:
         self.searching = cache(self._searching)
 
     def _searching(self, source: str, wide: bool) -> str | None:
-        """Name the texts in which the pattern is found, or return None if there are none."""
+        """Return a terminal for the texts that contain a match, or None if there are none."""
         node, endings = _without_last_looks(parse(source))
         try:
             rest = self._prepend(node, [(self._free, self.any_text)], wide)
@@ -99,18 +99,18 @@ class Patterns:
                 end = self._end(wide)
                 if rest == [(self._free, self.any_text)]:
                     return [(self._free, end)]
-                return self._meet(rest, [(self._free, end)])
+                return self._intersect(rest, [(self._free, end)])
             case Anchor():
-                return self._meet(rest, [(_Before(True, None), self.any_text)])
+                return self._intersect(rest, [(_Before(True, None), self.any_text)])
         assert isinstance(node, Look)
         found = self._look(node, wide if node.holds else not wide)
         if node.holds:
-            return self._meet(rest, found)
+            return self._intersect(rest, found)
         for before, text in found:
             missed = [(self._invert(before), self.any_text)]
             if text != self.any_text:
                 missed.append((self._free, self._terminals.combine(f"~{text}")))
-            rest = self._meet(rest, missed)
+            rest = self._intersect(rest, missed)
         return rest
 
     def _prepend_plain(self, node: Node, rest: _Rest, wide: bool) -> _Rest:
@@ -164,7 +164,7 @@ class Patterns:
                 raise _LongLookBehind
         return [(before, self.any_text) for before in found]
 
-    def _meet(self, first: _Rest, second: _Rest) -> _Rest:
+    def _intersect(self, first: _Rest, second: _Rest) -> _Rest:
         found = []
         for ours, text in first:
             for theirs, other in second:

@@ -9,10 +9,9 @@ from tokenmill_frontend.constraints.json_schema.errors import SchemaError
 from tokenmill_frontend.constraints.json_schema.formula import (
     ANYTHING,
     NOTHING,
-    Between,
     Condition,
+    Disputed,
     Formula,
-    Leaf,
     Reference,
     all_of,
     any_of,
@@ -20,31 +19,32 @@ from tokenmill_frontend.constraints.json_schema.formula import (
 )
 from tokenmill_frontend.constraints.json_schema.keywords import Schema, count, get
 from tokenmill_frontend.constraints.json_schema.one_of import one_of
-from tokenmill_frontend.constraints.json_schema.outline import Outlines
 from tokenmill_frontend.constraints.json_schema.references import Document
 from tokenmill_frontend.constraints.json_schema.scalars import Scalars
 from tokenmill_frontend.constraints.json_schema.shapes import (
     Array,
     Contains,
+    Leaf,
     Members,
     Object,
     constants,
     if_of_its_type,
 )
+from tokenmill_frontend.constraints.json_schema.summary import Summaries
 
 _LATEST = 2020
 _DRAFT = re.compile(r"json-schema\.org/draft(?:-0|/)(\d+)")
 
 
 # The drafts that know a keyword. It is enforced under the others too, though not relied on there.
-_KNOWN = {
+_DRAFTS_BY_KEYWORD = {
     **dict.fromkeys(("const", "contains", "propertyNames"), range(6, _LATEST + 1)),
     **dict.fromkeys(("dependentRequired", "dependentSchemas"), range(2019, _LATEST + 1)),
     "if": range(7, _LATEST + 1),
     "dependencies": range(8),
     **dict.fromkeys(("extends", "divisibleBy"), range(4)),
 }
-_OF_A_TYPE = re.compile(
+_TYPE_SPECIFIC = re.compile(
     "m(in|ax)(imum|Length|Items|Properties)|exclusiveM(in|ax)imum|multipleOf|pattern"
     "|(i|prefixI|uniqueI)tems|(p|patternP|additionalP)roperties|required"
 )
@@ -52,14 +52,14 @@ _OF_A_TYPE = re.compile(
 
 class Reader:
     def __init__(self, root: object, scalars: Scalars, closed: bool) -> None:
-        """With `closed`, only `additionalProperties` invites keys that are not described."""
+        """With `closed`, only `additionalProperties` allows keys that are not described."""
         found = _DRAFT.search(str(root.get("$schema"))) if isinstance(root, dict) else None
         self._draft = int(found[1]) if found else _LATEST
         self.document = Document(root, ("id", "$id") if self._draft < 6 else ("$id",))
         self._scalars = scalars
         self.knows_prefix_items = self._draft == _LATEST
         self._closed = closed
-        self._outlines = Outlines()
+        self._summaries = Summaries()
         self._read: dict[int, Formula] = {}
         self._references: dict[int, Formula] = {}
 
@@ -77,18 +77,20 @@ class Reader:
         typed = False
         # In the schema's order, which becomes the order of an object's keys.
         for keyword in schema:
-            if _OF_A_TYPE.fullmatch(keyword):
+            if _TYPE_SPECIFIC.fullmatch(keyword):
                 if not typed and (keyword == "properties" or "properties" not in schema):
                     parts.append(self._typed_keywords(schema))
                     typed = True
             elif schema[keyword] is not None or keyword == "const":
                 part = self._keyword(schema, keyword)
-                known = keyword not in _KNOWN or self._draft in _KNOWN[keyword]
-                parts.append(part if known else Between(part, ANYTHING))
+                known = (
+                    keyword not in _DRAFTS_BY_KEYWORD or self._draft in _DRAFTS_BY_KEYWORD[keyword]
+                )
+                parts.append(part if known else Disputed(part, ANYTHING))
         whole = all_of(*parts)
         if "$ref" in schema and self._draft < 2019:  # These ignore what stands beside a $ref.
             target = self._keyword(schema, "$ref")
-            return whole if whole == target else Between(whole, target)
+            return whole if whole == target else Disputed(whole, target)
         return whole
 
     def _keyword(self, schema: Schema, keyword: str) -> Formula:
@@ -112,7 +114,7 @@ class Reader:
                 return any_of(*self._each(schema, keyword))
             case "oneOf":
                 branches = self._each(schema, keyword)
-                return Reference(lambda: one_of(branches, self._outlines))
+                return Reference(lambda: one_of(branches, self._summaries))
             case "extends" if isinstance(value, dict) and self._draft == 3:
                 return self.read(value)
             case "not":
@@ -130,7 +132,7 @@ class Reader:
             case "contains":
                 return self._contains(schema)
             case "unevaluatedProperties" | "unevaluatedItems":
-                return Between(unevaluated.formula(self, schema, keyword), ANYTHING)
+                return Disputed(unevaluated.formula(self, schema, keyword), ANYTHING)
         return ANYTHING
 
     def _reference(self, target: object) -> Formula:
@@ -155,7 +157,9 @@ class Reader:
             return if_of_its_type(array, *others)
         # Older drafts do not know `prefixItems`, and apply `items` to every item.
         known = replace(array, prefix=())
-        return Between(if_of_its_type(array.meet(known), *others), if_of_its_type(known, *others))
+        return Disputed(
+            if_of_its_type(array.intersect(known), *others), if_of_its_type(known, *others)
+        )
 
     def _array(self, schema: Schema) -> Array:
         prefix, rest = keywords.tuple_keywords(schema)
@@ -178,11 +182,11 @@ class Reader:
         others = self._optional(schema, "additionalProperties")
         if others is not ANYTHING:
             every.append(keywords.other_members(tuple(described), tuple(patterns), others))
-        invites = others is not NOTHING and schema.get("additionalProperties") is not None
-        if self._closed and patterns and not invites:
+        allows_others = others is not NOTHING and schema.get("additionalProperties") is not None
+        if self._closed and patterns and not allows_others:
             every.append(keywords.other_members(tuple(described), tuple(patterns), NOTHING))
         elif described and not self._closed and others is not NOTHING:
-            invites |= not described.keys() >= set(required)
+            allows_others |= not described.keys() >= set(required)
         return Object(
             {key: self.read(value) for key, value in described.items()},
             required,
@@ -190,7 +194,7 @@ class Reader:
             least=count(schema, "minProperties") or 0,
             most=count(schema, "maxProperties"),
             listed=tuple(described),
-            invites_keys=invites or bool(patterns),
+            allows_other_keys=allows_others or bool(patterns),
         )
 
     def _dependencies(self, dependencies: Schema, keyword: str) -> Iterator[Formula]:
@@ -210,7 +214,7 @@ class Reader:
         if self._draft >= 2019 or counted == Contains(item):
             return if_of_its_type(Array(contains=(counted,)))
         narrow = counted._replace(least=max(1, counted.least))
-        return Between(*(if_of_its_type(Array(contains=(c,))) for c in (narrow, Contains(item))))
+        return Disputed(*(if_of_its_type(Array(contains=(c,))) for c in (narrow, Contains(item))))
 
 
 def _either(test: Formula, then: Formula, otherwise: Formula) -> Formula:
@@ -223,7 +227,7 @@ def _tagged(schema: Schema, tag: object) -> Formula:
     """pydantic cannot read a tagged union without its tag, even where the tag has a default."""
     if not isinstance(tag, str) or not schema.keys() & {"oneOf", "anyOf"}:
         return ANYTHING
-    return Between(if_of_its_type(Object(required=(tag,))), ANYTHING)
+    return Disputed(if_of_its_type(Object(required=(tag,))), ANYTHING)
 
 
 def _required(schema: Schema, described: Schema) -> tuple[str, ...]:

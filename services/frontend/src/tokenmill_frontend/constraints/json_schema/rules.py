@@ -33,7 +33,7 @@ class Rules:
         return self.terminals.texts([text])
 
     def reserve(self, parametric: bool = False) -> str:
-        """Name a rule that is defined later. Until then it has no text."""
+        """Return the name of a rule that is defined later. Until then it matches nothing."""
         name = f"r{len(self._bodies)}"
         self._bodies[name] = ()
         self._heads[name] = f"{name}::_" if parametric else name
@@ -55,7 +55,7 @@ class Rules:
         return self.choice([symbols, ()])
 
     def more(self, item: str, least: int, most: int | None) -> Symbols:
-        """Return symbols for so many further items, each after a comma."""
+        """Return symbols for `least` to `most` further items, each after a comma."""
         if most == 0:
             return ()
         # llguidance counts in 32 bits, and no reply is that long.
@@ -64,7 +64,10 @@ class Rules:
         return (repeated if least else self.optional(repeated),)
 
     def some_of(self, items: Sequence[Symbols]) -> str:
-        """Name one or more of the items, in order. A chain would be too deep for llguidance."""
+        """Return a rule for one or more of the items, in order.
+
+        It is a balanced tree, because a chain would be too deep for llguidance.
+        """
         if len(items) == 1:
             return self.choice(items)
         half = len(items) // 2
@@ -72,8 +75,8 @@ class Rules:
         return self.choice([(first, self.optional(self.comma, second)), (second,)])
 
     def to_lark(self, starts: Sequence[str]) -> str | None:
-        """Define what `starts` lead to, less the rules that have no text, unless one has none."""
-        live = self._with_text()
+        """Return the rules that `starts` use, or None if one of `starts` can match nothing."""
+        live = self._satisfiable()
         if not live.issuperset(starts):
             return None
         lines: dict[str, str] = {}
@@ -90,7 +93,7 @@ class Rules:
                 pending += [used for symbols in body for used in _uses(symbols, "rT")]
         return "\n".join([*lines.values(), *self.terminals.definitions(terminals)])
 
-    def _with_text(self) -> set[str]:
+    def _satisfiable(self) -> set[str]:
         waiting: defaultdict[str, list[tuple[str, set[str]]]] = defaultdict(list)
         ready = []
         for name, body in self._bodies.items():

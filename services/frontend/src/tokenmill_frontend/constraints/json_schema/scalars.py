@@ -7,7 +7,7 @@ from functools import cache
 
 from tokenmill_frontend.constraints.json_schema import numbers
 from tokenmill_frontend.constraints.json_schema.patterns import CHARACTER, Patterns
-from tokenmill_frontend.constraints.json_schema.shapes import Keyword, Number, String, exact
+from tokenmill_frontend.constraints.json_schema.shapes import JsonLiteral, Number, String, exact
 from tokenmill_frontend.constraints.json_schema.terminals import Terminals, spell
 
 MAX_LISTED_NUMBERS = 1000
@@ -40,7 +40,7 @@ class Scalars:
             return (shape,)
         if not self._has_text(shape):
             return ()
-        return (self._without_idle_negations(shape) if isinstance(shape, String) else shape,)
+        return (self._without_redundant_negations(shape) if isinstance(shape, String) else shape,)
 
     def _has_text(self, shape: String | Number) -> bool:
         name = self.terminal(shape)
@@ -48,7 +48,7 @@ class Scalars:
             return name is not None
         return bool(name and self._terminals.with_text([name]))
 
-    def _without_idle_negations(self, shape: String) -> String:
+    def _without_redundant_negations(self, shape: String) -> String:
         """Each `~` costs the lexer time at every token, and most of a oneOf's rule out nothing."""
         wanted = tuple(pattern for pattern in shape.patterns if pattern.matches)
         if not wanted or wanted == shape.patterns:
@@ -56,7 +56,7 @@ class Scalars:
         terminals, quote = self._terminals, self._terminals.texts(['"'])
         whole = self._string(String(patterns=wanted))
 
-        def bites(source: str) -> bool:
+        def excludes_something(source: str) -> bool:
             name = self._patterns.searching(source, True)
             if name is None or whole is None:
                 return False
@@ -64,11 +64,12 @@ class Scalars:
             return bool(terminals.with_text([overlap]))
 
         return replace(
-            shape, patterns=tuple(p for p in shape.patterns if p.matches or bites(p.source))
+            shape,
+            patterns=tuple(p for p in shape.patterns if p.matches or excludes_something(p.source)),
         )
 
-    def _terminal(self, shape: Keyword | String | Number) -> str | None:
-        if isinstance(shape, Keyword):
+    def _terminal(self, shape: JsonLiteral | String | Number) -> str | None:
+        if isinstance(shape, JsonLiteral):
             return self._terminals.texts([shape.kind])
         if isinstance(shape, String):
             if shape.values is not None:

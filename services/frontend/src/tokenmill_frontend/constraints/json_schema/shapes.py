@@ -10,7 +10,6 @@ from tokenmill_frontend.constraints.json_schema.formula import (
     ANYTHING,
     NOTHING,
     Formula,
-    Leaf,
     all_of,
     negate,
 )
@@ -19,12 +18,12 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Keyword:
+class JsonLiteral:
     """`null`, `true` or `false`."""
 
     kind: str
 
-    def meet(self, other: Self) -> Self:
+    def intersect(self, other: Self) -> Self:
         return self
 
 
@@ -42,7 +41,7 @@ class String:
     most: int | None = None
     patterns: tuple[Pattern, ...] = ()
 
-    def meet(self, other: "String") -> "String":
+    def intersect(self, other: "String") -> "String":
         return String(
             _common(self.values, other.values),
             _joined(self.excluded, other.excluded),
@@ -78,10 +77,10 @@ class Number:
     low: Bound | None = None
     high: Bound | None = None
     step: Fraction | None = None
-    """What it is a multiple of: 1 for an integer."""
+    """The number is a multiple of this. It is 1 for an integer."""
     not_steps: tuple[Fraction, ...] = ()
 
-    def meet(self, other: "Number") -> "Number":
+    def intersect(self, other: "Number") -> "Number":
         step = self.step or other.step
         if self.step and other.step:
             step = Fraction(
@@ -118,7 +117,7 @@ class Number:
 
 
 class Contains(NamedTuple):
-    """So many of an array's items, from `start` on, are in a set."""
+    """Between `least` and `most` of an array's items, from `start` on, must match `item`."""
 
     item: Formula
     least: int = 1
@@ -139,7 +138,7 @@ class Array:
     def item(self, index: int) -> Formula:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
-    def meet(self, other: "Array") -> "Array":
+    def intersect(self, other: "Array") -> "Array":
         length = max(len(self.prefix), len(other.prefix))
         return Array(
             tuple(all_of(self.item(index), other.item(index)) for index in range(length)),
@@ -151,7 +150,7 @@ class Array:
         )
 
     def complement(self) -> Iterator["Array"]:
-        """Leaves out the arrays whose only fault is a repeated item."""
+        """Yield the shapes of all other arrays, except those whose only fault is a repeat."""
         if self.least:
             yield Array(most=self.least - 1)
         if self.most is not None:
@@ -175,7 +174,7 @@ class Members(NamedTuple):
     keys: Formula
     value: Formula
     exempt: frozenset[str] = frozenset()
-    """Always among the object's `properties`."""
+    """These keys are always among the object's `properties`."""
 
 
 @dataclass(frozen=True)
@@ -190,16 +189,16 @@ class Object:
     least: int = 0
     most: int | None = None
     listed: tuple[str, ...] = ()
-    """The keys that the schema offers, in its order."""
-    invites_keys: bool = False
-    """Whether the schema says that there may be others."""
+    """The keys that the grammar lets the model write, in the schema's order."""
+    allows_other_keys: bool = False
+    """Whether the schema says explicitly that there may be other keys."""
 
     @property
     def is_open(self) -> bool:
-        """Whether unlisted keys are written. Given the chance, a model invents keys for ever."""
-        return self.invites_keys or bool(self.some) or len(self.listed) < max(1, self.least)
+        """Whether unlisted keys may be written. Given the chance, a model invents keys for ever."""
+        return self.allows_other_keys or bool(self.some) or len(self.listed) < max(1, self.least)
 
-    def meet(self, other: "Object") -> "Object":
+    def intersect(self, other: "Object") -> "Object":
         properties = dict(self.properties)
         for key, value in other.properties.items():
             properties[key] = all_of(properties[key], value) if key in properties else value
@@ -211,25 +210,33 @@ class Object:
             max(self.least, other.least),
             lowest(self.most, other.most),
             _joined(self.listed, other.listed),
-            self.invites_keys or other.invites_keys,
+            self.allows_other_keys or other.allows_other_keys,
         )
 
     def having(self, key: str, value: Formula = ANYTHING) -> "Object":
-        return self.meet(Object({key: value}, required=(key,)))
+        return self.intersect(Object({key: value}, required=(key,)))
 
     def lacking(self, key: str) -> "Object":
         return replace(self, properties=self.properties | {key: NOTHING})
 
 
-Shape = Keyword | String | Number | Array | Object
+Shape = JsonLiteral | String | Number | Array | Object
+
+
+@dataclass(eq=False)
+class Leaf(Formula):
+    """The values that have one of these shapes."""
+
+    shapes: list[Shape]
+
 
 TYPES: dict[str, list[Shape]] = {
     "object": [Object()],
     "array": [Array()],
     "string": [String()],
     "number": [Number()],
-    "boolean": [Keyword("true"), Keyword("false")],
-    "null": [Keyword("null")],
+    "boolean": [JsonLiteral("true"), JsonLiteral("false")],
+    "null": [JsonLiteral("null")],
 }
 EVERY_SHAPE = [shape for shapes in TYPES.values() for shape in shapes]
 
@@ -246,7 +253,7 @@ def constants(values: Iterable[object]) -> Formula:
     shapes: list[Shape] = []
     for value in values:
         if value is None or isinstance(value, bool):
-            shapes.append(Keyword({None: "null", True: "true", False: "false"}[value]))
+            shapes.append(JsonLiteral({None: "null", True: "true", False: "false"}[value]))
         elif isinstance(value, str):
             strings.append(value)
         elif isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):

@@ -1,4 +1,4 @@
-"""Multiplies a formula out into a list of shapes."""
+"""Expands a formula into a union of shapes, like a disjunctive normal form."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
@@ -9,32 +9,32 @@ from tokenmill_frontend.constraints.json_schema.formula import (
     NOTHING,
     AllOf,
     AnyOf,
-    Between,
     Condition,
+    Disputed,
     Formula,
-    Leaf,
     Not,
     Reference,
     all_of,
     negate,
 )
-from tokenmill_frontend.constraints.json_schema.outline import Outlines
 from tokenmill_frontend.constraints.json_schema.scalars import Scalars
 from tokenmill_frontend.constraints.json_schema.shapes import (
     EVERY_SHAPE,
     Array,
-    Keyword,
+    JsonLiteral,
+    Leaf,
     Members,
     Number,
     Object,
     Shape,
     String,
 )
+from tokenmill_frontend.constraints.json_schema.summary import Summaries
 
 MAX_CASES = 64
 """Independent conditions double the shapes of a value. Past this many, further ones are dropped."""
 _MAX_TRIED = 1000
-"""After so many ways for objects to differ have been tried, the first that works is enough."""
+"""After this many ways for objects to differ have been tried, only the first is kept."""
 _MAX_LOOK_AHEAD = 8
 
 T = TypeVar("T")
@@ -45,21 +45,21 @@ class Solver:
 
     def __init__(self, scalars: Scalars) -> None:
         self._scalars = scalars
-        self._outlines = Outlines()
+        self._summaries = Summaries()
         self._solved: dict[Formula, list[Shape]] = {}
         self._solving: set[Formula] = set()
         self._tried = 0
 
     def shapes(self, formula: Formula) -> list[Shape]:
         if formula not in self._solved:
-            self._outlines.of(formula)  # Refuses references that go round in a circle.
+            self._summaries.of(formula)  # This refuses circular references.
             self._solving.add(formula)
             self._solved[formula] = self._restrict(EVERY_SHAPE, formula)
             self._solving.discard(formula)
         return self._solved[formula]
 
     def is_empty(self, formula: Formula) -> bool:
-        """Looks only so deep. The grammar later loses the rules that turn out to have no text."""
+        """Check to a limited depth. Rules that turn out to match nothing are removed later."""
         if formula in self._solving or len(self._solving) > _MAX_LOOK_AHEAD:
             return formula is NOTHING
         return not self.shapes(formula)
@@ -81,7 +81,7 @@ class Solver:
         for part in parts:
             if isinstance(part, Leaf):
                 shapes = [
-                    shape.meet(other)  # type: ignore[arg-type]
+                    shape.intersect(other)  # type: ignore[arg-type]
                     for shape in shapes
                     for other in part.shapes
                     if other.kind == shape.kind
@@ -97,7 +97,7 @@ class Solver:
 
     def _split(self, shape: Shape, formula: Formula) -> list[Shape]:
         if isinstance(formula, AnyOf):
-            parts = (part for part in formula.parts if not self._outlines.misses(shape, part))
+            parts = (part for part in formula.parts if not self._summaries.misses(shape, part))
             cases = [self._restrict([shape], part) for part in parts]
             if isinstance(shape, Object) and not shape.is_open:
                 # Another branch may offer more keys than one that the whole shape satisfies.
@@ -107,14 +107,14 @@ class Solver:
             return _union(shape, iter(cases))
         assert isinstance(formula, Condition)
         return [
-            replace(case, listed=shape.listed, invites_keys=shape.invites_keys)
+            replace(case, listed=shape.listed, allows_other_keys=shape.allows_other_keys)
             if isinstance(case, Object) and isinstance(shape, Object)
             else case
             for case in self._restrict([shape], formula.part)
         ]
 
     def _subtract(self, shape: Shape, formula: Formula) -> list[Shape]:
-        if self._outlines.misses(shape, formula):
+        if self._summaries.misses(shape, formula):
             return [shape]
         if isinstance(formula, Leaf):
             shapes = [shape]
@@ -131,7 +131,7 @@ class Solver:
             return _union(shape, (self._subtract(shape, part) for part in formula.parts))
         if isinstance(formula, Not):
             return self._restrict([shape], formula.part)
-        if isinstance(formula, Between):
+        if isinstance(formula, Disputed):
             return self._subtract(shape, formula.wide)
         if isinstance(formula, Condition):
             return self._subtract(shape, formula.part)
@@ -141,16 +141,16 @@ class Solver:
     def _subtract_shape(self, shape: Shape, other: Shape) -> list[Shape]:
         if isinstance(shape, Object) and isinstance(other, Object):
             return self._subtract_object(shape, other)
-        if isinstance(other, Keyword | Object):
+        if isinstance(other, JsonLiteral | Object):
             return []
-        cases = (shape.meet(case) for case in other.complement())  # type: ignore[arg-type]
+        cases = (shape.intersect(case) for case in other.complement())  # type: ignore[arg-type]
         return _union(shape, (self._possible([case]) for case in cases))
 
     def _subtract_object(self, shape: Object, other: Object) -> list[Shape]:
         needed = dict.fromkeys(shape.required + other.required)
         for key in needed:
             ours, theirs = (side.properties.get(key, ANYTHING) for side in (shape, other))
-            if self._outlines.are_disjoint(ours, theirs):
+            if self._summaries.are_disjoint(ours, theirs):
                 return [shape]
         offered = dict.fromkeys(shape.listed + shape.required)
         for key in other.required:
@@ -176,9 +176,9 @@ class Solver:
             if (demanded := self._demanded(other, key)) is not ANYTHING:
                 yield shape.having(key, negate(demanded))
         if other.least:
-            yield shape.meet(Object(most=other.least - 1))
+            yield shape.intersect(Object(most=other.least - 1))
         if other.most is not None:
-            yield shape.meet(Object(least=other.most + 1))
+            yield shape.intersect(Object(least=other.most + 1))
 
     def _unoffered_differences(
         self, shape: Object, other: Object, offered: Container[str]
@@ -189,7 +189,7 @@ class Solver:
                 yield shape.having(key, negate(self._demanded(other, key)))
         named = dict.fromkeys(other.properties, ANYTHING)
         for keys, value, _ in other.every:
-            yield shape.meet(Object(named, some=(Members(keys, negate(value)),)))
+            yield shape.intersect(Object(named, some=(Members(keys, negate(value)),)))
 
     def _first_possible(self, cases: Iterator[Object]) -> list[Shape]:
         found: list[Shape] = []
@@ -207,7 +207,7 @@ class Solver:
         return self.shapes(rest) == self.shapes(formula)
 
     def _demanded(self, shape: Object, key: str) -> Formula:
-        """Like `member`, with only the demands that apply to the key beyond doubt."""
+        """Like `member`, but with only the constraints that certainly apply to the key."""
         value = shape.properties.get(key, ANYTHING)
         for keys, demanded, exempt in shape.every:
             if key not in exempt and self._has_key(keys, key):
@@ -220,7 +220,7 @@ class Solver:
         for shape in shapes:
             if isinstance(shape, String | Number):
                 kept += self._scalars.simplify(shape)
-            elif isinstance(shape, Keyword) or self._has_a_value(shape):
+            elif isinstance(shape, JsonLiteral) or self._has_a_value(shape):
                 kept.append(shape)
         return kept
 
@@ -243,7 +243,7 @@ def _conjuncts(formula: Formula) -> Iterator[Formula]:
     if isinstance(formula, AllOf):
         for part in formula.parts:
             yield from _conjuncts(part)
-    elif isinstance(formula, Between):
+    elif isinstance(formula, Disputed):
         yield from _conjuncts(formula.narrow)
     elif isinstance(formula, Reference):
         yield from _conjuncts(formula.target)
@@ -252,7 +252,7 @@ def _conjuncts(formula: Formula) -> Iterator[Formula]:
 
 
 def _each(shapes: list[Shape], operand: T, apply: Callable[[Shape, T], list[Shape]]) -> list[Shape]:
-    """Replace each shape with its cases. Each keeps its first, and the room is shared out."""
+    """Replace each shape with its cases. Each keeps one, and they share the rest of the limit."""
     if len(shapes) == 1:
         return apply(shapes[0], operand)
     cases = [apply(shape, operand) for shape in shapes]

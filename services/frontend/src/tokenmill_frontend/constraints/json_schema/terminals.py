@@ -1,4 +1,4 @@
-"""Names for regular languages, built with Lark's `|`, `&` and `~`, and questions about them."""
+"""Builds Lark terminals with `|`, `&` and `~`, and asks llguidance what they match."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from tokenmill_frontend.constraints.lark import cause, quote
 from tokenmill_frontend.constraints.timers import COMPILING
 
 _NAME = re.compile(r"T\d+")
-_PER_QUESTION = 64
+_TERMINALS_PER_QUERY = 64
 
 
 class _Bytes:
@@ -53,7 +53,7 @@ class Terminals:
         return self._define(" | ".join(map(quote, texts)), ())
 
     def combine(self, expression: str) -> str:
-        """Name an expression of terminals' names and operators."""
+        """Return the name of an expression of terminals' names and operators."""
         if _NAME.fullmatch(expression):
             return expression
         return self._define(expression, _NAME.findall(expression))
@@ -76,7 +76,7 @@ class Terminals:
         return list(lines.values())
 
     def matches(self, name: str, text: str) -> bool:
-        """Unlike `re`, this never backtracks."""
+        """Whether the terminal matches the whole text. Unlike `re`, this never backtracks."""
         if name not in self._matchers:
             self._matchers[name] = self._matcher(f'{name} "\\x00" | "\\x01"', [name])
         tokens = [*text.encode(), 0]
@@ -88,8 +88,8 @@ class Terminals:
     def with_text(self, names: Sequence[str]) -> list[str]:
         """Keep the terminals that match something. A reply that reached another would be stuck."""
         unknown = [name for name in dict.fromkeys(names) if name not in self._has_text]
-        for start in range(0, len(unknown), _PER_QUESTION):
-            batch = unknown[start : start + _PER_QUESTION]
+        for start in range(0, len(unknown), _TERMINALS_PER_QUERY):
+            batch = unknown[start : start + _TERMINALS_PER_QUERY]
             marked = "".join(f' | "\\x{n + 1:02x}" {name}' for n, name in enumerate(batch))
             matcher = self._matcher(f'"\\x7e" | "\\x7d"{marked}', batch)
             allowed = matcher.compute_logit_bias()

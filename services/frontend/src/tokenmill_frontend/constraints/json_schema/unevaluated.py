@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from tokenmill_frontend.constraints.json_schema import keywords
 from tokenmill_frontend.constraints.json_schema.formula import (
@@ -10,19 +10,25 @@ from tokenmill_frontend.constraints.json_schema.formula import (
     NOTHING,
     Condition,
     Formula,
-    Leaf,
     all_of,
     any_of,
     negate,
 )
 from tokenmill_frontend.constraints.json_schema.keywords import Schema, get
-from tokenmill_frontend.constraints.json_schema.shapes import Array, Object, if_of_its_type
+from tokenmill_frontend.constraints.json_schema.references import Document
+from tokenmill_frontend.constraints.json_schema.shapes import Array, Leaf, Object, if_of_its_type
 from tokenmill_frontend.constraints.json_schema.solver import MAX_CASES
 
-if TYPE_CHECKING:
-    from tokenmill_frontend.constraints.json_schema.reader import Reader
-
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+
+class _Reader(Protocol):
+    """The `reader.Reader` that calls this module, and that reads the subschemas for it."""
+
+    document: Document
+    knows_prefix_items: bool
+
+    def read(self, schema: object) -> Formula: ...
 
 
 class _Evaluated(NamedTuple):
@@ -46,7 +52,7 @@ class _Evaluated(NamedTuple):
         )
 
 
-def formula(reader: "Reader", schema: Schema, keyword: str) -> Formula:
+def formula(reader: _Reader, schema: Schema, keyword: str) -> Formula:
     value = reader.read(schema[keyword])
     rest = {name: part for name, part in schema.items() if name != keyword}
     cases = []
@@ -57,13 +63,13 @@ def formula(reader: "Reader", schema: Schema, keyword: str) -> Formula:
         elif keyword == "unevaluatedProperties" and not case.all_keys:
             others = keywords.other_members(case.keys, case.patterns, value)
             shape = Object(dict.fromkeys(case.keys, ANYTHING), every=(others,))
-            shape = replace(shape, invites_keys=value is not NOTHING)
+            shape = replace(shape, allows_other_keys=value is not NOTHING)
         cases.append(all_of(case.given, if_of_its_type(shape)))
     return any_of(*cases)
 
 
 def _evaluated(
-    reader: "Reader", source: object, schema: object, path: tuple[int, ...]
+    reader: _Reader, source: object, schema: object, path: tuple[int, ...]
 ) -> list[_Evaluated]:
     """List the cases for `schema`, which is `source` but for the keyword in question."""
     if not isinstance(schema, dict) or not isinstance(source, dict) or id(source) in path:

@@ -1,51 +1,20 @@
-"""Writes the grammar of a schema."""
+"""Gives each formula a rule. The modules for arrays and objects call it for their contents."""
 
-import json
-from fractions import Fraction
+from abc import ABC, abstractmethod
 
-from tokenmill_frontend.constraints.json_schema import arrays, numbers, objects
 from tokenmill_frontend.constraints.json_schema.errors import SchemaError
 from tokenmill_frontend.constraints.json_schema.formula import Formula
-from tokenmill_frontend.constraints.json_schema.reader import Reader
 from tokenmill_frontend.constraints.json_schema.rules import Rules, Symbols
-from tokenmill_frontend.constraints.json_schema.scalars import MAX_LISTED_NUMBERS, Scalars, how_many
-from tokenmill_frontend.constraints.json_schema.shapes import Array, Number, Object, Shape
+from tokenmill_frontend.constraints.json_schema.scalars import Scalars
+from tokenmill_frontend.constraints.json_schema.shapes import Shape
 from tokenmill_frontend.constraints.json_schema.solver import Solver
-from tokenmill_frontend.constraints.json_schema.terminals import Terminals
 
 MAX_DEPTH = 1500
-"""Of values inside one another, before one repeats. llguidance recurses through them."""
+"""How deep values may nest before a formula repeats. llguidance recurses through them."""
 
 
-class Translator:
-    """Writes schemas as rules of one grammar, where they share what they have in common.
-
-    Raises `SchemaError`. A hostile schema can take any time, so the caller sets a limit.
-    """
-
-    def __init__(self) -> None:
-        terminals = Terminals()
-        self._rules, self._scalars = Rules(terminals), Scalars(terminals)
-        self._starts: list[str] = []
-
-    def add(self, schema: object, compact: bool, closed: bool) -> str:
-        """Name the schema's rule."""
-        self._rules.compact = compact
-        writer = Writer(self._rules, self._scalars)
-        self._starts.append(writer.rule(Reader(schema, self._scalars, closed).read(schema)))
-        writer.finish()
-        return self._starts[-1]
-
-    def definitions(self) -> str:
-        if (lines := self._rules.to_lark(self._starts)) is None:
-            raise SchemaError(
-                "no value was found that satisfies it; check for demands that conflict"
-            )
-        return lines
-
-
-class Writer:
-    """Gives each formula of one schema a rule."""
+class Writer(ABC):
+    """Owns the rules of one schema. Equal formulas share a rule, so recursive schemas end."""
 
     def __init__(self, rules: Rules, scalars: Scalars) -> None:
         self.rules = rules
@@ -56,6 +25,7 @@ class Writer:
         self._depth = 0
 
     def rule(self, formula: Formula) -> str:
+        """Return the name of the formula's rule, which `finish` defines."""
         if formula not in self._names:
             self._names[formula] = self.rules.reserve()
             self._pending.append((formula, self._depth + 1))
@@ -78,35 +48,6 @@ class Writer:
                 others.append((self.rules.terminals.either(scalars),))
             self.rules.define(self._names[formula], others)
 
+    @abstractmethod
     def write(self, shape: Shape) -> list[Symbols]:
-        if isinstance(shape, Object):
-            return objects.write(self, shape)
-        if isinstance(shape, Array):
-            return arrays.write(self, shape)
-        if isinstance(shape, Number) and (symbol := _multiples(shape)):
-            return [(symbol,)]
-        name = self.scalars.terminal(shape)
-        return [(name,)] if name else []
-
-
-def _multiples(shape: Number) -> str | None:
-    """Leave the multiples of a step such as 7 to llguidance, which alone can track a remainder."""
-    step = shape.step
-    if not step or shape.values or shape.excluded or shape.not_steps or numbers.is_regular(shape):
-        return None
-    # Far bounds are pulled in, to where llguidance's doubles are exact.
-    reach = int(Fraction(10**15, 10 ** len(str(step.denominator - 1))) / step)
-    first, last = numbers.steps_within(shape, step)
-    first = -reach if first is None else max(first, -reach)
-    last = reach if last is None else min(last, reach)
-    if how_many(shape) <= MAX_LISTED_NUMBERS or first >= last or step.numerator >= 2**24:
-        return None
-    convert = int if step.denominator == 1 else float
-    schema = {
-        "type": "integer" if step.denominator == 1 else "number",
-        "multipleOf": convert(step),
-        "minimum": convert(first * step),
-        "maximum": convert(last * step),
-        "x-guidance": {"whitespace_flexible": False},
-    }
-    return f"%json {json.dumps(schema)}"
+        """Return the alternatives that spell the values of a shape."""

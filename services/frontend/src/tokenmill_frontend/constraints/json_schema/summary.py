@@ -1,30 +1,35 @@
-"""A cheap superset of a formula, which tells the branches of most unions apart."""
+"""Summarises a formula as a cheap superset, which tells the branches of most unions apart."""
 
 from tokenmill_frontend.constraints.json_schema.errors import SchemaError
 from tokenmill_frontend.constraints.json_schema.formula import (
     AllOf,
     AnyOf,
-    Between,
     Condition,
+    Disputed,
     Formula,
-    Leaf,
     Not,
     Reference,
 )
-from tokenmill_frontend.constraints.json_schema.shapes import EVERY_SHAPE, Number, Shape, String
+from tokenmill_frontend.constraints.json_schema.shapes import (
+    EVERY_SHAPE,
+    Leaf,
+    Number,
+    Shape,
+    String,
+)
 
-Outline = dict[str, frozenset[object] | None]
-"""The kinds of value that there may be, each with its values if they are listed."""
+Summary = dict[str, frozenset[object] | None]
+"""The JSON types that a formula may allow, each with its values if they are enumerated."""
 
-_EVERYTHING: Outline = dict.fromkeys(shape.kind for shape in EVERY_SHAPE)
+_EVERYTHING: Summary = dict.fromkeys(shape.kind for shape in EVERY_SHAPE)
 
 
-class Outlines:
+class Summaries:
     def __init__(self) -> None:
-        self._known: dict[Formula, Outline] = {}
+        self._known: dict[Formula, Summary] = {}
         self._following: set[Formula] = set()
 
-    def of(self, formula: Formula) -> Outline:
+    def of(self, formula: Formula) -> Summary:
         if (known := self._known.get(formula)) is not None:
             return known
         if formula in self._following:
@@ -38,28 +43,29 @@ class Outlines:
         return not _common(self.of(first), self.of(second))
 
     def misses(self, shape: Shape, formula: Formula) -> bool:
-        outline = self.of(formula)
-        if shape.kind not in outline:
+        """Whether the shape certainly has no value in the formula."""
+        summary = self.of(formula)
+        if shape.kind not in summary:
             return True
-        values = outline[shape.kind]
+        values = summary[shape.kind]
         if values is None or not isinstance(shape, String | Number) or shape.values is None:
             return False
         return values.isdisjoint(shape.values)
 
-    def _find(self, formula: Formula) -> Outline:
+    def _find(self, formula: Formula) -> Summary:
         match formula:
             case Leaf():
                 return _together([{shape.kind: _values(shape)} for shape in formula.shapes])
             case AnyOf():
                 return _together([self.of(part) for part in formula.parts])
             case AllOf():
-                outline = _EVERYTHING
+                summary = _EVERYTHING
                 for part in formula.parts:
-                    outline = _common(outline, self.of(part))
-                return outline
+                    summary = _common(summary, self.of(part))
+                return summary
             case Reference():
                 return self.of(formula.target)
-            case Between():
+            case Disputed():
                 self.of(formula.narrow)
                 return self.of(formula.wide)
             case Condition():
@@ -76,10 +82,10 @@ def _values(shape: Shape) -> frozenset[object] | None:
     return None
 
 
-def _together(outlines: list[Outline]) -> Outline:
+def _together(summaries: list[Summary]) -> Summary:
     found: dict[str, list[frozenset[object] | None]] = {}
-    for outline in outlines:
-        for kind, values in outline.items():
+    for summary in summaries:
+        for kind, values in summary.items():
             found.setdefault(kind, []).append(values)
     return {
         kind: None if None in sets else frozenset().union(*filter(None, sets))
@@ -87,8 +93,8 @@ def _together(outlines: list[Outline]) -> Outline:
     }
 
 
-def _common(first: Outline, second: Outline) -> Outline:
-    common: Outline = {}
+def _common(first: Summary, second: Summary) -> Summary:
+    common: Summary = {}
     for kind, ours in first.items():
         if kind in second:
             theirs = second[kind]
