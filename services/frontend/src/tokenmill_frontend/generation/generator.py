@@ -1,4 +1,4 @@
-"""The one generation path, with no HTTP in it."""
+"""The entry point of generation: validates a request's prompts and parameters, and starts it."""
 
 import contextlib
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -35,11 +35,11 @@ class PreparedRequest:
 
     params: SamplingParams
     requests: list[Generate]
-    """One for each choice, in the order of `Delta.index`."""
+    """The engine requests: one for each choice, in the order of `Delta.index`."""
     hidden_tokens: frozenset[int]
-    """Those that add nothing to the text."""
+    """The special tokens that are left out of the text."""
     size: int
-    """About the bytes that the requests take on their way to an engine."""
+    """The approximate size of the engine requests, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,16 @@ class TextAssets:
 
 
 class Generator:
-    """Make prompts with `prompts`, check them with `prepare`, and run them with `start`:
+    """Owns one model's tokenizer, grammar compiler, adapters, metrics and pool of engines.
 
-    keep_last = generator.requests.kept_prompt_tokens(params)
-    prepared = generator.prepare([generator.prompts.from_text("Hi", keep_last=keep_last)], params)
-    with generator.start(prepared, time.monotonic()) as generation:
-        async for deltas in generation: ...
+    Every API generates through it. `prepare` checks the whole request and fixes its seeds before
+    anything is sent, so an invalid request is refused before the first byte of its reply.
 
-    `start` belongs to the event loop. The rest blocks, and may be called from any thread.
+        prepared = generator.prepare([generator.prompts.from_text("Hi")], params)
+        with generator.start(prepared, time.monotonic()) as running:
+            async for deltas in running: ...
+
+    Call `start` on the event loop. `prepare` and `prompts` block, and may be used from any thread.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class Generator:
         return bool(self._pool.serving)
 
     async def wait_closed(self) -> None:
-        """While the generator is open, this returns only after a failure that it cannot survive."""
+        """Wait until the pool closes. Before shutdown, that means an unrecoverable failure."""
         await self._pool.closed.wait()
 
     def prepare(
@@ -100,9 +102,9 @@ class Generator:
         grammar: str | None = None,
         markers: Collection[str] = (),
     ) -> PreparedRequest:
-        """Raise `InvalidRequest`, or give a prepared with `params.n` choices for each prompt.
+        """Return a request with `params.n` choices for each prompt, or raise `InvalidRequest`.
 
-        A compiled `grammar` stands in for `params.structured_outputs`. `markers` are special
+        A compiled `grammar` replaces `params.structured_outputs`. `markers` are special
         tokens that stay in the text even under `skip_special_tokens`.
         """
         self.requests.check_size(params, len(prompts))
@@ -132,7 +134,7 @@ class Generator:
 
 
 def load_text_assets(config: Config, engines: Sequence[str]) -> TextAssets:
-    # A launcher has read the weights, and holds its own engines to them.
+    # A launcher checks the weights of its own engines, so only a fleet needs their digest here.
     files = resolve_for_frontend(config, weights=not all(map(is_local, engines)))
     with files.reading():
         folder = Path(files.tokenizer)
@@ -155,6 +157,6 @@ async def open_generator(
     async with open_pool(config, engines, assets.model_identity) as pool:
         model = await pool.first_model
         generator = Generator(config, pool, model, assets, adapters)
-        del adapters  # Or unloading one would free nothing.
+        del adapters  # Otherwise this frame would keep unloaded adapters in memory.
         with contextlib.closing(assets.grammars):
             yield generator

@@ -1,4 +1,4 @@
-"""Texts and token lists as prompts. These calls can be slow, so they belong in a thread."""
+"""Tokenizes and truncates prompts. These calls can be slow, so keep them off the event loop."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -8,10 +8,10 @@ from tokenmill_frontend.limits import MAX_COUNTED_CHARS, check_limit
 from tokenmill_frontend.text.tokenizer import Tokenizer, utf8_size
 from tokenmill_protocol.validation import InvalidRequest
 
-# More than prose and code have, so that a prompt which fits is seldom tokenized twice.
+# Above the average of prose and code, so that a prompt which fits is seldom tokenized twice.
 _BYTES_PER_TOKEN = 6
 _PIECE_CHARS = 16_384
-# Far more than a cut through a word or a special token adds.
+# An upper bound on the tokens that are added by cutting through a word or a special token.
 _TOKENS_PER_CUT = 16
 # Tokens near a cut can differ from those of the whole text.
 _MARGIN_TOKENS = 256
@@ -32,8 +32,10 @@ class Encoder(Protocol):
 
 
 class Prompts:
-    """`keep_last`, where it is taken, truncates a prompt from the left to that many tokens, or
-    from the right with `cut_end`. The special tokens that the tokenizer adds, such as BOS, stay.
+    """Makes prompts, and never tokenizes much more text than the context can hold.
+
+    `keep_last` truncates a prompt to that many tokens: from the left, or from the right with
+    `cut_end`. The special tokens that the tokenizer adds, such as BOS, are kept.
 
     Text that is far too long for the context is refused, unless `must_fit` is false.
     """
@@ -92,7 +94,7 @@ class Prompts:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, field=field)
 
     def truncate(self, prompt: _Prompt, keep: int | None, cut_end: bool, framed: bool) -> _Prompt:
-        """`framed` says that the tokenizer added its special tokens, which then stay."""
+        """Cut to `keep` tokens. If `framed`, the tokenizer added special tokens, which are kept."""
         tokens = prompt.tokens
         if keep is None or len(tokens) <= keep:
             return prompt
@@ -106,7 +108,10 @@ class Prompts:
 
 
 def _chars_over(tokenizer: Encoder, tokens: int, text: str, first: bool, field: str) -> int | None:
-    """How many of a long text's last (or first) characters surely make more than so many tokens."""
+    """Return a number of last (or `first`) characters that surely has over `tokens` tokens.
+
+    Return None if the whole text may have fewer.
+    """
     if utf8_size(text, field) <= _BYTES_PER_TOKEN * tokens:
         return None
     found = 0
