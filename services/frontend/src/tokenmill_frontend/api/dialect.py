@@ -53,7 +53,7 @@ def dialect_for(path: str, dialects: Sequence[Dialect]) -> Dialect:
     return max(matching, key=lambda dialect: len(dialect.path_prefix))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call(Generic[_Body]):
     """A request that has passed the server's checks, as a route's handler gets it."""
 

@@ -128,10 +128,10 @@ class Exchange:
 
     async def _send_stream(self, stream: EventStream) -> None:
         """The head waits for the first batch, so that a refusal can still set the status."""
-        batches, dialect = stream.batches, self.dialect
+        batches, sliced, dialect = stream.batches, stream.sliced, self.dialect
 
         def send(batch: Sequence[object]) -> Coroutine[Any, Any, None]:
-            if stream.sliced:
+            if sliced:
                 return self._send_sliced_events(batch)
             return self._write(_part(sse.encode_events(batch, dialect)))
 

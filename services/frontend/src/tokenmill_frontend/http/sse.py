@@ -17,8 +17,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 def encode_events(events: Sequence[object], dialect: Dialect) -> bytes:
-    encoded = [b"%b%b\n\n" % (dialect.event_prefix(event), _encode(event)) for event in events]
-    return _escape_line_separators(b"".join(encoded))
+    parts: list[bytes] = []
+    for event in events:
+        parts += dialect.event_prefix(event), _encode(event), b"\n\n"
+    return _escape_line_separators(b"".join(parts))
 
 
 async def encode_in_slices(events: Sequence[object], dialect: Dialect) -> AsyncIterator[bytes]:
