@@ -264,7 +264,7 @@ def test_memory_is_flat_for_a_client_that_never_reads(with_app, engine):
 
 
 def test_the_server_exits_when_it_has_lost_track_of_its_engines(engine, smol_folder, monkeypatch):
-    def announce(*_):
+    def announce(*_, **__):
         monkeypatch.delattr(Pool, "record_heartbeat")
 
     monkeypatch.setattr(server, "_announce", announce)
