@@ -22,7 +22,7 @@ from tokenmill_worker.host import usable_cores
 from tools.bench.kernel_clock import KINDS
 from tools.bench.workloads import WARM_UP, WORKLOADS, Running, Workload, clocked, drive, started
 
-START = ("ready, s", "memory at start, GiB", "memory at end, GiB")
+FOOTPRINT = ("ready, s", "memory at start, GiB", "memory at end, GiB")
 Workloads = dict[str, Workload]
 
 
@@ -31,21 +31,23 @@ class Result:
     name: str
     figures: dict[str, float] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
-    """For each workload, the kernel clock's totals for each second that it ran."""
+    """For each workload, the kernel clock's totals divided by the seconds that it ran."""
 
 
 def machine_limits() -> tuple[float, float]:
-    """Bytes and operations a second."""
+    """Return the memory bandwidth in bytes/s, and the peak rate in FLOP/s."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("machine_limits.c"), Path(folder, "limits")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
         subprocess.run(["cc", *flags, source, "-o", program], check=True)
-        bandwidth, arithmetic = subprocess.check_output([program, str(usable_cores())]).split()
-    return float(bandwidth) * 1e9, float(arithmetic) * 1e9
+        bandwidth, flop_rate = subprocess.check_output([program, str(usable_cores())]).split()
+    return float(bandwidth) * 1e9, float(flop_rate) * 1e9
 
 
 @dataclass
-class Contender:
+class Measured:
+    """A server under measurement. Only tokenmill has `totals`, from its kernel clock."""
+
     result: Result
     url: str
     server: Running | None = None
@@ -53,45 +55,47 @@ class Contender:
 
 
 @contextlib.contextmanager
-def enter(entry: str, ours: bool) -> Iterator[Contender]:
+def start_server(entry: str, ours: bool) -> Iterator[Measured]:
     name, _, how = entry.partition("=")
     if not ours and how.isdigit():
-        yield Contender(Result(name), f"http://127.0.0.1:{how}")
+        yield Measured(Result(name), f"http://127.0.0.1:{how}")
         return
     with clocked(how) if ours else started(how) as running:
         server, totals = running if ours else (running, None)
-        figures = {START[0]: server.ready_seconds, START[1]: server.memory_gib()}
-        yield Contender(Result(name, figures), server.url, server, totals)
+        figures = {FOOTPRINT[0]: server.ready_seconds, FOOTPRINT[1]: server.memory_gib()}
+        yield Measured(Result(name, figures), server.url, server, totals)
 
 
-def take_turns(contenders: list[Contender], name: str, work: Workload, least: float) -> None:
-    """Whoever has run for the shortest time goes next, so that all meet the same conditions."""
-    tokens, seconds = [0] * len(contenders), [0.0] * len(contenders)
-    before = [None if each.totals is None else each.totals.copy() for each in contenders]
-    while not all(tokens) or min(seconds) < least:
+def take_turns(servers: list[Measured], name: str, work: Workload, min_seconds: float) -> None:
+    """The server that has run for the shortest time goes next, so all see the same noise."""
+    tokens, seconds = [0] * len(servers), [0.0] * len(servers)
+    before = [None if each.totals is None else each.totals.copy() for each in servers]
+    while not all(tokens) or min(seconds) < min_seconds:
         turn = seconds.index(min(seconds))
-        run = asyncio.run(drive(contenders[turn].url, work))
+        run = asyncio.run(drive(servers[turn].url, work))
         tokens[turn] += sum((reply.usage or {})[work.counted] for reply in run.replies)
         seconds[turn] += run.seconds
-    for each, count, spent, earlier in zip(contenders, tokens, seconds, before, strict=True):
+    for each, count, spent, earlier in zip(servers, tokens, seconds, before, strict=True):
         each.result.figures[name] = count / spent
         if earlier is not None:
             each.result.kernels[name] = (each.totals - earlier) / spent
 
 
-def measure(entries: list[tuple[str, bool]], workloads: Workloads, least: float) -> list[Result]:
+def measure(
+    entries: list[tuple[str, bool]], workloads: Workloads, min_seconds: float
+) -> list[Result]:
     with contextlib.ExitStack() as stack:
-        contenders = [stack.enter_context(enter(*entry)) for entry in entries]
-        for each in contenders:
+        servers = [stack.enter_context(start_server(*entry)) for entry in entries]
+        for each in servers:
             asyncio.run(drive(each.url, WARM_UP))
         for name, work in workloads.items():
-            take_turns(contenders, name, work, least)
-            so_far = (f"{each.result.name} {each.result.figures[name]:.1f}" for each in contenders)
+            take_turns(servers, name, work, min_seconds)
+            so_far = (f"{each.result.name} {each.result.figures[name]:.1f}" for each in servers)
             print(f"{name}: {', '.join(so_far)}", file=sys.stderr, flush=True)
-        for each in contenders:
+        for each in servers:
             if each.server:
-                each.result.figures[START[2]] = each.server.memory_gib()
-    return [each.result for each in contenders]
+                each.result.figures[FOOTPRINT[2]] = each.server.memory_gib()
+    return [each.result for each in servers]
 
 
 def print_row(*cells: object) -> None:
@@ -110,7 +114,7 @@ def print_figures(result: Result, columns: Iterable[str]) -> Result:
     return result
 
 
-def draw_chart(results: list[Result], workloads: Workloads, path: str) -> None:
+def save_chart(results: list[Result], workloads: Workloads, path: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -131,10 +135,12 @@ def draw_chart(results: list[Result], workloads: Workloads, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND_OR_PORT")
-    parser.add_argument("--ours", action="append", metavar="NAME=FLAGS", help="of tokenmill serve")
+    parser.add_argument(
+        "--ours", action="append", metavar="NAME=FLAGS", help="flags of tokenmill serve"
+    )
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
-        "--one-wave", action="store_true", help="only the requests that run at once"
+        "--one-wave", action="store_true", help="send only as many requests as run at once"
     )
     parser.add_argument(
         "--seconds", type=float, default=30, help="repeat a workload until it has run this long"
@@ -142,15 +148,15 @@ def main() -> None:
     parser.add_argument(
         "--in-turns", action="store_true", help="keep all servers up, and load one at a time"
     )
-    parser.add_argument("--chart", metavar="FILE")
+    parser.add_argument("--chart", metavar="FILE", help="save a bar chart of the results")
     arguments = parser.parse_args()
     workloads = {name: WORKLOADS[name] for name in arguments.workloads}
     if arguments.one_wave:
         workloads = {name: replace(work, requests=work.at_once) for name, work in workloads.items()}
 
-    bandwidth, arithmetic = machine_limits()
-    print(f"This machine reads {bandwidth / 1e9:.1f} GB/s and does {arithmetic / 1e9:.0f} GFLOP/s.")
-    columns = [*workloads, *START]
+    bandwidth, flop_rate = machine_limits()
+    print(f"This machine reads {bandwidth / 1e9:.1f} GB/s and does {flop_rate / 1e9:.0f} GFLOP/s.")
+    columns = [*workloads, *FOOTPRINT]
     print_head("server", *columns)
     entries = [(entry, True) for entry in arguments.ours or ["tokenmill="]]
     entries += [(entry, False) for entry in arguments.peer]
@@ -168,14 +174,18 @@ def main() -> None:
             ratios = (f"{own.figures[name] / peer.figures[name]:.2f}" for name in workloads)
             print_row(f"{own.name} to {peer.name}", *ratios)
     print_head(
-        "share", "of bandwidth", "of arithmetic", *(f"time in {k}" for k in KINDS), "outside"
+        "share",
+        "of bandwidth",
+        "of peak FLOP/s",
+        *(f"time in {k}" for k in KINDS),
+        "outside kernels",
     )
     for own in ours:
         for name, (*times, read, flops, counting) in own.kernels.items():
-            shares = (read / bandwidth, flops / arithmetic, *times, 1 - sum(times) - counting)
+            shares = (read / bandwidth, flops / flop_rate, *times, 1 - sum(times) - counting)
             print_row(f"{own.name}, {name}", *(f"{share:.1%}" for share in shares))
     if arguments.chart:
-        draw_chart(ours + peers, workloads, arguments.chart)
+        save_chart(ours + peers, workloads, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 python -m tools.bench.fairness [flags of tokenmill serve]
 """
 
+import argparse
 import asyncio
 import itertools
 import random
 import shlex
 import statistics
-import sys
 import time
 
 from tokenmill.client.api import Client, Server
@@ -49,8 +49,8 @@ async def measure(url: str) -> None:
     during = [late - early for early, late in pairs if late > start and early < end]
     figures = {
         "gap between a stream's tokens before, median": statistics.median(before),
-        "while the prompt is read, median": statistics.median(during),
-        "while the prompt is read, longest": max(during),
+        "during the prefill, median": statistics.median(during),
+        "during the prefill, longest": max(during),
         "first token of a 32-token prompt behind it": short,
         "first token of the long prompt": end - start,
         "the same with nothing else running": alone,
@@ -60,5 +60,6 @@ async def measure(url: str) -> None:
 
 
 if __name__ == "__main__":
-    with started(f"{OURS} {shlex.join(sys.argv[1:])}") as server:
+    _, flags = argparse.ArgumentParser(description=__doc__, allow_abbrev=False).parse_known_args()
+    with started(f"{OURS} {shlex.join(flags)}") as server:
         asyncio.run(measure(server.url))

@@ -74,22 +74,24 @@ def drive(
 
 
 def kills(arguments: argparse.Namespace) -> None:
-    calm, struck = (
+    unharmed, interrupted = (
         [Stream(random_tokens(n, 8), arguments.tokens, n) for n in range(arguments.streams)]
         for _ in range(2)
     )
     total = arguments.streams * arguments.tokens
 
     def kill_in_step_with_progress() -> int:
-        """Over the first half of the tokens, since each kill comes a little after it is due."""
+        """Spread the kills over the first half of the tokens, since each comes a little late."""
         for kill in range(arguments.kills):
             due, victim = total / 2 * (kill + 1) / arguments.kills, None
             while victim is None:
                 time.sleep(0.03)
                 written = frontend.metric("vllm:generation_tokens_total") - total
-                if written >= total or all(s.error or len(s.events) == s.length for s in struck):
+                if written >= total or all(
+                    s.error or len(s.events) == s.length for s in interrupted
+                ):
                     return kill
-                # Even the last one that is up, or it would finish while the other starts.
+                # Kill even the last engine, or it would finish the work while the other starts.
                 if written >= due:
                     victim = next((each for each in engines if "Serving" in each.log()), None)
             victim.kill()
@@ -100,19 +102,21 @@ def kills(arguments: argparse.Namespace) -> None:
     with Fleet(MODEL, *TINY, "--max-num-seqs", arguments.streams) as fleet:
         engines = [fleet.engine(), fleet.engine()]
         frontend = fleet.frontend([engine.port for engine in engines]).sees(2)
-        drive(frontend, [[stream] for stream in calm])
+        drive(frontend, [[stream] for stream in unharmed])
         with ThreadPoolExecutor(1) as thread:
             killing = thread.submit(kill_in_step_with_progress)
-            drive(frontend, [[stream] for stream in struck])
-        landed = killing.result()
+            drive(frontend, [[stream] for stream in interrupted])
+        kills_done = killing.result()
         resumes = frontend.metric("tokenmill:resumes_total")
-    errors = [stream.error for stream in calm + struck if stream.error]
-    changed = sum(a.events != b.events for a, b in zip(calm, struck, strict=True) if not b.error)
+    errors = [stream.error for stream in unharmed + interrupted if stream.error]
+    changed = sum(
+        a.events != b.events for a, b in zip(unharmed, interrupted, strict=True) if not b.error
+    )
     print(
-        f"| {len(struck):,} streams through {landed} engine kills "
+        f"| {len(interrupted):,} streams through {kills_done} engine kills "
         f"| {len(errors)} lost, {changed} changed, {resumes:,.0f} resumes |"
     )
-    if errors or changed or landed < arguments.kills:
+    if errors or changed or kills_done < arguments.kills:
         raise SystemExit(errors[0] if errors else "An answer changed, or the kills came too late.")
 
 
@@ -124,13 +128,13 @@ def pause(arguments: argparse.Namespace) -> None:
     pauses, recomputes = zip(*rounds, strict=True)
     print(
         f"| the pause after a kill, with a second engine up | {statistics.median(pauses):.2f} s "
-        f"(longest {max(pauses):.2f} s), where recomputing its 232 tokens takes "
+        f"(longest {max(pauses):.2f} s), where a prefill of its 232 tokens takes "
         f"{statistics.median(recomputes):.2f} s |"
     )
 
 
 def _one_pause(frontend: Service, engines: list[Service], round: int) -> tuple[float, float]:
-    """The longest wait for a token, and the time that a fresh prompt as long takes to its first."""
+    """Return the longest gap in a stream, and the time to first token of a prompt as long."""
     stream, fresh = Stream(random_tokens(round, 200), 64), Stream(random_tokens(~round, 232), 1)
     workers = [psutil.Process(engine.process.pid).children()[0] for engine in engines]
     before = [worker.cpu_times().user for worker in workers]
@@ -182,9 +186,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     for run, text, defaults in (
-        (kills, "Streams through kills.", {"streams": 1000, "kills": 50, "tokens": 100}),
-        (pause, "What a client waits after a kill.", {"model": MODEL, "rounds": 5}),
-        (cache, "The hit rate of two engines against one.", {"prefixes": 200}),
+        (
+            kills,
+            "Count the streams that kills lose or change.",
+            {"streams": 1000, "kills": 50, "tokens": 100},
+        ),
+        (pause, "Time a stream's pause after a kill.", {"model": MODEL, "rounds": 5}),
+        (cache, "Compare the hit rates of two engines and one.", {"prefixes": 200}),
     ):
         command = commands.add_parser(run.__name__, help=text)
         command.set_defaults(run=run)

@@ -1,4 +1,4 @@
-"""Measure the tokens per second that one frontend and one engine carry, with a simulated worker.
+"""Measure the tokens per second that one frontend and one engine can serve, with no model.
 
 Both have one busy thread, so a second of CPU time is what each can spend in a second. The client
 and the worker need cores too, so on a small machine the delivered rate stays below that limit.
@@ -52,7 +52,7 @@ class Reader(asyncio.Protocol):
 
 
 def steps_taken(engine: Service, secret: str) -> int:
-    """Asked of the engine itself, which can run ahead of what the frontend delivers."""
+    """Ask the engine itself, which can run ahead of what the frontend delivers."""
     address = f"tcp://127.0.0.1:{engine.port}"
     with zmq.Context() as context, sockets.connect_dealer(context, address, Keys(secret)) as socket:
         socket.send(sockets.encode(Ping()))
@@ -116,7 +116,7 @@ def main() -> None:
     allow_many_connections()
 
     print(
-        "| offered, tokens/s | delivered, tokens/s | tokens in a read "
+        "| offered, tokens/s | delivered, tokens/s | tokens in each read by the client "
         "| frontend, tokens per CPU second | engine, tokens per CPU second |\n"
         "| --- | --- | --- | --- | --- |"
     )

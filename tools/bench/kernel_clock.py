@@ -13,10 +13,10 @@ from tokenmill_engine import Executor, Launch, Worker
 from tokenmill_protocol.process import Child
 
 VARIABLE = "KERNEL_CLOCK_FILE"
-KINDS = ("matrices", "attention", "sampling", "other kernels")
+KINDS = ("matmul", "attention", "sampling", "other kernels")
 COUNTS = ("bytes", "flops", "seconds spent counting")
 _KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "touch": 1, "sample": 2, "score": 2}
-# What is read of each matrix that is packed to 12 bits, by its address.
+# The bytes that a matmul reads of each matrix that is packed to 12 bits, by its address.
 _PACKED_BYTES: dict[int, int] = {}
 
 
@@ -31,7 +31,7 @@ def open_totals(path: Path | str) -> Any:
 
 
 def _work(name: str, arguments: tuple[Any, ...], rows: int) -> tuple[int, int]:
-    """The weight bytes that a call must read, and its arithmetic. Keys may come from a cache."""
+    """Return the weight bytes that a call reads, and its FLOPs. KV reads are not counted."""
     if name == "linear":
         _, x, matrix, *_ = arguments
         strips, _, strip = matrix.words.shape

@@ -1,7 +1,7 @@
-"""Measure what large requests cost a frontend, how fast it refuses, and what others notice.
+"""Measure what large requests cost a frontend, how fast it refuses, and how they delay others.
 
 A real frontend and engine run over a simulated worker, with a context of 131,072 tokens and a step
-of 10 ms. A bystander streams throughout. Memory is read from /proc, so this needs Linux.
+of 10 ms. Another client streams throughout. Memory is read from /proc, so this needs Linux.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tests.support.fleet import Fleet, Service, wait_until
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 131_072
 HELLO = [{"role": "user", "content": "Hello"}]
-# If the request asks for that, its time grows with the square of the messages, or has no end.
+# With `slow` its time is quadratic in the messages, and with `spin` it all but never ends.
 TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n"
     "{% if slow %}{% for other in messages %}{{ other['role'] }}{% endfor %}{% endif %}{% endfor %}"
@@ -69,7 +69,7 @@ SIZED: dict[str, tuple[int, Callable[[int], Body]]] = {
     "choices of a constraint": (1000, lambda size: {"guided_choice": words(size)}),
     "words of a regex": (1000, lambda size: {"guided_regex": "|".join(words(size))}),
     "forced tools": (30, forced_tools),
-    "scored tokens, 20 alternatives": (
+    "prompt logprobs, with 20 top logprobs": (
         13_000,
         lambda size: {"prompt": [1000] * size, "prompt_logprobs": 20},
     ),
@@ -118,17 +118,17 @@ class Bench:
         self._port = frontend.port
         self._process = psutil.Process(frontend.process.pid)
         self._arrivals: list[float] = []
-        threading.Thread(target=self._stand_by, daemon=True).start()
+        threading.Thread(target=self._stream_throughout, daemon=True).start()
 
     def cost(self, fields: Body, *, served: bool, clients: int = 1) -> Cost:
-        """Of one request, or of `clients` at once. Quick ones are repeated, for the mean."""
+        """Measure one request, or `clients` at once. Quick ones are repeated and averaged."""
         route = fields.get("route", f"/v1/{'chat/' * ('messages' in fields)}completions")
         body = json.dumps({"prompt": "a", "max_tokens": 1} | fields).encode()
 
         def ask(_: int) -> None:
             with self._post(route, body) as reply:
                 start = reply.read(300)
-                while reply.read(1 << 20):  # All at once, it would hold up the bystander's thread.
+                while reply.read(1 << 20):  # One large read would stall the streaming thread.
                     pass
             if reply.status not in ((200,) if served else (400, 413)):
                 raise SystemExit(f"Unexpected status {reply.status}: {start!r}")
@@ -151,20 +151,20 @@ class Bench:
             connection.request("POST", route, body)
             yield connection.getresponse()
 
-    def _stand_by(self) -> None:
+    def _stream_throughout(self) -> None:
         body = json.dumps({"prompt": "a", "max_tokens": CONTEXT - 1, "stream": True}).encode()
-        ending = contextlib.suppress(OSError, http.client.HTTPException)  # With the fleet.
+        ending = contextlib.suppress(OSError, http.client.HTTPException)  # When the fleet stops.
         with ending, self._post("/v1/completions", body) as reply:
             while reply.read1():
                 self._arrivals.append(time.monotonic())
 
     def _next_token(self) -> int:
-        """Waits for one, and gives its place."""
+        """Wait for the stream's next token, and return its index."""
         seen = len(self._arrivals)
         return wait_until(lambda: len(self._arrivals) > seen and len(self._arrivals)) - 1
 
     def _cpu(self) -> float:
-        """With that of the processes that check grammars, the ended ones too."""
+        """The frontend's CPU seconds, with those of its running and ended child processes."""
         family = [self._process, *self._process.children()]
         return float(sum(sum(process.cpu_times()[:4]) for process in family))
 

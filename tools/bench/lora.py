@@ -1,8 +1,8 @@
-"""Measure what adapters cost: streams spread over several of them, against the same without.
+"""Measure the throughput of streams that use several LoRA adapters, and of the same without.
 
 python -m tools.bench.lora [MODEL]
 
-The adapters are random, and change every linear layer of a model that is named as Llama is.
+The adapters are random, and change every linear layer of a model with Llama's tensor names.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def main() -> None:
         }
         for case in cases.values():
             rate(*case, 1)
-        # In turns, so that a change in the machine's speed falls on all alike.
+        # Interleaved, so that a change in the machine's speed affects every case equally.
         rounds = [
             [rate(*case, given.new_tokens) for case in cases.values()] for _ in range(given.rounds)
         ]

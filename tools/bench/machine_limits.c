@@ -22,10 +22,10 @@ typedef uint64_t Words __attribute__((vector_size(BYTES)));
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
 #define MULTIPLY_ADD(sum, x) _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x)
-#define PRODUCTS (BYTES / 2)
+#define MULTIPLIES (BYTES / 2)
 #else
 #define MULTIPLY_ADD(sum, x) (sum * x + x)
-#define PRODUCTS (BYTES / 4)
+#define MULTIPLIES (BYTES / 4)
 #endif
 
 enum { kRounds = 9, kStreams = 4, kBytesAhead = 768, kSums = 12, kRepeats = 20 << 20 };
@@ -63,7 +63,7 @@ static void* multiply(void* unused) {
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { kTileRepeats = 1 << 20, kTileProducts = 16 * 16 * 32 };
+enum { kTileRepeats = 1 << 20, kTileMultiplies = 16 * 16 * 32 };
 
 static void* multiply_tiles(void* memory) {
   static const struct {
@@ -110,12 +110,12 @@ int main(int count, char** arguments) {
   memset(memory, 1, kMemory);
   // Streams that start a power of two apart would contend for the same memory banks.
   share = (kMemory / threads - 12345 * BYTES) / BYTES * BYTES;
-  double flops = 2.0 * PRODUCTS * kSums * kRepeats;
+  double flops = 2.0 * MULTIPLIES * kSums * kRepeats;
   void* (*arithmetic)(void*) = multiply;
 #if (defined(__AMX_BF16__) || defined(__AMXBF16__)) && defined(__linux__)
   enum { kRequestPermission = 0x1023, kTileData = 18 };
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
-    flops = 2.0 * kTileProducts * 4 * kTileRepeats, arithmetic = multiply_tiles;
+    flops = 2.0 * kTileMultiplies * 4 * kTileRepeats, arithmetic = multiply_tiles;
   }
 #endif
   printf("%f ", threads * share / least_seconds(read_memory, memory, threads) / 1e9);

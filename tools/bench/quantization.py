@@ -37,7 +37,7 @@ SCORED = range(CHUNK // 2, CHUNK - 1)
 
 
 def our_logprobs(config, chunks):
-    """With the bytes of weights that were planned, and those by which the process grew."""
+    """Return the logprobs, the planned bytes of the weights, and the growth of the process."""
     folder = locate(config.model, weights=True)
     written, checkpoint = read_config_json(folder, {}), Safetensors(folder)
     quantizer = open_quantizer(config, pop_quantization_config(written), checkpoint)
@@ -80,7 +80,7 @@ def our_rows(arguments, chunks):
 
 
 def llama_rows(arguments):
-    """With the tokens, which llama-perplexity keeps beside the first model's logits."""
+    """Return llama.cpp's rows, and the tokens that it stored with the first model's logits."""
     with tempfile.NamedTemporaryFile() as kept:
 
         def run(model, *flags):

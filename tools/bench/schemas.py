@@ -1,5 +1,6 @@
 """Measure what a JSON schema on every request adds to the time per token."""
 
+import argparse
 import asyncio
 import statistics
 
@@ -27,17 +28,21 @@ def milliseconds_per_token(url: str, streams: int, fields: dict[str, object]) ->
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     kinds: list[dict[str, object]] = [{}, {"structured_outputs": {"json": SCHEMA}}]
     print("| streams | plain, ms | with a schema, ms | ratio |\n| --- | --- | --- | --- |")
     with started(OURS) as server:
         for streams in (1, 16):
-            # In turns, so that a change in the machine's speed falls on both alike.
+            # Interleaved, so that a change in the machine's speed affects every case equally.
             rounds = [
                 [milliseconds_per_token(server.url, streams, fields) for fields in kinds]
                 for _ in range(ROUNDS)
             ]
-            plain, bound = map(statistics.median, zip(*rounds, strict=True))
-            print(f"| {streams} | {plain:.1f} | {bound:.1f} | {bound / plain:.2f} |", flush=True)
+            plain, constrained = map(statistics.median, zip(*rounds, strict=True))
+            print(
+                f"| {streams} | {plain:.1f} | {constrained:.1f} | {constrained / plain:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def _serve(launch: Launch) -> None:
         *("simulated", "simulated", _VOCAB_SIZE, length, [], block_size, 2**18, 8192),
         *("bfloat16", "no hardware", 0, 0),
     )
-    drawn = [ChunkResult([token]) for token in range(300, 30_000)]
+    sampled = [ChunkResult([token]) for token in range(300, 30_000)]
     socket, decoder = (
         sockets.connect_dealer(zmq.Context(), launch.address),
         sockets.to_worker_decoder(),
@@ -47,7 +47,9 @@ def _serve(launch: Launch) -> None:
     while isinstance(step := decoder.decode(socket.recv_multipart()), Step):
         due = max(due + seconds, time.monotonic())
         results = [
-            drawn[(chunk.id * 7919 + chunk.start) % len(drawn)] if chunk.sample else ChunkResult()
+            sampled[(chunk.id * 7919 + chunk.start) % len(sampled)]
+            if chunk.sample
+            else ChunkResult()
             for chunk in step.chunks
         ]
         for new in step.admitted:

@@ -34,15 +34,15 @@ class Task(NamedTuple):
     prompts: list[str]
     at_once: int = 1
     temperature: float = 0
-    wanted: str = ""
-    """What an answer must hold: a quote its end, and an edit the change, not a mere copy."""
+    expected: str = ""
+    """Text that the answer must contain to show that the model did the task."""
 
 
 TASKS = {
-    "quoting": Task([f"Repeat this text word for word:\n\n{_PASSAGE}"], wanted=_PASSAGE[-80:]),
+    "quoting": Task([f"Repeat this text word for word:\n\n{_PASSAGE}"], expected=_PASSAGE[-80:]),
     "editing": Task(
         [f'Rename the key "qty" to "quantity" in this JSON:\n\n{_STOCK}\n'],
-        wanted=_STOCK.replace("qty", "quantity"),
+        expected=_STOCK.replace("qty", "quantity"),
     ),
     "questions": Task(_QUESTIONS),
     "questions, sampled": Task(_QUESTIONS, temperature=0.8),
@@ -53,8 +53,8 @@ TASKS = {
 class Answers(NamedTuple):
     texts: list[str]
     seconds: float
-    writing_seconds: float
-    """From the first text of any. That leaves out a lone prompt, and a draft's reading of it."""
+    decode_seconds: float
+    """From the first text of any answer. For a single prompt, that leaves out the prefill."""
 
 
 async def ask(url: str, prompts: list[str], first_seed: int, **fields: object) -> Answers:
@@ -87,26 +87,26 @@ def main() -> None:
     command = f"{OURS} {shlex.quote(arguments.model)}"
     flag = f"--speculative-config {shlex.quote(arguments.speculative_config)}"
 
-    print("| task | plain, s | guessing, s | speed-up | after the first token |")
+    print("| task | plain, s | speculative, s | speed-up | after the first token |")
     print("| --- " * 5 + "|")
-    with started(command) as plain, started(f"{command} {flag}") as guessing:
+    with started(command) as plain, started(f"{command} {flag}") as speculative:
         for task in arguments.tasks:
-            prompts, at_once, temperature, wanted = TASKS[task]
+            prompts, at_once, temperature, expected = TASKS[task]
             fields = {"temperature": temperature, "max_tokens": arguments.max_tokens}
             slow, fast = [], []
-            # In turns, so that a change in the machine's speed falls on both alike.
+            # Interleaved, so that a change in the machine's speed affects every case equally.
             for first in range(0, arguments.rounds * len(prompts), at_once):
                 some = (arguments.rounds * prompts)[first : first + at_once]
-                fields["cache_salt"] = f"{task} {first}"  # So that every round reads its prompts.
+                fields["cache_salt"] = f"{task} {first}"  # No round hits the prefix cache.
                 slow.append(asyncio.run(ask(plain.url, some, first, **fields)))
-                fast.append(asyncio.run(ask(guessing.url, some, first, **fields)))
+                fast.append(asyncio.run(ask(speculative.url, some, first, **fields)))
                 if fast[-1].texts != slow[-1].texts:
                     sys.exit(f"Speculation changed an answer of the task {task!r}.")
-            without, with_guesses = (sum(each.seconds for each in side) for side in (slow, fast))
-            before, after = (sum(each.writing_seconds for each in side) for side in (slow, fast))
-            ratios = f"{without / with_guesses:.2f} | {before / after:.2f}"
-            cells = f"{without:.1f} | {with_guesses:.1f} | {ratios}"
-            done = all(wanted in text for each in slow for text in each.texts)
+            without, with_drafts = (sum(each.seconds for each in side) for side in (slow, fast))
+            before, after = (sum(each.decode_seconds for each in side) for side in (slow, fast))
+            ratios = f"{without / with_drafts:.2f} | {before / after:.2f}"
+            cells = f"{without:.1f} | {with_drafts:.1f} | {ratios}"
+            done = all(expected in text for each in slow for text in each.texts)
             print(f"| {task}{'' if done else ', cut off or wrong'} | {cells} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Fixed work for any OpenAI-compatible server, and starting one to do it.
+"""Fixed workloads for any OpenAI-compatible server, and starting a server to run them.
 
 Prompts are token ids and the end-of-sequence token is ignored, so every server does the same work.
 """
@@ -82,7 +82,7 @@ def started(command: str, variables: dict[str, str] | None = None) -> Iterator[R
 
 @contextlib.contextmanager
 def clocked(flags: str) -> Iterator[tuple[Running, Any]]:
-    """tokenmill, and the running totals of its `kernel_clock`."""
+    """Start tokenmill. Yield it, and the running totals of its kernel clock."""
     executor = "tools.bench.kernel_clock.ClockedExecutor"
     with tempfile.NamedTemporaryFile() as file:
         file.truncate(4096)

@@ -1,4 +1,4 @@
-"""Check lm_eval, guidellm and LangChain against a real server: `python -m tools.check.clients`.
+"""Check lm_eval, guidellm and LangChain against a real server.
 
 The clients are installed with uv, in an environment of their own in tokenmill's cache folder.
 """

@@ -3,19 +3,17 @@
     uv run --with schemathesis -m tools.check.fuzz_api [--seconds 300] [schemathesis's flags]
 
 It fails on a 5xx, an error inside a stream, a reply that the document does not describe, and an
-error in the server's log. schemathesis imports this file too, for its check.
+error in the server's log.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from typing import Any
-
-import schemathesis
 
 from tests.support import ROOT
 from tests.support.fleet import Fleet
@@ -35,41 +33,14 @@ _SERVER = f"""
     --enable-lora --allow-runtime-lora-updating --peer-timeout 60
 """
 _CHECKS = "served_without_the_refused_fields,content_type_conformance,response_schema_conformance"
-# A random choice may hold a byte that the vocabulary lacks, which shows only once it is chosen.
-_STREAM_ERROR = re.compile(rb'\ndata: {"error":(?!.*no token of this model can write)')
-_REQUIRED = {"prompt": "Once", "messages": [{"role": "user", "content": "Hi"}], "tokens": [1]}
-
-
-@schemathesis.check
-def served_without_the_refused_fields(context: Any, response: Any, case: Any) -> None:
-    """Nearly every random body has some field out of range, and would test nothing behind that.
-
-    So the field that a refusal names is dropped or put right, and the rest is sent again. What is
-    served in the end is asked for as a stream too, which a random body seldom is.
-    """
-    body = dict(case.body) if isinstance(case.body, dict) else {}
-    streamed = bool(body.get("stream"))
-    while True:
-        failed = response.status_code >= 500 or _STREAM_ERROR.search(response.content)
-        assert not failed, f"{response.content[-300:]!r} for {body or case.body!a}"
-        field = response.json()["error"]["param"] if response.status_code >= 400 else None
-        if field in body and body[field] != _REQUIRED.get(field, ...):
-            del body[field]
-            if field in _REQUIRED:
-                body[field] = _REQUIRED[field]
-        elif response.status_code == 200 and case.path.endswith("completions") and not streamed:
-            body["stream"] = streamed = True
-        else:
-            return
-        again = case.operation.Case(body=body, media_type="application/json")
-        response = again.call(timeout=120)
-        case.operation.validate_response(response, case=again)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seconds", type=int, default=300)
     arguments, for_schemathesis = parser.parse_known_args()
+    if importlib.util.find_spec("schemathesis") is None:
+        parser.error("schemathesis is not installed. Run this with `uv run --with schemathesis`.")
     with Fleet() as fleet, tempfile.TemporaryDirectory() as folder:
         server = fleet.server(*_SERVER.split(), "--allowed-lora-dirs", folder).sees(1)
         at_start = len(server.log())
@@ -77,7 +48,7 @@ def main() -> int:
         command += [f"--checks={_CHECKS}", f"--max-time={arguments.seconds}"]
         command += ["--request-timeout=120", "--suppress-health-check=all", "--warnings=off"]
         variables = os.environ | {
-            "SCHEMATHESIS_HOOKS": "tools.check.fuzz_api",
+            "SCHEMATHESIS_HOOKS": "tools.check.fuzz_api_hooks",
             "PYTHONPATH": str(ROOT),
             "no_proxy": "127.0.0.1",
         }

@@ -17,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tests.support.snapshot import SKIP_COMPILING, snapshot
-from tools.release.workspace import outside, read_packages
+from tools.release.workspace import read_packages, third_party_requirements
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTES = {
@@ -33,7 +33,7 @@ class CheckFailed(Exception):
 
 
 def check_install(route: str, model: str, scratch: Path, *, quick: bool) -> str:
-    """`quick` compiles and downloads nothing that this interpreter has. Returns an answer."""
+    """Install and serve, and return an answer. `quick` reuses this interpreter's packages."""
     clone, home = snapshot(scratch / "clone", precompiled=quick), scratch / "environment"
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables |= {"VIRTUAL_ENV": str(home), "PATH": f"{home}/bin:{os.environ['PATH']}"}
@@ -62,7 +62,7 @@ def check_install(route: str, model: str, scratch: Path, *, quick: bool) -> str:
 def _third_parties() -> list[str]:
     packages = read_packages()
     lines = [line for package in packages.values() for line in package.project["dependencies"]]
-    return outside(lines, packages)
+    return third_party_requirements(lines, packages)
 
 
 def _pin(file: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Serves a model and compares its token ids, logprobs and greedy answer with transformers'.
+"""Serve a model, and compare its token ids, logprobs and greedy answer with transformers'.
 
     python -m tools.check.model HuggingFaceTB/SmolLM2-1.7B-Instruct
 

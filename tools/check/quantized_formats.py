@@ -1,9 +1,9 @@
-"""Has a quantisation library write a small model, and checks that we read back its weights.
+"""Have a quantisation library write a small model, and check that tokenmill reads its weights.
 
     python -m tools.check.quantized_formats gptqmodel
 
-Install the library first. They are too heavy for the tests, and need not agree with each other on
-versions. What each takes its own files to mean is the standard.
+Install the library first. The libraries are too heavy for the tests, and their requirements may
+conflict. The expected weights are those that the library itself reads from its files.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def by_autoawq(plain, folder, group_size):
     from awq.modules.linear.gemm import WQLinear_GEMM
     from awq.utils.packing_utils import dequantize_gemm
 
-    packed, meant = {}, {}
+    packed, expected = {}, {}
     for name, linear in projections(transformers.LlamaForCausalLM.from_pretrained(plain)).items():
         low, high = linear.weight.data.view(linear.out_features, -1, group_size).aminmax(dim=2)
         low = low.clamp(max=0)
@@ -98,10 +98,10 @@ def by_autoawq(plain, folder, group_size):
         zeros = (-low.T / scales).round() + 1
         layer = WQLinear_GEMM.from_linear(linear, 4, group_size, scales=scales, zeros=zeros)
         packed[name] = layer.state_dict()
-        meant[name] = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, group_size).T
+        expected[name] = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, group_size).T
     config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}
     save_with(plain, folder, packed, config)
-    return meant
+    return expected
 
 
 def by_auto_round(plain, folder, layout, **options):
@@ -109,9 +109,9 @@ def by_auto_round(plain, folder, layout, **options):
 
     rounder = AutoRound(str(plain), iters=0, disable_opt_rtn=True, device_map="cpu", **options)
     model, _ = rounder.quantize()
-    meant = {name: weight.clone() for name, weight in weights_of(model).items()}
+    expected = {name: weight.clone() for name, weight in weights_of(model).items()}
     rounder.save_quantized(str(folder), format=layout)
-    return meant
+    return expected
 
 
 def by_transformers(plain, folder, block):
@@ -137,7 +137,7 @@ def by_old_compressed_tensors(plain, folder, bits, symmetric):
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 
     args = QuantizationArgs(num_bits=bits, symmetric=symmetric, group_size=64, actorder="group")
-    packed, meant = {}, {}
+    packed, expected = {}, {}
     for name, weight in weights_of(transformers.LlamaForCausalLM.from_pretrained(plain)).items():
         shape = (len(weight), weight.shape[1] // 64)
         scale = (torch.rand(shape) + 1) * 0.1 / 2**bits
@@ -148,11 +148,11 @@ def by_old_compressed_tensors(plain, folder, bits, symmetric):
             weight.data.float(), quantization_args=args, **given
         )
         packed[name] = own | {"weight_scale": scale, "weight_g_idx": g_idx}
-        meant[name] = fake_quantize(weight.data.float(), args=args, **given)
+        expected[name] = fake_quantize(weight.data.float(), args=args, **given)
     groups = {"group_0": {"targets": ["Linear"], "weights": args.model_dump(mode="json")}}
     config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     save_with(plain, folder, packed, config | {"config_groups": groups})
-    return meant
+    return expected
 
 
 WRITERS = {
@@ -178,8 +178,8 @@ WRITERS = {
 }
 
 
-def worst_error(folder, meant):
-    """Of any matrix, relative to its norm."""
+def worst_error(folder, expected):
+    """Return the largest error of any matrix, relative to its norm."""
     from tokenmill_worker.weights.checkpoint import Safetensors
     from tokenmill_worker.weights.formats.registry import open_format
     from tokenmill_worker.weights.formats.stored import Module
@@ -188,7 +188,7 @@ def worst_error(folder, meant):
     written = json.loads((folder / "config.json").read_text())["quantization_config"]
     _, find = open_format(written)
     errors = []
-    for name, theirs in meant.items():
+    for name, theirs in expected.items():
         theirs = theirs.detach().float().numpy()
         stored = find(Module(Safetensors(folder), name, *theirs.shape))
         levels = stored.read(*(slice(0, size) for size in theirs.shape))
@@ -207,8 +207,8 @@ def main():
         root = arguments.keep or Path(temporary)
         save_plain(root / "plain")
         for index, write in enumerate(WRITERS[arguments.library]):
-            meant = write(root / "plain", root / str(index))
-            error = worst_error(next(root.glob(f"{index}/**/config.json")).parent, meant)
+            expected = write(root / "plain", root / str(index))
+            error = worst_error(next(root.glob(f"{index}/**/config.json")).parent, expected)
             failed |= not error <= ALLOWED
             lines.append(f"{'ok' if error <= ALLOWED else 'WRONG':5} {error:.5f} {write.keywords}")
     print("", *lines, sep="\n")

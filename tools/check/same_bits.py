@@ -4,7 +4,7 @@
 
 OTHER is that installation's `tokenmill` command, or its Python. Both serve a real model and a
 random model of each family, with and without int8, and answer the same requests over HTTP. The
-long prompt and the long answers each pass a family's sliding window more than ten times.
+long prompt and the long answers are each over ten times as long as a family's sliding window.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from typing import Any
 
 import httpx
 import tokenizers
+import transformers
 
 from services.worker.tests.support.tiny_checkpoints import FAMILIES, SIZES, save
 from tests.support.fleet import Service, free_port
@@ -52,16 +53,18 @@ def serve_command(program: str) -> list[str]:
     return [str(path), *(["-m", "tokenmill"] if path.name.startswith("python") else []), "serve"]
 
 
-def write_random_model(folder: Path, family: str) -> Path:
-    """Write the worker tests' model of that family, with a longer context and a tokenizer."""
+def write_random_model(folder: Path, family: str) -> list[object]:
+    """Write the worker tests' model of that family, with a longer context. Return its flags."""
     fields, longer = FAMILIES[family], {"max_position_embeddings": CONTEXT}
     if "text_config" in fields:
         longer = {"text_config": fields["text_config"] | longer}
-    save(folder, family, **fields | longer)
+    transformers.logging.disable_progress_bar()
+    save(folder / "model", family, **fields | longer)
+    # The tokenizer has its own folder, since beside config.json it would be read as the family's.
     words = {f"w{token}": token for token in range(SIZES["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return [folder / "model", "--tokenizer", folder]
 
 
 def request_rounds() -> list[dict[str, Json]]:
@@ -121,7 +124,7 @@ def answers(command: Sequence[object]) -> dict[str, list[Json]]:
                 replies = threads.map(ask, itertools.repeat(server), requests.values())
                 found.update(zip(requests, replies, strict=True))
     except (NoAnswer, RuntimeError, TimeoutError, httpx.HTTPError) as error:
-        raise NoAnswer(f"{command[0]}: {error}") from None
+        raise NoAnswer(f"{error}\nThe server was {' '.join(map(str, command))}") from None
     return found
 
 
@@ -170,11 +173,12 @@ def main() -> int:
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.only:
-            model = str(Path(name).absolute()) if Path(name).is_dir() else name
             if name in FAMILIES:
-                model = str(write_random_model(Path(scratch, name), name))
+                model = write_random_model(Path(scratch, name), name)
+            else:
+                model = [Path(name).absolute() if Path(name).is_dir() else name]
             for weights in options.weights:
-                flags = [model, *FLAGS, *WEIGHTS[weights], *extra_flags]
+                flags = [*model, *FLAGS, *WEIGHTS[weights], *extra_flags]
                 try:
                     same, line = compare(*(answers([*command, *flags]) for command in commands))
                 except NoAnswer as error:

@@ -1,4 +1,4 @@
-"""The process that check_sanitizers.py watches, with its build in place of the installed one."""
+"""The process that sanitizers.py watches, with its build in place of the installed kernels."""
 
 import ctypes
 import importlib.util

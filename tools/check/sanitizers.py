@@ -42,8 +42,8 @@ OPTIONS = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-# These come after CMake's own flags, and so count. Its -O3 would take far longer, and so would
-# instrumenting an instruction set that cannot run here.
+# These flags come after CMake's own, and so override them. Its -O3 would take far longer, and so
+# would instrumenting an instruction set that cannot run here.
 LAUNCHER = """#!/bin/sh
 case "$*" in
   {runnable}) exec "$@" -O1 -g1 ;;

@@ -1,4 +1,4 @@
-"""Sweeps a folder of JSON schemas, such as JSONSchemaBench, through structured outputs.
+"""Check structured outputs on a folder of JSON schemas, such as JSONSchemaBench.
 
     python -m tools.check.schemas FOLDER --sample 1000
 

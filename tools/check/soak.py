@@ -2,7 +2,7 @@
 
 python -m tools.check.soak [--minutes 20]
 
-Each round draws new requests. A plain server answers them one at a time, while three engines get
+Each round makes new requests. A plain server answers them one at a time, while three engines get
 them all at once, several times over. One engine is killed in every round. The other two, their
 workers and the frontend live through the whole run, so a leak has time to show in them.
 """
@@ -40,9 +40,10 @@ from tests.support.mixed_traffic import (
     write_model,
 )
 
-CROWD, LEAVERS, BLOCKS = 24, 6, 32
-# The solo runs cost more than a crowd, and put no load on the processes that are watched.
-CROWDS_PER_ROUND = 4
+BURST, DISCONNECTS, BLOCKS = 24, 6, 32
+# Answering a round's requests alone takes longer than a burst, and puts no load on the watched
+# processes.
+BURSTS_PER_ROUND = 4
 KILLS = ["engine kills", "worker kills", "engine shutdowns"]
 # From the run's second quarter to its last. The first is left for caches to fill. A worker's
 # pools for grammars start their 16 threads one by one, whenever none is idle.
@@ -51,7 +52,7 @@ QUARTERS = 4
 COUNTERS = {
     "preemptions": "vllm:num_preemptions_total",
     "cached tokens": "vllm:prefix_cache_hits_total",
-    "accepted guesses": "vllm:spec_decode_num_accepted_tokens_total",
+    "accepted draft tokens": "vllm:spec_decode_num_accepted_tokens_total",
     "resumes": "tokenmill:resumes_total",
 }
 
@@ -78,40 +79,40 @@ class Soak:
             self._watched[f"{name} worker"] = _worker(engine)
 
     def run_round(self, number: int) -> None:
-        rng, size = random.Random(number), CROWD + LEAVERS
+        rng, size = random.Random(number), BURST + DISCONNECTS
         bodies = [random_request(seed) for seed in range(number * size, (number + 1) * size)]
-        staying, leaving = bodies[:CROWD], bodies[CROWD:]
+        staying, leaving = bodies[:BURST], bodies[BURST:]
         guest = write_adapter(self._folder / "guest", CONFIG, rng.randint(1, 16), number + 100)
         staying[0] |= {"model": "guest", "stream": True}
 
         with ThreadPoolExecutor(1) as in_turn:
             solos = [in_turn.submit(self._ask, self._plain, body) for body in staying]
-            crowds = [
-                self._crowd(staying, leaving, rng, kill=turn == 0)
-                for turn in range(CROWDS_PER_ROUND)
+            bursts = [
+                self._burst(staying, leaving, rng, kill=turn == 0)
+                for turn in range(BURSTS_PER_ROUND)
             ]
-        for body, solo, *answers in zip(staying, solos, *crowds, strict=True):
+        for body, solo, *answers in zip(staying, solos, *bursts, strict=True):
             for answer in answers:
                 if answer != (alone := solo.result()):
                     shown = "\n".join(json.dumps(x, sort_keys=True) for x in (body, answer, alone))
-                    raise SystemExit(f"A request, its answer in a crowd, and alone:\n{shown}")
-        self.counts.update(requests=CROWD, answers=CROWD * len(crowds))
+                    raise SystemExit(f"A request, its answer in a burst, and alone:\n{shown}")
+        self.counts.update(requests=BURST, answers=BURST * len(bursts))
         shutil.rmtree(guest.lora_path)
         self._check_idle()
         self._measure()
 
-    def _crowd(
+    def _burst(
         self, staying: list[Json], leaving: list[Json], rng: random.Random, *, kill: bool
     ) -> list[Json]:
-        """The answers of those that stay. They arrive in another order each time."""
+        """Send all at once, in a new order. Return the answers of the clients that stay."""
         with ThreadPoolExecutor(len(staying) + len(leaving)) as threads:
             asked = {
                 place: threads.submit(self._ask, self.frontend, staying[place])
                 for place in rng.sample(range(len(staying)), len(staying))
             }
-            left = [threads.submit(self._leave, body, rng.expovariate(10)) for body in leaving]
+            left = [threads.submit(self._disconnect, body, rng.expovariate(10)) for body in leaving]
             if kill:
-                self._kill(asked.values(), after=rng.randrange(CROWD // 2))
+                self._kill(asked.values(), after=rng.randrange(BURST // 2))
             self.counts["disconnects"] += sum(each.result() for each in left)
             return [asked[place].result() for place in sorted(asked)]
 
@@ -128,11 +129,11 @@ class Soak:
         chunks = itertools.count()
         return ask(service.url, body, lambda: None if next(chunks) else post("unload"))
 
-    def _leave(self, body: Json, patience: float) -> bool:
-        """Hang up at the first chunk, or on losing patience. False if the answer came first."""
+    def _disconnect(self, body: Json, read_timeout: float) -> bool:
+        """Hang up at the first chunk, or on a timeout. Return False if the answer came first."""
         # With the longest prompt, which describes a tool, this all but fills the context.
         url, body = route(self.frontend.url, body), body | {"max_tokens": 96}
-        timeout = httpx.Timeout(300, read=patience)
+        timeout = httpx.Timeout(300, read=read_timeout)
         with (
             contextlib.suppress(httpx.ReadTimeout),
             HTTP.stream("POST", url, json=body, timeout=timeout) as reply,
@@ -175,7 +176,7 @@ class Soak:
 
 
 def _wait_for_start(engine: Service) -> None:
-    """With more patience than `says` has, since the crowd may be using every core."""
+    """Wait longer than `says` does, since a burst may be using every core."""
     wait_until(lambda: "Serving" in engine.log() or engine.process.poll() is not None, 300)
     engine.says("Serving")
 
@@ -186,7 +187,7 @@ def _worker(engine: Service) -> psutil.Process:
 
 
 def judge(soak: Soak) -> list[str]:
-    """Prints the figures, and returns what is wrong with them."""
+    """Print the figures, and return what is wrong with them."""
     counts = dict(soak.counts) | {name: soak.frontend.metric(key) for name, key in COUNTERS.items()}
     print(", ".join(f"{count:,.0f} {name}" for name, count in counts.items()))
     faults = [f"There were no {name}." for name, count in counts.items() if not count]
@@ -224,7 +225,7 @@ def main() -> None:
             time.sleep(given.rest)
         if faults := judge(soak):
             raise SystemExit("\n".join(faults))
-    print("Every answer equalled its solo run, every block came back, and memory was flat.")
+    print("Every answer was repeatable, every block came back, and memory was flat.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Renders awkward chats with every `*.jinja` chat template in a folder, and counts the outcomes.
+"""Render awkward chats with every `*.jinja` chat template in a folder, and count the outcomes.
 
     uv run --group test -m tools.check.templates FOLDER
 

@@ -24,8 +24,8 @@ class Refusal(Exception):
 
 def list_changed() -> None:
     for package in read_packages().values():
-        if news := _news(package):
-            print(f"{package.name} {package.version}: {news}")
+        if changes := _unreleased_changes(package):
+            print(f"{package.name} {package.version}: {changes}")
 
 
 def release(name: str, wanted: str) -> None:
@@ -43,14 +43,16 @@ def release(name: str, wanted: str) -> None:
             raise Refusal(
                 f'Say what changed under "## Unreleased" in {changelog.path.relative_to(copy)}.'
             )
-        notes = [note for other in packages.values() for note in _check_needed(package, other)]
-        notes += [note for other in packages.values() for note in _admit(other, package, version)]
+        notes = [note for other in packages.values() for note in _check_dependency(package, other)]
+        notes += [
+            note for other in packages.values() for note in _move_ranges(other, package, version)
+        ]
         _replace(package, f'\nversion = "{package.version}"', f'\nversion = "{version}"')
         changelog.release(str(version))
         files = _build(package, copy / "dist")
         message = f"Release {name} {version}\n\n{entries}"
         _git("-C", copy, "commit", "--all", "--message", message)
-        _adopt(_git("-C", copy, "rev-parse", "HEAD"), tag, message, files)
+        _apply_to_checkout(_git("-C", copy, "rev-parse", "HEAD"), tag, message, files)
     print(f"Tagged {tag}.", *(f"Built dist/{file.name}." for file in files), *notes, sep="\n")
 
 
@@ -68,7 +70,7 @@ def _next_version(package: Package, wanted: str) -> Version:
     return Version(text)
 
 
-def _check_needed(package: Package, other: Package) -> Iterator[str]:
+def _check_dependency(package: Package, other: Package) -> Iterator[str]:
     """A release must be installable beside the releases of the packages that it needs."""
     lines = package.requirements_on(other)
     for line in lines:
@@ -76,11 +78,11 @@ def _check_needed(package: Package, other: Package) -> Iterator[str]:
             raise Refusal(f"{package.name} requires {line}, but that is at {other.version}.")
     if lines and not _exists(_tag(other, other.version)):
         raise Refusal(f"{package.name} needs {other.name} {other.version}. Release that first.")
-    if lines and (news := _news(other)):
-        yield f"{other.name} has {news}. If {package.name} relies on them, release it too."
+    if lines and (changes := _unreleased_changes(other)):
+        yield f"{other.name} has {changes}. If {package.name} relies on them, release it too."
 
 
-def _admit(dependant: Package, package: Package, version: Version) -> Iterator[str]:
+def _move_ranges(dependant: Package, package: Package, version: Version) -> Iterator[str]:
     """Move each range that leaves the new version out. An exact pin stays exact."""
     for line in dict.fromkeys(dependant.requirements_on(package)):
         specifier = Requirement(line).specifier
@@ -108,7 +110,7 @@ def _build(package: Package, folder: Path) -> list[Path]:
     return [*folder.glob("*.tar.gz"), *folder.glob("*.whl")]
 
 
-def _adopt(commit: str, tag: str, message: str, files: list[Path]) -> None:
+def _apply_to_checkout(commit: str, tag: str, message: str, files: list[Path]) -> None:
     """Give the checkout the files, the tag and the commit, or none of them."""
     dist = ROOT / "dist"
     with contextlib.ExitStack() as undo:
@@ -136,7 +138,7 @@ def _copy_of_head() -> Iterator[Path]:
             _git("worktree", "remove", "--force", folder)
 
 
-def _news(package: Package) -> str | None:
+def _unreleased_changes(package: Package) -> str | None:
     tag = _tag(package, package.version)
     if not _exists(tag):
         return "never released"

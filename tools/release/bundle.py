@@ -16,7 +16,7 @@ from typing import Any
 from hatchling.builders.wheel import WheelBuilder
 from scikit_build_core import build as kernels_backend
 
-from tools.release.workspace import ROOT, outside, read_packages
+from tools.release.workspace import ROOT, read_packages, third_party_requirements
 
 _PACKAGES = read_packages()
 _KERNELS = _PACKAGES["tokenmill-kernels"]
@@ -85,9 +85,11 @@ def _project() -> dict[str, Any]:
     main = _PACKAGES["tokenmill"]
     projects = [package.project for package in _PACKAGES.values()]
     needed = [line for each in projects for line in each["dependencies"]]
-    extras = {name: outside(lines, _PACKAGES) for name, lines in main.extras.items()}
+    extras = {
+        name: third_party_requirements(lines, _PACKAGES) for name, lines in main.extras.items()
+    }
     return main.project | {
-        "dependencies": outside(needed, _PACKAGES),
+        "dependencies": third_party_requirements(needed, _PACKAGES),
         "optional-dependencies": extras,
         "scripts": {name: to for each in projects for name, to in each.get("scripts", {}).items()},
     }

@@ -43,7 +43,7 @@ def read_packages(root: Path = ROOT) -> dict[str, Package]:
     return {package.name: package for package in packages}
 
 
-def outside(lines: Iterable[str], packages: Mapping[str, Package]) -> list[str]:
+def third_party_requirements(lines: Iterable[str], packages: Mapping[str, Package]) -> list[str]:
     """The requirements on other projects, with those that our own packages' extras stand for."""
     found = set()
     for line in lines:
@@ -52,7 +52,9 @@ def outside(lines: Iterable[str], packages: Mapping[str, Package]) -> list[str]:
             found.add(line)
             continue
         for extra in requirement.extras:
-            found.update(outside(packages[requirement.name].extras[extra], packages))
+            found.update(
+                third_party_requirements(packages[requirement.name].extras[extra], packages)
+            )
     return sorted(found)
 
 
