@@ -225,7 +225,7 @@ class Frontend:
 
 @pytest.fixture
 def engine():
-    """For the core alone, with no process in between."""
+    """For tests that run the generator in their own process."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(ScriptedEngine(f"ipc://{folder}/engine")) as engine,

@@ -17,7 +17,7 @@ from tokenmill_frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
-from ..test_tokenizer import write_sentencepiece
+from ..sentencepiece_files import write_sentencepiece
 
 ZOO = {"name": "zoo", "description": "<é> & 'co'", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": ZOO}]

@@ -1,3 +1,5 @@
+"""Stop strings are found however the text is cut into pieces."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -1,13 +1,10 @@
-"""Ids against transformers', and text against the tokenizer's own decoding."""
+"""Token ids equal transformers', and incremental text equals the tokenizer's own decoding."""
 
-import json
 import shutil
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from tokenmill_config import ConfigError, FrontendConfig, ModelConfig
@@ -20,50 +17,11 @@ from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_hub.model_files import locate_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
+from ..sentencepiece_files import write_sentencepiece
+
 FRAGMENTS = ["the", " cat", "  ", " ", "\n", "    12", "é", "🦜", "鸚", "'s", " .", "\x00"]
 FRAGMENTS += ["<s>", "</s>", "<|im_end|>", "<|endoftext|>", "<late>"]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=4), max_size=12).map("".join)
-
-
-def write_sentencepiece(folder, *, metaspace, **config):
-    """Llama 2's kind: a mark for spaces, byte fallback, and a BOS that is added."""
-    merges = [
-        ("t", "h"),
-        ("th", "e"),
-        ("▁", "the"),
-        ("▁", "c"),
-        ("a", "t"),
-        ("▁c", "at"),
-        ("▁", "▁"),
-    ]
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces += [*"▁thecaé", *map("".join, merges)]
-    vocab = {piece: id for id, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
-    )
-    backend.add_special_tokens(pieces[:3])
-    if metaspace:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    else:
-        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        backend.normalizer = normalizers.Sequence(steps)
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    backend.enable_truncation(4)
-    backend.enable_padding(length=64)
-    backend.save(str(folder / "tokenizer.json"))
-    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    late = {"added_tokens_decoder": {len(vocab): {"content": "<late>", "special": True}}}
-    (folder / "tokenizer_config.json").write_text(json.dumps(named | late | config))
-    return folder
 
 
 SENTENCEPIECE = {
@@ -77,7 +35,11 @@ SENTENCEPIECE = {
 
 @pytest.fixture(
     scope="module",
-    params=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", *SENTENCEPIECE],
+    params=[
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+        *SENTENCEPIECE,
+    ],
 )
 def pair(request, tmp_path_factory):
     if request.param in SENTENCEPIECE:

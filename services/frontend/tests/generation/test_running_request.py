@@ -1,4 +1,4 @@
-"""What a request's choices leave behind."""
+"""A request that has ended holds on to nothing."""
 
 import asyncio
 import gc
@@ -18,7 +18,7 @@ class FailingPool:
         pass
 
 
-def test_a_failed_request_lets_go_of_its_adapter_without_a_collection():
+def test_a_failed_request_frees_its_adapter_without_a_garbage_collection():
     async def fail():
         adapter, choices = Adapter("", []), [Choice(None, None, mock.Mock())]
         try:

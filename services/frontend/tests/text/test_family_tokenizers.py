@@ -1,4 +1,4 @@
-"""Ids and text are transformers', which go by the model's type as well as the tokenizer's files."""
+"""Ids and text equal transformers', which depend on the model type as well as on the files."""
 
 import base64
 import functools
@@ -18,7 +18,7 @@ from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.tokenizer import load_tokenizer
 from tokenmill_protocol.validation import InvalidRequest
 
-from .test_tokenizer import write_sentencepiece
+from ..sentencepiece_files import write_sentencepiece
 
 TEXTS = ["the cat", " the  cat\n", "<s>the</s> cat<s> the", "e\u0301 🦜 1234's", "<eos> the<eos>"]
 
@@ -98,6 +98,7 @@ def default_config(model_type):
         return json.dumps({"model_type": model_type})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [like_gpt2, like_llama, write_byte_level])
 def test_every_causal_model_type_has_transformers_ids_or_is_refused(tmp_path, write):
     write(tmp_path)

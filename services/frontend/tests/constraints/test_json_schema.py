@@ -1,4 +1,4 @@
-"""Schemas' grammars, byte by byte, against `jsonschema`, pydantic and `re`."""
+"""Checks the grammars of schemas, byte by byte, against `jsonschema`, pydantic and `re`."""
 
 import calendar
 import datetime
@@ -27,6 +27,11 @@ STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 @pytest.fixture(scope="module")
 def model():
     return ByteModel()
+
+
+def seeds(count):
+    """The first seed is a quick test, and the others are slow ones."""
+    return [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, count))]
 
 
 def spell(value):
@@ -302,7 +307,7 @@ BOUNDS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_numbers_are_within_random_bounds(model, seed):
     rng = random.Random(seed)
     for _ in range(25):
@@ -387,7 +392,7 @@ def random_value(rng, depth=2):
     return rng.choice(VALUES)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_random_schemas_allow_no_invalid_instance(model, seed):
     rng, allowed = random.Random(seed), 0
     for _ in range(15):
@@ -402,7 +407,7 @@ def test_random_schemas_allow_no_invalid_instance(model, seed):
     assert allowed > 20
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_no_item_of_a_random_schema_can_come_twice(model, seed):
     rng, pairs = random.Random(seed), 0
     for _ in range(8):

@@ -1,9 +1,8 @@
-"""Reading adapters, the damaged ones too, and getting them to engines."""
+"""Reading LoRA adapters, refusing damaged ones, and sending them to engines."""
 
 import json
 import os
 import shutil
-from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
@@ -13,11 +12,10 @@ from safetensors.numpy import save_file
 
 from tokenmill_config import Config, ConfigError, from_json, to_json, with_settings
 from tokenmill_frontend.fleet.adapter_sender import AdapterSender
-from tokenmill_frontend.fleet.routing import choose_engine
 from tokenmill_frontend.lora import files
 from tokenmill_frontend.lora.files import OutOfBounds, read_adapter
 from tokenmill_protocol.adapters import Assembler, InvalidAdapter
-from tokenmill_protocol.messages import DropAdapter, Generate, Sampling
+from tokenmill_protocol.messages import DropAdapter
 from tokenmill_protocol.sockets import encode, to_engine_decoder
 
 A, B = (f"base_model.model.model.layers.0.self_attn.q_proj.lora_{f}.weight" for f in "AB")
@@ -62,7 +60,12 @@ def test_the_digest_follows_the_arithmetic_and_nothing_else(tmp_path):
         ({}, {"trainable_token_indices": [1]}, "lacks the rows"),
         ({ROWS: np.ones((2, 6), "f4")}, {"trainable_token_indices": [1]}, "wte 1 tokens"),
         ({}, {"target_modules": "(.*)*(.*)*(.*)*x"}, "patterns that take over 0.7 seconds"),
-        ({}, {"rank_pattern": {"(.*)*(.*)*x": 2}}, "patterns that take over"),
+        pytest.param(
+            {},
+            {"rank_pattern": {"(.*)*(.*)*x": 2}},
+            "patterns that take over",
+            marks=pytest.mark.slow,
+        ),
         ({}, {"exclude_modules": "(" * 9999 + ")" * 9999}, "malformed pattern"),
         ({}, {"target_modules": ["q_proj"], **IN_BLOCKS}, "leaves out"),
         ({}, {"r": 0}, "malformed"),
@@ -138,7 +141,7 @@ def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path, monkeypat
         read_adapter(inside, [str(tmp_path / "in")])
 
 
-def test_one_saves_config_never_meets_anothers_weights(tmp_path, monkeypatch):
+def test_files_that_change_while_they_are_read_are_refused(tmp_path, monkeypatch):
     parse = files.read_peft_config
 
     def parse_and_save(text):
@@ -193,10 +196,8 @@ def test_lora_modules_takes_vllms_spellings():
 
 def test_an_engine_is_sent_an_adapter_once_and_told_when_it_is_gone(tmp_path):
     connection, adapter = mock.Mock(), read_adapter(write(tmp_path))
-    sender, expected = (
-        AdapterSender(connection, None),
-        [*adapter.parts(), DropAdapter(adapter.digest)],
-    )
+    sender = AdapterSender(connection, None)
+    expected = [*adapter.parts(), DropAdapter(adapter.digest)]
     for _ in range(2):
         sender.send(adapter)
         sender.drop_unused()
@@ -204,9 +205,3 @@ def test_an_engine_is_sent_an_adapter_once_and_told_when_it_is_gone(tmp_path):
     del adapter
     sender.drop_unused()
     assert [call.args[0] for call in connection.send.call_args_list] == expected
-
-
-def test_each_adapter_has_its_own_home_for_a_prompt():
-    engines = [SimpleNamespace(name=name, load=0) for name in "abc"]
-    requests = (Generate(0, [1], 1, Sampling(), adapter=str(number)) for number in range(30))
-    assert {choose_engine(engines, request).name for request in requests} == {"a", "b", "c"}

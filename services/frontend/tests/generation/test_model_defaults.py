@@ -9,7 +9,7 @@ from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_frontend.generation.model_defaults import load_generation_config
 from tokenmill_frontend.generation.request_builder import RequestBuilder
 
-from .conftest import FACTS
+from ..conftest import FACTS
 
 TOKENIZERS, STALE = 2, 5
 
@@ -47,10 +47,7 @@ def test_config_json_is_only_the_fallback_for_the_end_of_sequence_ids(
     defaults = load_generation_config(tmp_path / "model", config)
     facts = replace(FACTS, eos_token_ids=[STALE])
     requests = RequestBuilder(config, smol_tokenizer, defaults, facts)
-    assert requests.eos_ids == {
-        TOKENIZERS,
-        *expected,
-    }
+    assert requests.eos_ids == {TOKENIZERS, *expected}
 
 
 def test_an_id_that_is_no_number_is_refused(tmp_path):

@@ -32,8 +32,8 @@ def test_prompts_become_deltas_for_each_choice(engine, opened):
         async with opened as chat_model:
             generator = chat_model.generator
             prompts = [generator.prompts.from_text("Hi"), generator.prompts.from_tokens([5])]
-            job = generator.prepare(prompts, SamplingParams(n=2, stop="two"))
-            with generator.start(job, time.monotonic()) as generation:
+            prepared = generator.prepare(prompts, SamplingParams(n=2, stop="two"))
+            with generator.start(prepared, time.monotonic()) as generation:
                 return [delta async for deltas in generation for delta in deltas]
 
     engine.answer = [81, 827, 82]
@@ -99,10 +99,10 @@ def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(engine,
     async def main():
         async with opened as chat_model:
             generator = chat_model.generator
-            job = generator.prepare(
+            prepared = generator.prepare(
                 [generator.prompts.from_text("Hi")], SamplingParams(max_tokens=400)
             )
-            with generator.start(job, time.monotonic()) as generation:
+            with generator.start(prepared, time.monotonic()) as generation:
                 while not engine.aborted:
                     await asyncio.sleep(0.01)
                 engine.answer, engine.ending = [82], "eos"

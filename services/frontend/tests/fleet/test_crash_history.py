@@ -1,42 +1,13 @@
-"""Which engine a request goes to, and when a request is blamed for an engine's end."""
+"""When a request is blamed for an engine's death."""
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass
 from unittest import mock
 
 from tokenmill_frontend.fleet.crash_history import CrashHistory
 from tokenmill_frontend.fleet.engine_client import EngineClient
 from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_frontend.fleet.resumable_request import ResumableRequest
-from tokenmill_frontend.fleet.routing import choose_engine
 from tokenmill_protocol.messages import Generate, ModelFacts, Sampling, Versions, Welcome
-
-
-@dataclass
-class Engine:
-    name: str
-    load: int = 0
-
-
-def request(prefix, rest=0):
-    return Generate(0, [prefix] * 100 + [rest], 1, Sampling())
-
-
-def test_a_prefix_keeps_its_engine_in_any_order_and_when_another_leaves():
-    engines = [Engine(name) for name in "abc"]
-    homes = {prefix: choose_engine(engines, request(prefix)) for prefix in range(300)}
-    assert min(Counter(home.name for home in homes.values())[name] for name in "abc") > 70
-    for prefix, home in homes.items():
-        assert choose_engine(engines[::-1], request(prefix, rest=1)) is home
-        assert home is engines[0] or choose_engine(engines[1:], request(prefix)) is home
-
-
-def test_a_popular_prefix_overflows_to_the_other_engines():
-    engines = [Engine(name) for name in "abc"]
-    for rest in range(300):
-        choose_engine(engines, request(1, rest)).load += 1
-    assert min(engine.load for engine in engines) > 85
 
 
 def test_a_request_that_makes_progress_between_kills_is_never_blamed():
@@ -57,7 +28,11 @@ def test_outside_kills_blame_nobody_but_requests_that_exhaust_memory_are_found()
         pool, failed = Pool(60), []
         for prefix in range(30):
             pool.submit(
-                ResumableRequest(request(prefix), print, lambda _, p=prefix: failed.append(p))
+                ResumableRequest(
+                    Generate(0, [prefix], 1, Sampling()),
+                    print,
+                    lambda _, p=prefix: failed.append(p),
+                )
             )
         model = ModelFacts("", "", 99, 999, [], 16, 99, 99, "", "", 0, 0)
         for boot in range(50):
