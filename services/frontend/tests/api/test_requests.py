@@ -149,6 +149,12 @@ def test_a_final_message_can_be_continued_and_echoed(frontend, smol_tokenizer):
     assert reply["choices"][0]["message"]["content"] == "Hello to you"
 
 
+def test_null_content_is_echoed_as_nothing(frontend):
+    frontend.will_say("Hi")
+    first, *_ = frontend.chunks(messages=[*HELLO, {"role": "assistant"}], echo=True)
+    assert first["choices"][0]["delta"] == {"role": "assistant", "content": ""}
+
+
 def test_request_fields_become_template_variables(start_frontend, smol_tokenizer):
     template = "{{ enable_thinking }} {{ reasoning_effort }} {{ documents[0].text }} {{ mood }}"
     frontend = start_frontend(frontend={"chat_template": template + " {{ messages[0].content }}"})

@@ -297,7 +297,7 @@ def test_a_field_of_a_message_that_would_be_lost_is_refused(prompt, field):
         prompt(ECHO, S | field, U)
 
 
-def test_a_description_may_look_like_a_mark_of_the_outline(prompt):
+def test_a_description_may_look_like_a_placeholder_of_the_outline(prompt):
     description = f"zqx{'1' * 5000}xqz"
     tools = [{"function": F | {"description": description}}]
     assert description in prompt("{{ tools }}" + ECHO, U, tools=tools).text

@@ -62,8 +62,8 @@ def run(engine, smol_folder, smol_tokenizer):
 
 
 async def updates_of(chat):
-    batches = chat.stream(RunOptions(time.monotonic()))
-    return [update async for batch in batches for update in batch]
+    with chat.start(RunOptions(time.monotonic())) as reply:
+        return [update async for batch in reply for update in batch]
 
 
 def joined(updates, choice=0):

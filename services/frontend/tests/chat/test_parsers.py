@@ -686,7 +686,7 @@ def test_a_call_in_a_thought_is_made_if_no_answer_follows(writer, ending):
     ("ending", "cut", "content"),
     [("</think>\n\nNo.", None, "No."), ("</think>", "length", ""), (" But wait", "length", "")],
 )
-def test_a_call_in_a_thought_is_a_draft_if_more_may_follow(writer, ending, cut, content):
+def test_a_call_in_a_thought_is_not_made_if_more_may_follow(writer, ending, cut, content):
     thought = f"So\n{WRITERS[writer](TWO_CALLS)}\n"
     folded = read(f"<think>{thought}{ending}", writer.split()[0], "qwen3", cut=cut)
     assert folded == Folded(content, reasoning=thought + ending.partition("</think>")[0])

@@ -1,4 +1,4 @@
-"""JSON to typed requests, with errors that name the field."""
+"""Decodes JSON bodies into typed requests, with errors that name the field."""
 
 import codecs
 import re
@@ -18,8 +18,8 @@ _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 # A quote after a digit cannot open a string, so this matches only the value of a token id.
 _INFINITE_BIAS = re.compile(rb'("\d+"\s*:\s*)(-?Infinity)')
 _TOO_DEEP = f"The body's JSON is nested more than {MAX_NESTING} levels deep. Flatten it."
-# Decoding holds the GIL for a time that goes by the values, not the bytes, and no stream flows
-# meanwhile. So a body may have one of each of these marks for so many bytes of its limit.
+# Decoding holds the GIL for a time that grows with the number of values, and every stream waits
+# meanwhile. So these characters are limited to one per so many bytes of --max-body-bytes.
 _BYTES_PER_MARK = {"commas": (b",", 16), "of the characters [, { and :": (b"[{:", 64)}
 _USUAL_BODY_BYTES = HttpConfig().max_body_bytes
 
@@ -43,7 +43,7 @@ def decode_json(body: bytes, max_body_bytes: int) -> Any:
 
 
 def read_json(text: bytes) -> Any:
-    """Also takes `-Infinity` in a `logit_bias`, which is not JSON but is what Python writes."""
+    """Decode JSON, and also the `-Infinity` that Python's clients write in a `logit_bias`."""
     if b"Infinity" in text:
         text = _INFINITE_BIAS.sub(rb'\1"\2"', text)
     return msgspec.json.decode(text)

@@ -26,7 +26,7 @@ class ToolCallStart(msgspec.Struct, gc=False):
     """Counts a choice's calls from 0."""
     name: str
     id: str = ""
-    """A parser leaves this empty, and `PreparedChat` fills it in."""
+    """A parser leaves this empty, and `RunningReply` fills it in."""
 
 
 class ToolCallArguments(msgspec.Struct, gc=False):

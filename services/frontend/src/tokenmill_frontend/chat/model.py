@@ -1,12 +1,15 @@
-"""The way into chats: `ChatModel` prepares a conversation, and `PreparedChat` streams its reply."""
+"""The way into chats: `ChatModel` prepares a conversation, and `RunningReply` reads the reply."""
 
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from typing import Self
+
+import msgspec
 
 from tokenmill_config import Config
 from tokenmill_frontend.chat.conversation import Conversation
-from tokenmill_frontend.chat.events import End, ReplyUpdate, Start, ToolCallStart
+from tokenmill_frontend.chat.events import End, Event, ReplyUpdate, Start, ToolCallStart
 from tokenmill_frontend.chat.parsers.plan import ReplyPlan, plan_reply
 from tokenmill_frontend.chat.parsers.scanner import Cut
 from tokenmill_frontend.chat.prompts import ChatPrompts
@@ -19,17 +22,18 @@ from tokenmill_frontend.generation.generator import (
 )
 from tokenmill_frontend.generation.output_processor import Delta
 from tokenmill_frontend.generation.sampling_params import SamplingParams
-from tokenmill_frontend.generation.stream import RunOptions, Usage, stream
+from tokenmill_frontend.generation.stream import RunOptions, UsageCounter, stream
 
 
 class ChatModel:
     """A generator together with the model's chat template. Every API's chats go through it.
 
         chat = model.prepare(Conversation(messages=[Message("user", "Hi")]), SamplingParams())
-        async for updates in chat.stream(RunOptions(time.monotonic())): ...
+        with chat.start(RunOptions(time.monotonic())) as reply:
+            async for updates in reply: ...
 
     `prepare` makes all of the frontend's checks, so a bad conversation is refused before its
-    reply begins. It blocks, and any thread may call it. `stream` belongs to the event loop.
+    reply begins. It blocks, and any thread may call it. `start` belongs to the event loop.
     """
 
     def __init__(self, generator: Generator, template: ChatTemplate) -> None:
@@ -72,61 +76,80 @@ class ChatModel:
         return PreparedChat(generator, request, text, plan, turn, call_id_prefix)
 
 
-class PreparedChat:
-    """A conversation that has passed every check. It owns a parser for each choice, and runs once.
+class PreparedChat(msgspec.Struct, frozen=True):
+    """A conversation that has passed every check."""
+
+    generator: Generator
+    request: PreparedRequest
+    prompt_text: str
+    plan: ReplyPlan
+    turn: int
+    """How many messages the reply follows."""
+    call_id_prefix: str
+
+    @contextlib.contextmanager
+    def start(self, options: RunOptions) -> Iterator["RunningReply"]:
+        """Run the chat inside a `with`, whose end aborts what is left of it."""
+        with stream(self.generator, self.request, options) as deltas:
+            yield RunningReply(self, deltas)
+
+    def call_id(self, choice: int, call: int) -> str:
+        """Repeatable under a seed, yet unique within a conversation, even a truncated one."""
+        if self.request.params.seed in (None, -1):
+            identity = secrets.token_bytes()
+        else:
+            identity = repr((self.request.requests[choice], self.turn, call)).encode()
+        return self.plan.call_id(identity, self.call_id_prefix)
+
+
+class RunningReply:
+    """Owns a parser for each choice. Iterate over it for the updates that are ready, in batches.
 
     Each choice's events begin with `Start` and finish with `End`. Joined, they are the same
     however the engine grouped the tokens.
     """
 
-    def __init__(
-        self,
-        generator: Generator,
-        request: PreparedRequest,
-        prompt_text: str,
-        plan: ReplyPlan,
-        turn: int,
-        call_id_prefix: str,
-    ) -> None:
-        self.request = request
-        self.prompt_text = prompt_text
-        self._generator = generator
-        self._plan = plan
-        self._turn = turn
-        self._call_id_prefix = call_id_prefix
-        self._parsers = [plan.new_parser() for _ in request.requests]
-        self._choices_with_calls: set[int] = set()
+    def __init__(self, chat: PreparedChat, deltas: AsyncIterator[list[Delta]]) -> None:
+        self._chat = chat
+        self._deltas = deltas
+        self._parsers = [chat.plan.new_parser() for _ in chat.request.requests]
+        self._usage = UsageCounter(chat.request)
+        self._calls = [0] * len(self._parsers)
+        """How many calls of each choice have been given their ids."""
 
-    def stream(self, options: RunOptions) -> AsyncGenerator[list[ReplyUpdate], None]:
-        """Run the chat, and yield the updates that are ready, in batches. Closing it aborts it."""
-        return stream(self._generator, self.request, options, self._parse)
+    def __aiter__(self) -> Self:
+        return self
 
-    def _parse(self, delta: Delta, usage: Usage) -> ReplyUpdate:
-        choice, finish = delta.index, delta.finish_reason
-        parser = self._parsers[choice]
-        events = parser.feed(delta.text)
+    async def __anext__(self) -> list[ReplyUpdate]:
+        """Raises `InvalidRequest` or `GenerationFailed` if any choice fails."""
+        updates = []
+        for delta in await self._deltas.__anext__():
+            parser = self._parsers[delta.index]
+            events = parser.feed(delta.text)
+            if delta.first or delta.finish_reason or parser.calls > self._calls[delta.index]:
+                self._complete(events, delta)
+            usage = self._usage.add(delta)
+            updates.append(
+                ReplyUpdate(
+                    delta.index, events, delta.tokens, delta.logprobs, delta.prompt_logprobs, usage
+                )
+            )
+        return updates
+
+    def _complete(self, events: list[Event], delta: Delta) -> None:
+        """Add what the parser's events lack: the start, the calls' ids and the end."""
+        choice, finish, parser = delta.index, delta.finish_reason, self._parsers[delta.index]
+        if delta.first:
+            events.insert(0, Start())
         if finish:
             events += parser.finish(_cut(delta))
         for event in events:
             if type(event) is ToolCallStart:
-                event.id = self._call_id(choice, event.index)
-                self._choices_with_calls.add(choice)
-        if delta.first:
-            events.insert(0, Start())
+                event.id = self._chat.call_id(choice, event.index)
+        self._calls[choice] = parser.calls
         if finish:
-            called = finish == "stop" and choice in self._choices_with_calls and not parser.cut_off
+            called = finish == "stop" and parser.calls > 0 and not parser.cut_off
             events.append(End("called_tools" if called else finish, delta.stop_reason))
-        return ReplyUpdate(
-            choice, events, delta.tokens, delta.logprobs, delta.prompt_logprobs, usage
-        )
-
-    def _call_id(self, choice: int, call: int) -> str:
-        """Repeatable under a seed, yet unique within a conversation, even a truncated one."""
-        if self.request.params.seed in (None, -1):
-            identity = secrets.token_bytes()
-        else:
-            identity = repr((self.request.requests[choice], self._turn, call)).encode()
-        return self._plan.call_id(identity, self._call_id_prefix)
 
 
 def _cut(delta: Delta) -> Cut:

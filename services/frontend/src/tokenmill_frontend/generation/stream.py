@@ -1,17 +1,16 @@
 """Runs a prepared request for a client: with its tenant's cache, its stream interval and usage."""
 
+import contextlib
 import dataclasses
 import hmac
-from collections.abc import AsyncGenerator, Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple, Self
 
 import msgspec
 
 from tokenmill_frontend.generation.generator import Generator, PreparedRequest
 from tokenmill_frontend.generation.output_processor import Delta
 from tokenmill_protocol.adapters import Adapter
-
-_Update = TypeVar("_Update")
 
 
 class RunOptions(NamedTuple):
@@ -30,32 +29,30 @@ class Usage(msgspec.Struct, gc=False):
     output_tokens: int
 
 
-async def stream(
-    generator: Generator,
-    prepared: PreparedRequest,
-    options: RunOptions,
-    convert: Callable[[Delta, Usage], _Update],
-) -> AsyncGenerator[list[_Update], None]:
-    """Run a request, and yield the deltas that are ready, in batches. Closing it aborts it.
+class UsageCounter:
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self._n = prepared.params.n
+        self._prompt = sum(len(request.prompt) for request in prepared.requests[:: self._n])
+        self._cached = self._output = 0
 
-    Each delta goes through `convert`, with the usage of the whole request up to that delta.
-    """
+    def add(self, delta: Delta) -> Usage:
+        """Count a delta, and return the usage of the whole request so far."""
+        if delta.first and delta.index % self._n == 0:
+            self._cached += delta.cached_tokens
+        self._output += len(delta.tokens)
+        return Usage(self._prompt, self._cached, self._output)
+
+
+@contextlib.contextmanager
+def stream(
+    generator: Generator, prepared: PreparedRequest, options: RunOptions
+) -> Iterator[AsyncIterator[list[Delta]]]:
+    """Run a request inside a `with`, whose end aborts what is left. It gives batches of deltas."""
     if options.tenant is not None:
         prepared = _salted(prepared, options.tenant)
-    n, interval = prepared.params.n, prepared.params.stream_interval
-    throttle = _Throttle(interval) if interval else None
-    prompt_tokens = sum(len(request.prompt) for request in prepared.requests[::n])
-    cached_tokens = output_tokens = 0
+    interval = prepared.params.stream_interval
     with generator.start(prepared, options.arrived, options.adapter) as running:
-        async for deltas in running:
-            updates = []
-            for delta in throttle.due(deltas) if throttle else deltas:
-                if delta.first and delta.index % n == 0:
-                    cached_tokens += delta.cached_tokens
-                output_tokens += len(delta.tokens)
-                updates.append(convert(delta, Usage(prompt_tokens, cached_tokens, output_tokens)))
-            if updates:
-                yield updates
+        yield _Throttled(running, interval) if interval else running
 
 
 def _salted(prepared: PreparedRequest, tenant: bytes) -> PreparedRequest:
@@ -65,16 +62,20 @@ def _salted(prepared: PreparedRequest, tenant: bytes) -> PreparedRequest:
     return dataclasses.replace(prepared, requests=requests)
 
 
-class _Throttle:
+class _Throttled:
     """Joins a choice's deltas until they have enough tokens. Its first and last never wait."""
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, batches: AsyncIterator[list[Delta]], tokens: int) -> None:
+        self._batches = batches
         self._tokens = tokens
         self._held: dict[int, Delta] = {}
 
-    def due(self, deltas: list[Delta]) -> list[Delta]:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
         due = []
-        for delta in deltas:
+        for delta in await anext(self._batches):
             if earlier := self._held.pop(delta.index, None):
                 delta = earlier.followed_by(delta)
             if delta.first or delta.finish_reason or len(delta.tokens) >= self._tokens:

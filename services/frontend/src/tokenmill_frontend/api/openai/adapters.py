@@ -29,7 +29,7 @@ class LoadAdapterRequest(UnloadAdapterRequest, kw_only=True):
 
 
 class AdapterUpdates:
-    """Each method returns vLLM's words for its success."""
+    """On success, each method returns the same message as vLLM."""
 
     def __init__(self, catalog: Catalog, config: LoraConfig) -> None:
         self._catalog = catalog

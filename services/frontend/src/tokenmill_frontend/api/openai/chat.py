@@ -1,6 +1,6 @@
 """/v1/chat/completions: translates a request to a conversation, and its events to chunks."""
 
-from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
 
 from tokenmill_frontend.api.openai.logprobs import LogprobFormatter
 from tokenmill_frontend.api.openai.messages import Tool
@@ -30,7 +30,7 @@ from tokenmill_frontend.chat.events import (
     ToolCallArguments,
     ToolCallStart,
 )
-from tokenmill_frontend.chat.model import ChatModel
+from tokenmill_frontend.chat.model import ChatModel, RunningReply
 from tokenmill_frontend.generation.stream import RunOptions
 from tokenmill_protocol.validation import InvalidRequest
 
@@ -62,6 +62,7 @@ class ChatWriter:
         self._echo = last.text if request.echo and last.role == "assistant" else ""
         check_echo(request.n * len(self._echo))
         self.size = self._chat.request.size
+        self.scores_prompt = params.prompt_logprobs is not None
         self._request = request
         self._id, self._created, self._model = f"chatcmpl-{id}", created, model
         self._logprobs = LogprobFormatter(
@@ -69,29 +70,32 @@ class ChatWriter:
         )
         self._prompt_sent = False
 
-    def stream(self, options: RunOptions) -> AsyncGenerator[list[ReplyUpdate], None]:
-        return self._chat.stream(options)
+    def start(self, options: RunOptions) -> AbstractContextManager[RunningReply]:
+        return self._chat.start(options)
 
-    def chunks(self, update: ReplyUpdate) -> list[ChatChunk]:
-        request, events = self._request, update.events
-        chunks = []
-        if events and type(events[0]) is Start:
-            chunks.append(self._first_chunk(update))
-            events = events[1:]
-        if not (events or request.logprobs or request.return_token_ids):
-            return chunks
-        choice = ChatChunkChoice(update.choice, self._message(events), None, None)
-        if request.logprobs:
-            choice.logprobs = self._logprobs.chat(update.tokens, update.logprobs or [])
-        if request.return_token_ids:
-            choice.token_ids = update.tokens
-        if events and type(end := events[-1]) is End:
-            choice.finish_reason, choice.stop_reason = self._finish_reason(end), end.stop_reason
-        chunks.append(ChatChunk(self._id, _CHUNK, self._created, self._model, [choice]))
+    def chunks(self, updates: list[ReplyUpdate], with_usage: bool) -> list[ChatChunk]:
+        request, chunks = self._request, []
+        for update in updates:
+            events, self._usage = update.events, update.usage
+            usage = Usage.of(update.usage) if with_usage else None
+            if len(events) == 1 and type(text := events[0]) is Text:  # As for most tokens.
+                choice = ChatChunkChoice(update.choice, MessageDelta(None, text.text), None, None)
+            else:
+                if events and type(events[0]) is Start:
+                    chunks.append(self._first_chunk(update, usage))
+                    events = events[1:]
+                if not (events or request.logprobs or request.return_token_ids):
+                    continue
+                choice = self._choice(update.choice, events)
+            if request.logprobs:
+                choice.logprobs = self._logprobs.chat(update.tokens, update.logprobs or [])
+            if request.return_token_ids:
+                choice.token_ids = update.tokens
+            chunks.append(ChatChunk(self._id, _CHUNK, self._created, self._model, [choice], usage))
         return chunks
 
-    def usage_chunk(self, usage: Usage) -> ChatChunk:
-        return ChatChunk(self._id, _CHUNK, self._created, self._model, [], usage)
+    def usage_chunk(self) -> ChatChunk:
+        return ChatChunk(self._id, _CHUNK, self._created, self._model, [], Usage.of(self._usage))
 
     def fold(self, chunks: list[ChatChunk]) -> ChatCompletion:
         pieces: list[list[ChatChunkChoice]] = [[] for _ in range(self._request.n)]
@@ -111,11 +115,11 @@ class ChatWriter:
             first.prompt_text,
         )
 
-    def _first_chunk(self, update: ReplyUpdate) -> ChatChunk:
+    def _first_chunk(self, update: ReplyUpdate, usage: Usage | None) -> ChatChunk:
         """Each choice opens with its role. The first of them also carries the prompt's fields."""
         request = self._request
         choice = ChatChunkChoice(update.choice, MessageDelta("assistant", self._echo), None, None)
-        chunk = ChatChunk(self._id, _CHUNK, self._created, self._model, [choice])
+        chunk = ChatChunk(self._id, _CHUNK, self._created, self._model, [choice], usage)
         if not self._prompt_sent:
             self._prompt_sent = True
             sent = self._chat.request.requests[0]
@@ -128,8 +132,9 @@ class ChatWriter:
                 chunk.prompt_logprobs = self._logprobs.prompt(sent.prompt, scores, top)
         return chunk
 
-    def _message(self, events: list[Event]) -> MessageDelta:
+    def _choice(self, index: int, events: list[Event]) -> ChatChunkChoice:
         message = MessageDelta()
+        choice = ChatChunkChoice(index, message, None, None)
         calls: dict[int, ToolCallDelta] = {}
         for event in events:
             if type(event) is Text:
@@ -144,9 +149,12 @@ class ChatWriter:
             elif type(event) is ToolCallArguments:
                 call = calls.setdefault(event.index, ToolCallDelta(event.index, FunctionDelta("")))
                 call.function.arguments += event.text
+            elif type(event) is End:
+                choice.finish_reason = self._finish_reason(event)
+                choice.stop_reason = event.stop_reason
         if calls:
             message.tool_calls = list(calls.values())
-        return message
+        return choice
 
     def _finish_reason(self, end: End) -> str:
         if end.reason != "called_tools":

@@ -1,33 +1,23 @@
 """/v1/completions: translates a request to prompts, and their deltas to chunks."""
 
 import itertools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
 
-from tokenmill_frontend.api.openai import replies
 from tokenmill_frontend.api.openai.logprobs import LogprobFormatter
-from tokenmill_frontend.api.openai.replies import Completion, CompletionChoice
+from tokenmill_frontend.api.openai.replies import Completion, CompletionChoice, Usage
 from tokenmill_frontend.api.openai.requests import CompletionRequest, check_echo
 from tokenmill_frontend.generation.generator import Generator
 from tokenmill_frontend.generation.output_processor import Delta
-from tokenmill_frontend.generation.stream import RunOptions, Usage, stream
+from tokenmill_frontend.generation.stream import RunOptions, UsageCounter, stream
 from tokenmill_frontend.text.detokenizer import Detokenizer
 from tokenmill_frontend.text.prompts import Prompt
-from tokenmill_protocol.messages import Logprobs
 from tokenmill_protocol.validation import InvalidRequest
 
 _OBJECT = "text_completion"
-
-
-class _Update(msgspec.Struct, gc=False):
-    delta: Delta
-    usage: Usage
-
-    @property
-    def prompt_logprobs(self) -> Sequence[Logprobs] | None:
-        return self.delta.prompt_logprobs
 
 
 def split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
@@ -84,35 +74,43 @@ class CompletionWriter:
         constraint = request.constraint()
         grammar = generator.grammars.compile(constraint) if constraint else None
         self._prepared = generator.prepare(self._prompts, params, grammar=grammar)
+        self._counter = UsageCounter(self._prepared)
         self.size = self._prepared.size
+        self.scores_prompt = params.prompt_logprobs is not None
         self._echoes = [
             (prompt.text or tokenizer.decode(prompt.tokens)) if request.echo else ""
             for prompt in self._prompts
         ]
         check_echo(request.n * sum(map(len, self._echoes)))
 
-    def stream(self, options: RunOptions) -> AsyncGenerator[list[_Update], None]:
-        return stream(self._generator, self._prepared, options, _Update)
+    def start(self, options: RunOptions) -> AbstractContextManager[AsyncIterator[list[Delta]]]:
+        return stream(self._generator, self._prepared, options)
 
-    def chunks(self, update: _Update) -> list[Completion]:
-        delta = update.delta
-        choice = CompletionChoice(
-            delta.index, delta.text, None, delta.finish_reason, delta.stop_reason
-        )
-        if self._top is not None:
-            shift = len(self._echoes[delta.index // self._request.n])
-            offsets = [shift + offset for offset in delta.offsets]
-            choice.logprobs = self._logprobs.completion(
-                delta.tokens, delta.logprobs or [], offsets, self._top
+    def chunks(self, deltas: list[Delta], with_usage: bool) -> list[Completion]:
+        chunks = []
+        for delta in deltas:
+            self._usage = self._counter.add(delta)
+            choice = CompletionChoice(
+                delta.index, delta.text, None, delta.finish_reason, delta.stop_reason
             )
-        if self._request.return_token_ids:
-            choice.token_ids = delta.tokens
-        if delta.first:
-            self._add_prompt(choice, delta)
-        return [Completion(self._id, _OBJECT, self._created, self._model, [choice])]
+            if self._top is not None:
+                shift = len(self._echoes[delta.index // self._request.n])
+                offsets = [shift + offset for offset in delta.offsets]
+                choice.logprobs = self._logprobs.completion(
+                    delta.tokens, delta.logprobs or [], offsets, self._top
+                )
+            if self._request.return_token_ids:
+                choice.token_ids = delta.tokens
+            if delta.first:
+                self._add_prompt(choice, delta)
+            usage = Usage.of(self._usage) if with_usage else None
+            chunks.append(
+                Completion(self._id, _OBJECT, self._created, self._model, [choice], usage)
+            )
+        return chunks
 
-    def usage_chunk(self, usage: replies.Usage) -> Completion:
-        return Completion(self._id, _OBJECT, self._created, self._model, [], usage)
+    def usage_chunk(self) -> Completion:
+        return Completion(self._id, _OBJECT, self._created, self._model, [], Usage.of(self._usage))
 
     def fold(self, chunks: list[Completion]) -> Completion:
         pieces: list[list[CompletionChoice]] = [[] for _ in self._prepared.requests]

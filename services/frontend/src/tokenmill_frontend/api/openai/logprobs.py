@@ -1,4 +1,4 @@
-"""The engine's logprobs in each of the three shapes that replies have for them."""
+"""Formats the engine's logprobs for chats, for completions and for prompts."""
 
 from collections.abc import Sequence
 from typing import TypeVar, cast
@@ -19,11 +19,11 @@ from tokenmill_protocol.messages import Logprobs
 _Shape = TypeVar("_Shape")
 
 _FLOOR = -9999.0
-"""JSON has no infinity."""
+"""Stands for minus infinity, which JSON lacks."""
 
 
 class LogprobFormatter:
-    """`top`, where it is taken, is how many of the engine's alternatives to keep."""
+    """A method's `top` is how many of the engine's alternatives to keep."""
 
     def __init__(self, tokenizer: Tokenizer, *, tokens_as_ids: bool) -> None:
         self._bytes = tokenizer.token_bytes
@@ -86,7 +86,7 @@ class LogprobFormatter:
         return shape
 
     def _by_label(self, token: int, position: Logprobs, top: int) -> dict[str, float]:
-        """Tokens can share a label. The likelier stays, as evaluations look for the maximum."""
+        """Tokens can share a label. Keep the likelier, as evaluations look for the maximum."""
         by_label: dict[str, float] = {}
         for id, logprob in (*_alternatives(position)[:top], (token, position.logprob)):
             by_label.setdefault(self._label(id), max(_FLOOR, logprob))
@@ -94,7 +94,7 @@ class LogprobFormatter:
 
 
 def _encoded(position: _Shape) -> _Shape:
-    """As its JSON, or a long reply would be millions of objects to keep, then to encode at once."""
+    """Encode now. Otherwise a long reply would keep millions of objects and encode them at once."""
     return cast(_Shape, msgspec.Raw(msgspec.json.encode(position)))
 
 

@@ -1,6 +1,10 @@
 """The bodies that the routes return. A field with a default is left out while it has it."""
 
+from typing import Self
+
 import msgspec
+
+from tokenmill_frontend.generation import stream
 
 
 class _Reply(msgspec.Struct, omit_defaults=True, gc=False):
@@ -16,6 +20,11 @@ class Usage(_Reply):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+
+    @classmethod
+    def of(cls, counts: stream.Usage) -> Self:
+        prompt, output = counts.prompt_tokens, counts.output_tokens
+        return cls(prompt, output, prompt + output, PromptTokensDetails(counts.cached_tokens))
 
 
 class RankedLogprob(_Reply):

@@ -1,16 +1,15 @@
 """What each of OpenAI's routes does, given its parsed request."""
 
 import asyncio
-import contextlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 from tokenmill_frontend.api.admission import Admission
 from tokenmill_frontend.api.models import find_adapter, no_such_model
-from tokenmill_frontend.api.openai import replies
 from tokenmill_frontend.api.openai.adapters import AdapterUpdates
 from tokenmill_frontend.api.openai.chat import ChatWriter
 from tokenmill_frontend.api.openai.completions import CompletionWriter
@@ -32,7 +31,7 @@ from tokenmill_frontend.api.openai.requests import (
     read_conversation,
 )
 from tokenmill_frontend.chat.model import ChatModel
-from tokenmill_frontend.generation.stream import RunOptions, Usage
+from tokenmill_frontend.generation.stream import RunOptions
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_protocol.validation import InvalidRequest, check_token_ids
@@ -42,9 +41,6 @@ _CHUNKS_PER_TURN = 2048
 
 
 class _Update(Protocol):
-    @property
-    def usage(self) -> Usage: ...
-
     @property
     def prompt_logprobs(self) -> Sequence[Logprobs] | None: ...
 
@@ -57,12 +53,16 @@ class _Writer(Protocol[_AnyUpdate, _Chunk]):
     """Holds one prepared request, and writes its updates as one route's chunks."""
 
     size: int
+    scores_prompt: bool
 
-    def stream(self, options: RunOptions) -> AsyncGenerator[list[_AnyUpdate], None]: ...
+    def start(
+        self, options: RunOptions
+    ) -> AbstractContextManager[AsyncIterator[list[_AnyUpdate]]]: ...
 
-    def chunks(self, update: _AnyUpdate) -> list[_Chunk]: ...
+    def chunks(self, updates: list[_AnyUpdate], with_usage: bool) -> list[_Chunk]: ...
 
-    def usage_chunk(self, usage: replies.Usage) -> _Chunk: ...
+    def usage_chunk(self) -> _Chunk:
+        """Return the last chunk, with the usage of all the updates that were written."""
 
     def fold(self, chunks: list[_Chunk]) -> ChatCompletion | Completion: ...
 
@@ -91,12 +91,16 @@ class Api:
         """Yield the chunks that are ready, in batches. Closing the stream aborts the request."""
         run = RunOptions(time.monotonic(), find_adapter(self.generator, request.model), tenant)
         options = request.stream_options or StreamOptions()
-        async with (
-            self._admit(request, run.adapter, large) as writer,
-            contextlib.aclosing(_write(writer, run, options)) as batches,
-        ):
-            async for batch in batches:
-                yield batch
+        continuous_usage = bool(options.include_usage and options.continuous_usage_stats)
+        async with self._admit(request, run.adapter, large) as writer:
+            with writer.start(run) as running:
+                async for updates in running:
+                    if writer.scores_prompt and _any_prompt_logprobs(updates):
+                        yield await asyncio.to_thread(writer.chunks, updates, continuous_usage)
+                    elif batch := writer.chunks(updates, continuous_usage):
+                        yield batch
+            if options.include_usage:
+                yield [writer.usage_chunk()]
 
     async def reply(
         self,
@@ -108,8 +112,14 @@ class Api:
         """Return the stream's chunks folded into one reply. Cancelling aborts the request."""
         run = RunOptions(time.monotonic(), find_adapter(self.generator, request.model), tenant)
         async with self._admit(request, run.adapter, large) as writer:
-            batches = _write(writer, run, StreamOptions(include_usage=True))
-            chunks = [chunk async for batch in batches for chunk in batch]
+            chunks = []
+            with writer.start(run) as running:
+                async for updates in running:
+                    if writer.scores_prompt and _any_prompt_logprobs(updates):
+                        chunks += await asyncio.to_thread(writer.chunks, updates, False)
+                    else:
+                        chunks += writer.chunks(updates, False)
+            chunks.append(writer.usage_chunk())
             if len(chunks) <= _CHUNKS_PER_TURN:
                 return writer.fold(chunks)
             whole = await asyncio.to_thread(writer.fold, chunks)
@@ -149,7 +159,7 @@ class Api:
 
     def _admit(
         self, request: ChatRequest | CompletionRequest, adapter: Adapter | None, large: bool
-    ) -> contextlib.AbstractAsyncContextManager[_Writer[Any, Any]]:
+    ) -> AbstractAsyncContextManager[_Writer[Any, Any]]:
         self.generator.requests.check_size(request, request.prompt_count)
         choices = request.prompt_count * request.n
         return self._admission.admit(partial(self._prepare, request, adapter), choices, large)
@@ -191,29 +201,6 @@ class Api:
         return max(self.generator.model.vocab_size, size)
 
 
-async def _write(
-    writer: _Writer[_AnyUpdate, _Chunk], run: RunOptions, options: StreamOptions
-) -> AsyncGenerator[list[_Chunk], None]:
-    usage_in_every_chunk = options.include_usage and options.continuous_usage_stats
-    async with contextlib.aclosing(writer.stream(run)) as batches:
-        async for updates in batches:
-            batch: list[_Chunk] = []
-            for update in updates:
-                if update.prompt_logprobs:  # Thousands of entries, which take a while.
-                    chunks = await asyncio.to_thread(writer.chunks, update)
-                else:
-                    chunks = writer.chunks(update)
-                if usage_in_every_chunk:
-                    for chunk in chunks:
-                        chunk.usage = _usage(update.usage)
-                batch += chunks
-            if batch:
-                yield batch
-    if options.include_usage:
-        yield [writer.usage_chunk(_usage(update.usage))]
-
-
-def _usage(usage: Usage) -> replies.Usage:
-    prompt, output = usage.prompt_tokens, usage.output_tokens
-    cached = replies.PromptTokensDetails(usage.cached_tokens)
-    return replies.Usage(prompt, output, prompt + output, cached)
+def _any_prompt_logprobs(updates: Sequence[_Update]) -> bool:
+    """Prompt logprobs have thousands of entries, so their chunks are written in a thread."""
+    return any(update.prompt_logprobs for update in updates)

@@ -1,8 +1,9 @@
 """Finds the calls in a reply, by the rules that all formats share.
 
 A marker such as `<tool_call>` opens a call, unless prose quotes it as code. Without a marker, only
-its place tells a call from an example: it opens the reply, or it ends the reply and starts a line
-or a sentence or follows a colon, unless the words before it announce an example.
+its position tells a call from an example. It is a call if it opens the reply. It is also a call if
+it ends the reply and comes after a line break, a sentence or a colon, unless the words before it
+announce an example.
 """
 
 import functools
@@ -43,7 +44,7 @@ class CallRules:
         return self.compiler.special(marker) or quote(marker)
 
     def more(self, call: str) -> str:
-        """The calls that may follow the first."""
+        """Return Lark for the calls that may follow the first."""
         return f"({call}){{0,{MAX_CALLS - 1}}}" if self.several else ""
 
 
@@ -56,7 +57,7 @@ class CallFormat:
     grammar: Callable[[Tools, CallRules], str]
     """Returns Lark for calls with any arguments."""
     markers: tuple[str, ...] = ()
-    """Its syntax that a tokenizer may hold as special tokens. The first opens a call."""
+    """Strings that a tokenizer may have as special tokens. The first opens a call."""
     unmarked: tuple[str, ...] = ()
     """What may open a call without the marker."""
     unmarked_head: Callable[[Scanner, Tools], Parse[bool]] | None = None
@@ -92,16 +93,16 @@ def calls_in_prose(
                 yield from text.accept(source)
                 continue
         yield from read_calls(text, reply, call_format, tools)
-    yield from _last_words(text, reply)
+    yield from _end_reply(text, reply)
 
 
 def calls_in_thought(
     text: Scanner, reply: Reply, call_format: CallFormat, tools: Tools
 ) -> Parse[None]:
-    """Read every call, wherever it stands: what follows the thought says whether it is meant."""
+    """Read every call, wherever it stands: what follows the thought says whether it is made."""
     while (yield from text.until(call_format.openers, reply.content)):
         yield from read_calls(text, reply, call_format, tools)
-    yield from _last_words(text, reply)
+    yield from _end_reply(text, reply)
 
 
 def calls_or_answer(
@@ -132,8 +133,8 @@ def close_tag(text: Scanner, tag: str) -> Parse[None]:
         yield from text.discard(tag)
 
 
-def _last_words(text: Scanner, reply: Reply) -> Parse[None]:
-    """All that can be left is the start of a marker."""
+def _end_reply(text: Scanner, reply: Reply) -> Parse[None]:
+    """End the reply. Any text that is left is the start of a marker."""
     if not (text.cut == "length" or (text.cut and reply.calls)):
         yield from text.rest(reply.content)
     reply.end()
@@ -175,7 +176,7 @@ class _Prose:
         """Whether a line or a sentence starts here, or a colon ends the prose."""
         self._in_block = False
         self._backticks = 0
-        """In this line, so that a stray one does not make code of all that follows."""
+        """Counted per line, so that a stray backtick does not turn the rest into code."""
 
     def add(self, piece: str) -> None:
         if len(self._opening) < _OPENING_CHARS:

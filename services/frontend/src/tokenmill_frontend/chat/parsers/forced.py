@@ -1,4 +1,4 @@
-"""Calls that a request demands. A grammar has any model write them as one JSON list.
+"""Calls that `tool_choice` forces. A grammar makes any model write them as one JSON list.
 
 A named call spells its name out too, since nothing in the prompt tells the model which was chosen.
 """
@@ -36,14 +36,14 @@ def grammar(
     ]
     for index, (name, schema) in enumerate(schemas.items()):
         head = f'{{"name": {quote(name)}, "arguments": '
-        # A rule to each schema keeps it the root for its own references.
+        # Each schema gets its own rule, so that its references resolve against its own root.
         rules.append(f'call{index}: {quote(head)} arguments{index} "}}"')
         rules.append(f"arguments{index}: {schema_rule(schema, 'tools')}")
     try:
         return compiler.compile_lark("\n".join(rules), "tools", thinking)
     except InvalidRequest:
         for name, schema in schemas.items():
-            _blame(compiler, name, schema)
+            _check_tool_schema(compiler, name, schema)
         raise
 
 
@@ -58,7 +58,8 @@ def _arguments_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any
     return schema
 
 
-def _blame(compiler: GrammarCompiler, name: str, schema: Mapping[str, Any]) -> None:
+def _check_tool_schema(compiler: GrammarCompiler, name: str, schema: Mapping[str, Any]) -> None:
+    """Compile one schema alone, so that the error can name its tool."""
     try:
         compiler.compile(Constraint(f"The schema of the tool {name!r}", "json", schema))
     except InvalidRequest as error:

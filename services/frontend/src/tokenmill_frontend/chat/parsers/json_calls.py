@@ -46,7 +46,7 @@ def stream_call(text: Scanner, reply: Reply, name: str) -> Parse[None]:
     yield from reader.value()
     text.drop()
     if not reader.whole:
-        reply.break_off()
+        reply.mark_cut_off()
 
 
 def whole_call(text: Scanner, reply: Reply, name: str) -> Parse[bool]:
@@ -118,7 +118,7 @@ def _make_call(text: Scanner, reply: Reply, name: str, arguments: str, whole: bo
     reply.call(name)
     reply.arguments(arguments)
     if not whole:
-        reply.break_off()
+        reply.mark_cut_off()
 
 
 def _close(text: Scanner, braces: int) -> Parse[None]:

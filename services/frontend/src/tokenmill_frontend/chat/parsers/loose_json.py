@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tokenmill_frontend.chat.parsers.scanner import Cut, Parse, Scanner, Sink, ignore
 from tokenmill_frontend.chat.parsers.strings import STRING_OPENERS, quoted, read_string
 
-# No part of JSON. At one of these, a model that left brackets open has gone on without them.
+# These are never JSON, so one of them ends a value even if the model left brackets open.
 _TAGS = ("</tool_call>", "<tool_call>", "</function>", "[TOOL_CALLS]", "<|python_tag|>")
 _OPENERS, _CLOSERS = ("{", "[", "("), ("}", "]", ")")
 _NAMES = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -31,9 +31,9 @@ _SPACE_IN_LINE = re.compile(r"[^\S\n]*")
 class _Bracket:
     opener: str
     closer: str
-    """As it is written out: empty for a bracket too many, as in `{{"a": 1}}`."""
+    """The closer to write. Empty for an extra bracket, as in `{{"a": 1}}`."""
     place: int
-    """Of the opener, among the pieces written."""
+    """The opener's index among the pieces written."""
     has_comma: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Types the arguments of a format that writes them as bare text, by the tool's schema."""
+"""Gives JSON types to arguments that are written as bare text, using the tool's schema."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -37,7 +37,7 @@ _PLAIN_NAMES = ("true", "false", "null", "True", "False", "None")
 
 
 class Parameters:
-    """Those of one call."""
+    """The parameters of one call."""
 
     def __init__(self, schema: _Schema) -> None:
         self.written: dict[str, str] = {}

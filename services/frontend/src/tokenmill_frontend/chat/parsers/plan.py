@@ -104,9 +104,11 @@ def plan_reply(
 
     thought: Stage | None = None
     if thinking is not None:
-        # Under a grammar an answer always follows the thought, so a call there is never meant.
-        drafts = None if grammar else calls
-        thought = partial(reasoning.parse, thinking=thinking, call_format=drafts, tools=offered)
+        # Under a grammar an answer always follows the thought, so a call in it is never made.
+        calls_in_thought = None if grammar else calls
+        thought = partial(
+            reasoning.parse, thinking=thinking, call_format=calls_in_thought, tools=offered
+        )
     new_parser: Callable[[], ReplyParser] = PlainParser
     if thought or answer is not plain_answer:
         new_parser = partial(FormatParser, thought, answer, parallel_tool_calls)

@@ -55,7 +55,7 @@ def _call(text: Scanner, reply: Reply, tools: Tools) -> Parse[bool]:
     reply.call(name)
     reply.arguments(arguments)
     if not reader.whole:
-        reply.break_off()
+        reply.mark_cut_off()
     return True
 
 

@@ -68,7 +68,7 @@ def _call(text: Scanner, reply: Reply, name: str, parameters: Parameters) -> Par
     if cut != "length":
         reply.arguments("}")
     if cut or not whole or key is None or not (yield from _sees_next_part(text)):
-        reply.break_off()
+        reply.mark_cut_off()
 
 
 def _value(text: Scanner, reply: Reply, parameters: Parameters, key: str) -> Parse[bool]:

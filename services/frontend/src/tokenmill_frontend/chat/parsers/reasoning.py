@@ -22,7 +22,7 @@ _OPENS_THOUGHT = re.compile(
 
 
 def thinking_after(prompt: str, continued: str, parser: str) -> Thinking | None:
-    """How the reply to this prompt thinks, or None if it starts in the answer.
+    """Return how the reply to this prompt marks its thought, or None if it has no thought.
 
     `continued` is the turn that is left open, with the template's markup before it.
     """
@@ -39,7 +39,7 @@ def thinking_after(prompt: str, continued: str, parser: str) -> Thinking | None:
 
 
 def answer_so_far(continued: str) -> str:
-    """The part of a continued turn that follows its thought."""
+    """Return the part of a continued turn that follows its thought."""
     return continued.rpartition(_CLOSE)[2]
 
 
@@ -51,8 +51,8 @@ def parse(
         if text.ran_out and text.cut == "length" and (yield from text.peek()):
             yield from text.rest(ignore)
         return
-    draft = _Draft(reply, call_format, tools) if call_format else None
-    think = draft.feed if draft else reply.reasoning
+    calls = _ThoughtCalls(reply, call_format, tools) if call_format else None
+    think = calls.feed if calls else reply.reasoning
     if closed := (yield from text.until((thinking.closer,), think)):
         yield from text.accept(thinking.closer)
         for character in thinking.gap:
@@ -60,17 +60,17 @@ def parse(
         text.drop()
     else:
         yield from text.rest(think)
-    if draft is None:
+    if calls is None:
         return
     # Some models call from inside the thought, whether or not they then close it. If an answer
-    # follows, or may have been cut off, the call was only a draft.
-    ends_in_call = draft.finish(None if closed else text.cut)
-    if draft.has_calls:
+    # follows, or may have been cut off, the model was only thinking about the call.
+    ends_in_call = calls.finish(None if closed else text.cut)
+    if calls.has_calls:
         silent, _ = yield from text.look(_only_space_follows(text))
         if silent and (not text.cut or (ends_in_call and not closed)):
-            draft.make_calls()
+            calls.make_calls()
             return
-    draft.keep_as_reasoning()
+    calls.keep_as_reasoning()
 
 
 def _only_space_follows(text: Scanner) -> Parse[bool]:
@@ -78,9 +78,12 @@ def _only_space_follows(text: Scanner) -> Parse[bool]:
     return not (yield from text.peek())
 
 
-class _Draft:
-    """Looks for calls in a thought. From the first on, the thought waits until it is known whether
-    they are meant."""
+class _ThoughtCalls:
+    """Looks for calls inside a thought.
+
+    From the first call on, the thought is held back until it is known whether the model meant to
+    make the calls or was only thinking about them.
+    """
 
     def __init__(self, reply: Reply, call_format: CallFormat, tools: Tools) -> None:
         self._reply = reply
@@ -109,7 +112,7 @@ class _Draft:
     def make_calls(self) -> None:
         self._reply.replay(self._waiting)
         if self._found.cut_off:
-            self._reply.break_off()
+            self._reply.mark_cut_off()
 
     def keep_as_reasoning(self) -> None:
         self._reply.reasoning("".join(self._thought)[self._sent :])

@@ -52,7 +52,7 @@ class Reply:
         if text and self._wants_call():
             self._events.append(ToolCallArguments(self.calls - 1, text))
 
-    def break_off(self) -> None:
+    def mark_cut_off(self) -> None:
         """Note that the text ended inside the call that was last started."""
         self.cut_off |= self._wants_call()
 

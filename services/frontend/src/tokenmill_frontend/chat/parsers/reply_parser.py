@@ -12,6 +12,9 @@ Stage = Callable[[Scanner, Reply], Parse[None]]
 
 
 class ReplyParser(Protocol):
+    calls: int
+    """How many calls it has found so far."""
+
     def feed(self, text: str) -> list[Event]:
         """Take the next piece of the reply. No event has empty text."""
 
@@ -29,6 +32,9 @@ class ReplyParser(Protocol):
 class PlainParser:
     cut_off = False
 
+    def __init__(self) -> None:
+        self.calls = 0
+
     def feed(self, text: str) -> list[Event]:
         return [Text(text)] if text else []
 
@@ -38,6 +44,7 @@ class PlainParser:
 
 class FormatParser:
     def __init__(self, thought: Stage | None, answer: Stage, parallel: bool) -> None:
+        self.calls = 0
         self._text = Scanner()
         self._reply = Reply(parallel)
         self._steps = _parse(self._text, self._reply, thought, answer)
@@ -56,6 +63,7 @@ class FormatParser:
 
     def _run(self) -> list[Event]:
         next(self._steps, None)
+        self.calls = self._reply.calls
         return self._reply.drain()
 
 

@@ -37,7 +37,7 @@ class Scanner:
         """A parser's notes on searches that failed, so that it need not repeat them."""
         self._text = ""
         self._start = 0
-        """Of `_text`, in the whole text."""
+        """Where `_text` starts in the whole reply."""
         self._at = 0
         self._ended = False
         self._held: list[str] = []
@@ -77,7 +77,7 @@ class Scanner:
         source = "".join(self._looked_at)
         self._held, self._looked_at, self.ran_out = before
         self._at -= len(source)
-        if self._at < 0:  # `append` has let go of a part.
+        if self._at < 0:  # `append` has already discarded some of it.
             self._start += self._at
             self._text, self._at = source[: -self._at] + self._text, 0
         return result, source

@@ -1,7 +1,7 @@
-"""What a chat template may spend, because nothing else can end a thread that runs away.
+"""Limits the work of a chat template, since nothing else can stop a thread that runs away.
 
-A step is a turn of a loop or a plain look-up, and what takes longer counts as several. So the
-budget bounds the time, yet the same request always gets the same answer.
+Work is counted in steps. A loop iteration or a plain look-up is one step, and slower operations are
+several. So the budget bounds the time, yet the same request always gets the same answer.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import jinja2
 from tokenmill_frontend.limits import MAX_TEMPLATE_CHARS, MAX_TEMPLATE_STEPS
 
 Budget: TypeAlias = Iterator[bool]
-"""An item for each step, since an iterator counts in C. It raises `OverBudget` at its end."""
+"""Yields an item for each step, then raises `OverBudget`. An iterator is the fastest counter."""
 
 # Generous, since some real templates look through all the messages for each one.
 _FREE_STEPS = 500_000
@@ -27,7 +27,7 @@ _COPIED_CHARS_PER_STEP = 1024
 # Real templates take under a tenth of these times.
 _FREE_SECONDS = 0.5
 _SECONDS_PER_STEP = 1e-5
-_STEPS_PER_LOOK_AT_CLOCK = 16
+_STEPS_PER_CLOCK_CHECK = 16
 
 
 class OverBudget(jinja2.TemplateError):
@@ -36,17 +36,17 @@ class OverBudget(jinja2.TemplateError):
 
 class _Current(threading.local):
     steps: Budget = repeat(True)
-    """Endless while constants are folded, at start-up."""
+    """Unlimited at start-up, while Jinja folds constants."""
     clock_offset = 0.0
-    """With it, the thread's time is that spent in templates, for a budget that several share."""
+    """Added to the thread's CPU time, this gives the time spent in templates alone."""
 
 
 current = _Current()
 
 
 def new_budget(inputs: object) -> Budget:
-    """The steps that a template earns by being given these inputs."""
-    return chain.from_iterable(_clocked(_grants(inputs)))
+    """Return a budget that grows with the size of the template's inputs."""
+    return chain.from_iterable(_with_deadline(_step_allowances(inputs)))
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def spend(steps: int) -> None:
 
 
 def spend_chars(chars: int) -> None:
-    """For a value of this size that the template makes."""
+    """Pay for making a value of this size."""
     if chars >= _COPIED_CHARS_PER_STEP:
         if chars > MAX_TEMPLATE_CHARS:
             raise OverBudget(
@@ -75,20 +75,20 @@ def spend_chars(chars: int) -> None:
         spend(chars // _COPIED_CHARS_PER_STEP)
 
 
-def _clocked(grants: Iterable[int]) -> Iterator[Iterable[bool]]:
+def _with_deadline(allowances: Iterable[int]) -> Iterator[Iterable[bool]]:
     deadline = time.thread_time() + current.clock_offset + _FREE_SECONDS
-    for steps in grants:
-        for left in range(steps, 0, -_STEPS_PER_LOOK_AT_CLOCK):
-            yield repeat(True, portion := min(left, _STEPS_PER_LOOK_AT_CLOCK))
+    for steps in allowances:
+        for left in range(steps, 0, -_STEPS_PER_CLOCK_CHECK):
+            yield repeat(True, portion := min(left, _STEPS_PER_CLOCK_CHECK))
             deadline += portion * _SECONDS_PER_STEP
             if time.thread_time() + current.clock_offset > deadline:
                 raise OverBudget("it takes too long over them. Check the template's loops.")
 
 
-def _grants(inputs: object) -> Iterator[int]:
-    """Lazy, so that no more of a request is walked than its template needs."""
+def _step_allowances(inputs: object) -> Iterator[int]:
+    """Yield steps lazily, so that no more of a request is walked than its template needs."""
     granted = 0
-    for earned in chain([_FREE_STEPS], _earnings(inputs)):
+    for earned in chain([_FREE_STEPS], _steps_per_value(inputs)):
         yield (steps := min(earned, MAX_TEMPLATE_STEPS - granted))
         if (granted := granted + steps) == MAX_TEMPLATE_STEPS:
             raise OverBudget(
@@ -100,7 +100,7 @@ def _grants(inputs: object) -> Iterator[int]:
     )
 
 
-def _earnings(root: object) -> Iterator[int]:
+def _steps_per_value(root: object) -> Iterator[int]:
     pending = [root]
     while pending:
         value = pending.pop()

@@ -1,4 +1,4 @@
-"""Tokenizing a rendered chat, in which only unbroken spellings are control tokens."""
+"""Tokenizes a rendered chat. An escaped control token is tokenized as ordinary text."""
 
 import secrets
 from functools import cached_property
@@ -6,31 +6,31 @@ from typing import NamedTuple
 
 import tokenizers
 
-from tokenmill_frontend.chat.templates.escaping import BREAK, Spellings, unescape
+from tokenmill_frontend.chat.templates.escaping import ESCAPE, TokenPatterns, unescape
 from tokenmill_frontend.text.tokenizer import Tokenizer, utf8_size
 
 
-class _Twin(NamedTuple):
-    """A tokenizer with the same model, whose control tokens have names that no one can guess."""
+class _AliasTokenizer(NamedTuple):
+    """A copy of the tokenizer in which each control token has a secret alias for its name."""
 
     backend: tokenizers.Tokenizer
     aliases: dict[str, str]
     real_ids: dict[int, list[int]]
-    """For those of its ids that are not the model's own."""
+    """The model's ids for each of the copy's ids that differs."""
 
 
 class ChatTokenizer:
-    def __init__(self, tokenizer: Tokenizer, controls: Spellings) -> None:
+    def __init__(self, tokenizer: Tokenizer, controls: TokenPatterns) -> None:
         self._tokenizer = tokenizer
         self._controls = controls
         self._ids = frozenset(map(tokenizer.backend.token_to_id, controls.tokens))
 
     def encode(self, text: str, *, add_special_tokens: bool, field: str = "messages") -> list[int]:
         utf8_size(text, field)
-        ids = None if BREAK in text else _ids(self._tokenizer.backend, text)
+        ids = None if ESCAPE in text else _ids(self._tokenizer.backend, text)
         # A normalizer can make a token of text that only resembles it.
         if ids is None or self._count(ids) > len(self._controls.find(text)):
-            ids = self._encode_with_twin(text)
+            ids = self._encode_with_aliases(text)
         if add_special_tokens:
             before, after = self._frame
             return before + ids + after
@@ -39,9 +39,9 @@ class ChatTokenizer:
     def _count(self, ids: list[int]) -> int:
         return sum(map(self._ids.__contains__, ids))
 
-    def _encode_with_twin(self, text: str) -> list[int]:
-        """All in one call, since a word's tokens can depend on where in the text it stands."""
-        backend, aliases, real_ids = self._twin
+    def _encode_with_aliases(self, text: str) -> list[int]:
+        """Encode the text in one call, since a word's tokens can depend on its position."""
+        backend, aliases, real_ids = self._alias_tokenizer
         renamed = unescape(self._controls.whole.sub(lambda found: aliases[found[0]], text))
         return [real for id in _ids(backend, renamed) for real in real_ids.get(id) or (id,)]
 
@@ -53,12 +53,12 @@ class ChatTokenizer:
         return encoding.ids[: min(own, default=0)], encoding.ids[max(own, default=-1) + 1 :]
 
     @cached_property
-    def _twin(self) -> _Twin:
+    def _alias_tokenizer(self) -> _AliasTokenizer:
         original = self._tokenizer.backend
         model = original.model  # Shared, not copied.
-        twin = tokenizers.Tokenizer(model)
-        twin.normalizer, twin.pre_tokenizer = original.normalizer, original.pre_tokenizer
-        twin.encode_special_tokens = original.encode_special_tokens
+        backend = tokenizers.Tokenizer(model)
+        backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        backend.encode_special_tokens = original.encode_special_tokens
         secret = secrets.token_hex(8)
         added = original.get_added_tokens_decoder()
         aliases, real_ids = {}, {}
@@ -74,14 +74,14 @@ class ChatTokenizer:
             added[id] = tokenizers.AddedToken(
                 alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
             )
-        twin.add_tokens(list(added.values()))
+        backend.add_tokens(list(added.values()))
         by_name = {token.content: id for id, token in added.items()}
-        for id, token in twin.get_added_tokens_decoder().items():
+        for id, token in backend.get_added_tokens_decoder().items():
             real_ids[id] = [by_name[token.content]]
-        return _Twin(twin, aliases, real_ids)
+        return _AliasTokenizer(backend, aliases, real_ids)
 
 
 def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    # The batch call lets go of the GIL.
+    # The batch call releases the GIL.
     ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids

@@ -1,4 +1,4 @@
-"""Which of a tokenizer's tokens give a chat its structure, and so are the template's to write."""
+"""Finds the control tokens, which give a chat its structure. Only the template may write them."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenizers import AddedToken
 
 from tokenmill_frontend.chat.conversation import Json
-from tokenmill_frontend.chat.templates.escaping import Spellings
+from tokenmill_frontend.chat.templates.escaping import TokenPatterns
 from tokenmill_frontend.chat.templates.probes import (
     ANSWER,
     ANSWERS,
@@ -31,15 +31,15 @@ _THINK_MARKERS = ("<think>", "</think>")
 
 
 class ControlTokens(NamedTuple):
-    all: Spellings
-    between_turns: Spellings
-    """The rest is markup, such as that of a thought or a call, which the assistant writes too."""
+    all: TokenPatterns
+    between_turns: TokenPatterns
+    """Those that separate turns. The others are markup, which the assistant writes too."""
 
 
 def find_control_tokens(
     tokenizer: Tokenizer, eos_ids: Collection[int], source: str, plain: Probes, with_tools: Probes
 ) -> ControlTokens:
-    """The special tokens, and the added ones that the template writes.
+    """Return the special tokens, and the added tokens that the template writes.
 
     Other added tokens, such as Gemma's for HTML, are how the model learned to read ordinary text.
     """
@@ -58,34 +58,36 @@ def find_control_tokens(
         return not token.content.strip().isalnum() and token.content in written
 
     added = tokenizer.backend.get_added_tokens_decoder().values()
-    every = Spellings(token.content for token in added if is_control(token))
+    controls = TokenPatterns(token.content for token in added if is_control(token))
     between_turns = {
         *tokenizer.named_tokens.values(),
         *map(tokenizer.backend.id_to_token, eos_ids),
         *RESULT_MARKERS,
-        *_between_turns(every, plain, with_tools),
+        *_between_turns(controls, plain, with_tools),
     }.difference(_THINK_MARKERS, CALL_MARKERS)
-    return ControlTokens(every, Spellings(every.tokens & between_turns))
+    return ControlTokens(controls, TokenPatterns(controls.tokens & between_turns))
 
 
-def _between_turns(every: Spellings, plain: Probes, with_tools: Probes) -> Collection[str]:
-    """Not by what a system turn holds, since its prose may teach the assistant's markup."""
+def _between_turns(controls: TokenPatterns, plain: Probes, with_tools: Probes) -> Collection[str]:
+    """Tokens inside a system turn do not count: its prose may teach the assistant's markup."""
 
     def between(text: str, start: str, end: str) -> list[str]:
-        return every.find(text.partition(start)[2].partition(end)[0])
+        return controls.find(text.partition(start)[2].partition(end)[0])
 
     def beside(text: str, mark: str) -> list[str]:
         before, found, after = text.partition(mark)
-        return every.find(before)[-1:] + every.find(after)[:1] if found else []
+        return controls.find(before)[-1:] + controls.find(after)[:1] if found else []
 
     def added_by(probes: Probes, before: list[Json], message: Json, *after: Json) -> Counter[str]:
         without, text = probes.rendered(*before, *after), probes.rendered(*before, message, *after)
         shown = without and message["content"] in text
-        return Counter(every.find(text)) - Counter(every.find(without)) if shown else Counter()
+        return (
+            Counter(controls.find(text)) - Counter(controls.find(without)) if shown else Counter()
+        )
 
     usable = [p for p in (plain, with_tools) if FOLLOW_UP in p.rendered(ASKS, ANSWERS, FOLLOWS)]
     if not usable:
-        return every.tokens
+        return controls.tokens
     probes, system = usable[0], says("system", SYSTEM)
     chat = probes.rendered(ASKS, ANSWERS, FOLLOWS)
     # Many templates open every answer with a thought, if only an empty one.

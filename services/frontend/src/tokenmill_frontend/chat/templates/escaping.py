@@ -1,7 +1,7 @@
-"""Keeping a chat's own text from being read as control tokens.
+"""Keeps a chat's own text from being read as control tokens.
 
-Where the text spells one, a break goes in after its first character. The template then sees no
-token there, and neither does `ChatTokenizer`, which takes the breaks out again.
+Where the text spells a control token, `ESCAPE` is inserted after the token's first character. The
+template then sees no token there, and neither does `ChatTokenizer`, which removes the escapes.
 """
 
 import re
@@ -16,11 +16,11 @@ from tokenmill_frontend.chat.templates.messages import REASONING_FIELDS, Templat
 from tokenmill_frontend.limits import MAX_SPELLED_TOKENS
 from tokenmill_protocol.validation import InvalidRequest
 
-BREAK = str(10**15 + secrets.randbelow(9 * 10**15))
-"""Digits, since no filter escapes them or changes their case. It never reaches the model."""
+ESCAPE = str(10**15 + secrets.randbelow(9 * 10**15))
+"""Random digits, since no Jinja filter changes digits. It never reaches the model."""
 
 _NOTHING = "(?!)"
-# Templates look these up, so a break would hide their values.
+# Templates look these up, so escaping them would hide their values.
 _KNOWN_KEYS = frozenset(
     (
         *("type", "text", "thinking", "id", "function", "name", "arguments", "description"),
@@ -30,23 +30,23 @@ _KNOWN_KEYS = frozenset(
 
 
 def unescape(text: str) -> str:
-    return text.replace(BREAK, "")
+    return text.replace(ESCAPE, "")
 
 
-class Spellings:
-    """Patterns for some tokens, as prefix trees: a tokenizer can have thousands."""
+class TokenPatterns:
+    """Regexes that find a set of tokens. They are prefix trees, since there can be thousands."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = frozenset(tokens)
         branches = _branches(sorted(self.tokens))
         self.whole = re.compile(_either(head + tail for head, tail in branches))
         self.starts = re.compile(_either(f"{head}(?={tail})" for head, tail in branches))
-        """The first character of each, where the rest follows."""
+        """Matches a token's first character, if the rest of the token follows."""
         self.possible_starts = re.compile(_either(head for head, _ in branches))
-        """The same characters, whatever follows."""
+        """Matches a token's first character, whatever follows."""
 
     def find(self, text: str) -> list[str]:
-        """Longest first where several begin at one place, as the tokenizer takes them."""
+        """Where several tokens begin at one place, the longest wins, as in the tokenizer."""
         return self.whole.findall(text)
 
 
@@ -68,13 +68,15 @@ def _either(patterns: Iterable[str]) -> str:
     return f"(?:{'|'.join(patterns) or _NOTHING})"
 
 
-class Breaker:
-    """For one chat. In the assistant's own words, only the tokens `between_turns` are broken.
+class Escaper:
+    """Escapes one chat. In the assistant's own words, only the tokens `between_turns` are escaped.
 
-    If `everywhere`, there is a break wherever one could start, and in each risky key.
+    With `everywhere`, it also escapes each character that could start a token, and each risky key.
     """
 
-    def __init__(self, controls: Spellings, between_turns: Spellings, everywhere: bool) -> None:
+    def __init__(
+        self, controls: TokenPatterns, between_turns: TokenPatterns, everywhere: bool
+    ) -> None:
         self._controls = controls
         self._own = between_turns.starts
         self._others = controls.starts
@@ -85,7 +87,7 @@ class Breaker:
         self._everywhere = everywhere
         self._left = MAX_SPELLED_TOKENS
         self.saw_risky_key = False
-        """One that would be part of a token in a template that writes keys as tags."""
+        """A key is risky if it would become part of a token when a template writes it as a tag."""
 
     def chat(self, chat: TemplateInput) -> TemplateInput:
         variables = {
@@ -118,13 +120,13 @@ class Breaker:
         completed = not self._controls.tokens.isdisjoint((f"<{inside}>", f"</{inside}>"))
         if completed or self._controls.possible_starts.search(key):
             self.saw_risky_key = True
-        broken = self._text(key, self._others)
-        return BREAK + broken if completed and self._everywhere else broken
+        escaped = self._text(key, self._others)
+        return ESCAPE + escaped if completed and self._everywhere else escaped
 
     def _text(self, text: str, starts: re.Pattern[str]) -> str:
         if not starts.search(text):
             return text
-        broken, count = starts.subn(rf"\g<0>{BREAK}", text, count=self._left + 1)
+        escaped, count = starts.subn(rf"\g<0>{ESCAPE}", text, count=self._left + 1)
         self._left -= count
         if self._left < 0:
             raise InvalidRequest(
@@ -132,4 +134,4 @@ class Breaker:
                 "The chat's text spells the model's control tokens more often than the limit of "
                 f"{MAX_SPELLED_TOKENS} times. Shorten it.",
             )
-        return broken
+        return escaped

@@ -52,7 +52,7 @@ def template_input(conversation: Conversation) -> TemplateInput:
 
 
 def text_of(message: Json) -> str:
-    """The content as one string. An assistant's thinking parts are its reasoning instead."""
+    """Return the content as one string. An assistant's thinking parts are left out."""
     content: str | list[Json] = message["content"]
     if isinstance(content, str):
         return content
@@ -61,7 +61,7 @@ def text_of(message: Json) -> str:
 
 
 def with_results(messages: list[Json]) -> Iterator[tuple[Json, list[Json]]]:
-    """Each message, with the tools' results that follow it."""
+    """Yield each message with the tool results that follow it."""
     turn, results = messages[0], list[Json]()
     for message in messages[1:]:
         if message["role"] in RESULT_ROLES:

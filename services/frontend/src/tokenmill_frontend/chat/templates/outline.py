@@ -1,4 +1,7 @@
-"""A chat with a mark in place of each text, which shows what a template does with each."""
+"""An outline is a chat with a numbered placeholder for each text.
+
+The placeholders that are missing from the rendered outline tell which texts the template drops.
+"""
 
 import re
 from dataclasses import replace
@@ -12,17 +15,17 @@ from tokenmill_frontend.chat.templates.messages import (
 )
 
 # Letters and digits come through `tojson`, `trim` and escaping unchanged.
-_MARK = re.compile(r"zqx(\d{1,9})xqz", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"zqx(\d{1,9})xqz", re.IGNORECASE)
 _SWITCH = re.compile(r"/\w+")
 
 
 class Outline:
-    """Rendering `chat` costs little, however long the real texts are."""
+    """Its `chat` holds the placeholders, and is cheap to render however long the real texts are."""
 
     def __init__(self, chat: TemplateInput) -> None:
         self._texts: list[str] = []
         self._required: dict[int, str] = {}
-        self._first_mark_of_last_message = 0
+        self._first_of_last_message = 0
         tools = chat.tools and [self._tool(*entry) for entry in enumerate(chat.tools)]
         variables = chat.variables
         if isinstance(documents := variables.get("documents"), list):
@@ -34,24 +37,24 @@ class Outline:
 
     def missing(self, rendered: str) -> str | None:
         """Name the first message, call, tool or document that the rendered outline lacks."""
-        shown = set(map(int, _MARK.findall(rendered)))
-        return next((name for mark, name in self._required.items() if mark not in shown), None)
+        shown = set(map(int, _PLACEHOLDER.findall(rendered)))
+        return next((name for number, name in self._required.items() if number not in shown), None)
 
     def missing_from_prompt(self, prompt: str) -> str | None:
-        """Likewise for the real chat's prompt, where a short text can be found by chance."""
+        """Like `missing`, but for the real prompt. A short text may be found there by chance."""
         required = self._required.items()
-        return next((n for mark, n in required if self._texts[mark].strip() not in prompt), None)
+        return next((n for i, n in required if self._texts[i].strip() not in prompt), None)
 
     def last_turn(self, rendered: str) -> str:
-        """What follows all the earlier texts, with the last message's own put back."""
-        first = self._first_mark_of_last_message
-        ends = [found.end() for found in _MARK.finditer(rendered) if int(found[1]) < first]
-        return _MARK.sub(self._text_of, rendered[max(ends, default=0) :])
+        """Return what follows the earlier messages' texts, with the real texts filled in."""
+        first = self._first_of_last_message
+        ends = [found.end() for found in _PLACEHOLDER.finditer(rendered) if int(found[1]) < first]
+        return _PLACEHOLDER.sub(self._text_of, rendered[max(ends, default=0) :])
 
     def _text_of(self, found: re.Match[str]) -> str:
         return "".join(self._texts[int(found[1]) :][:1])
 
-    def _mark(self, text: str, required_as: str | None) -> str:
+    def _placeholder(self, text: str, required_as: str | None) -> str:
         if not text or text.isspace():
             return text
         if required_as:
@@ -60,26 +63,30 @@ class Outline:
         return f"zqx{len(self._texts) - 1}xqz"
 
     def _message(self, index: int, message: Json) -> Json:
-        self._first_mark_of_last_message = len(self._texts)
+        self._first_of_last_message = len(self._texts)
         name = f"messages[{index}], of the role {message['role'][:40]!r}"
-        marked, content = message.copy(), message["content"]
+        outlined, content = message.copy(), message["content"]
         # Most templates leave out earlier reasoning by design, and some the words before a call.
         if "reasoning" in message:
-            marked |= dict.fromkeys(REASONING_FIELDS, self._mark(message["reasoning"], None))
+            outlined |= dict.fromkeys(
+                REASONING_FIELDS, self._placeholder(message["reasoning"], None)
+            )
         if calls := message.get("tool_calls"):
-            marked["tool_calls"] = [self._named(call, f"a call in {name}") for call in calls]
+            outlined["tool_calls"] = [self._named(call, f"a call in {name}") for call in calls]
         required_as = None if calls and message["role"] == "assistant" else name
         if isinstance(content, str):
-            marked["content"] = self._mark(content, required_as) + _switches(message, content)
+            outlined["content"] = self._placeholder(content, required_as) + _switches(
+                message, content
+            )
         else:
-            marked["content"] = [self._part(part, message, required_as) for part in content]
-        return marked
+            outlined["content"] = [self._part(part, message, required_as) for part in content]
+        return outlined
 
     def _part(self, part: Json, message: Json, required_as: str | None) -> Json:
         kind = part["type"]
         is_reasoning = kind == "thinking" and message["role"] == "assistant"
-        mark = self._mark(part[kind], None if is_reasoning else required_as)
-        return part | {kind: mark + _switches(message, part[kind])}
+        placeholder = self._placeholder(part[kind], None if is_reasoning else required_as)
+        return part | {kind: placeholder + _switches(message, part[kind])}
 
     def _tool(self, index: int, tool: Json) -> Json:
         return self._named(tool, f"tools[{index}]")
@@ -89,23 +96,23 @@ class Outline:
             return holder | {"function": self._named(function, required_as)}
         if not isinstance(name := holder.get("name"), str):
             return holder
-        return holder | {"name": self._mark(name.strip() or "?", required_as)}
+        return holder | {"name": self._placeholder(name.strip() or "?", required_as)}
 
     def _document(self, index: int, document: Any) -> Any:
         """Templates pick among a document's fields, so only the longest has to be shown."""
         if isinstance(document, str):
-            return self._mark(document, f"documents[{index}]")
+            return self._placeholder(document, f"documents[{index}]")
         if not isinstance(document, dict):
             return document
         texts = {key: len(value) for key, value in document.items() if isinstance(value, str)}
         if not texts:
             return document
         key = max(texts, key=texts.__getitem__)
-        return document | {key: self._mark(document[key], f"documents[{index}]")}
+        return document | {key: self._placeholder(document[key], f"documents[{index}]")}
 
 
 def _switches(message: Json, text: str) -> str:
-    """Words by which instructions steer a template. SmolLM3's `/system_override` drops tools."""
+    """Keep the words that steer a template, such as SmolLM3's `/system_override`."""
     if message["role"] not in INSTRUCTION_ROLES:
         return ""
     return "".join(f" {word}" for word in dict.fromkeys(_SWITCH.findall(text)))

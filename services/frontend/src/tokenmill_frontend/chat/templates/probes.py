@@ -1,4 +1,4 @@
-"""What a chat template understands, found by rendering small chats."""
+"""Finds out what a chat template understands, by rendering small chats with it."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from tokenmill_frontend.chat.templates.messages import (
     text_part,
     thinking_part,
 )
-from tokenmill_frontend.chat.templates.template import ChatTemplate, Refused
+from tokenmill_frontend.chat.templates.template import ChatTemplate, TemplateRefusal
 
 # Each probe has these texts, and none of them is in a template's own prose.
 SYSTEM, QUESTION, THOUGHT, ANSWER, RESULT, FOLLOW_UP, _ONE, _TWO = (f"zqp{n}pqz" for n in range(8))
@@ -52,7 +52,7 @@ def _prints_parts(with_parts: str, without: str) -> bool:
 
 
 class Probes:
-    """For chats with tools or for those without, which a template may treat quite differently.
+    """Probes chats either with tools or without, since a template may treat them differently.
 
     Each probe runs when a request first needs it, so none adds to start-up.
     """
@@ -65,13 +65,13 @@ class Probes:
         self.takes_parts = functools.cache(self._takes_parts)
 
     def rendered(self, *messages: Json, add_generation_prompt: bool = False) -> str:
-        """Nothing, if the template refuses them."""
+        """Return an empty string if the template refuses the messages."""
         chat = TemplateInput(
             list(messages), self._tools, add_generation_prompt=add_generation_prompt
         )
         try:
             return self._template.render(chat)
-        except Refused:
+        except TemplateRefusal:
             return ""
 
     @functools.cached_property
@@ -95,11 +95,11 @@ class Probes:
 
     @functools.cached_property
     def user_can_follow_result(self) -> bool:
-        """Without changing what is before it: many templates then drop the calls' reasoning."""
+        """Whether that leaves the earlier text unchanged. Many templates drop its reasoning."""
         return self._extends([ASKS, CALLS, RETURNS], RESULT, [FOLLOWS], FOLLOW_UP)
 
     def _knows_developer(self, first: bool) -> bool:
-        """Printing the role's name is not enough: many templates do that for any role."""
+        """Whether `developer` is treated unlike an unknown role, whose name is often printed."""
 
         def with_role(role: str) -> str:
             before = [] if first else [ASKS, ANSWERS]

@@ -1,4 +1,4 @@
-"""From a chat to the text of its prompt, with everything shown and only the template's tokens."""
+"""Renders a chat so that all of it is shown, and only the template writes control tokens."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,9 +7,9 @@ from functools import cached_property
 
 from tokenmill_frontend.chat.templates.chat_tokenizer import ChatTokenizer
 from tokenmill_frontend.chat.templates.control_tokens import ControlTokens, find_control_tokens
-from tokenmill_frontend.chat.templates.escaping import Breaker, unescape
+from tokenmill_frontend.chat.templates.escaping import Escaper, unescape
 from tokenmill_frontend.chat.templates.messages import TemplateInput
-from tokenmill_frontend.chat.templates.rewrite_search import Fitter
+from tokenmill_frontend.chat.templates.rewrite_search import RewriteSearch
 from tokenmill_frontend.chat.templates.rewrites import describe_tools
 from tokenmill_frontend.chat.templates.template import ChatTemplate
 from tokenmill_frontend.text.tokenizer import Tokenizer
@@ -19,13 +19,13 @@ from tokenmill_protocol.validation import InvalidRequest
 @dataclass(frozen=True, slots=True)
 class RenderedChat:
     text: str
-    """With breaks, for `ChatRenderer.tokenizer`."""
+    """Still escaped, so only `ChatRenderer.tokenizer` may tokenize it."""
     described_tools: bool
     continued: str | None
 
 
 class ChatRenderer:
-    """What it learns of the template, it learns at the first chat. It may be shared by threads."""
+    """Threads may share it. It probes the template at the first chat, and not at start-up."""
 
     def __init__(
         self, tokenizer: Tokenizer, template: ChatTemplate, eos_ids: Collection[int]
@@ -33,7 +33,7 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._template = template
-        self._fitter = Fitter(template)
+        self._search = RewriteSearch(template)
 
     @cached_property
     def tokenizer(self) -> ChatTokenizer:
@@ -50,28 +50,30 @@ class ChatRenderer:
             raise InvalidRequest(refusal.field, unescape(str(refusal))) from None
 
     def _render(self, chat: TemplateInput) -> RenderedChat:
-        every, between_turns = self._controls
-        breaker = Breaker(every, between_turns, everywhere=False)
-        broken = breaker.chat(chat)
-        fit = self._fitter.fit(broken)
-        text = self._fitter.render(broken, fit)
-        tokens = Counter(every.find(text))
-        if breaker.saw_risky_key or tokens - Counter(every.find(fit.rendered_outline)):
+        controls, between_turns = self._controls
+        escaper = Escaper(controls, between_turns, everywhere=False)
+        escaped = escaper.chat(chat)
+        solution = self._search.solve(escaped)
+        text = self._search.render(escaped, solution)
+        tokens = Counter(controls.find(text))
+        if escaper.saw_risky_key or tokens - Counter(controls.find(solution.rendered_outline)):
             # Extra tokens are most likely the assistant's markup. But a template can also make one
             # by joining two texts, by cutting a word out of one, or by writing a key as a tag.
-            careful = Breaker(every, between_turns, everywhere=True).chat(chat)
-            guarded = text if careful == broken else self._fitter.render(careful, fit)
-            # Needless breaks could change the prompt, as where the template sorts the keys.
-            if tokens - Counter(every.find(guarded)):
-                text = guarded
+            fully_escaped = Escaper(controls, between_turns, everywhere=True).chat(chat)
+            safe_text = (
+                text if fully_escaped == escaped else self._search.render(fully_escaped, solution)
+            )
+            # Needless escapes could change the prompt, as where the template sorts the keys.
+            if tokens - Counter(controls.find(safe_text)):
+                text = safe_text
         continued = None
         if chat.continued:
-            continued = unescape(fit.outline.last_turn(fit.rendered_outline))
-        return RenderedChat(text, describe_tools in fit.rewrites, continued)
+            continued = unescape(solution.outline.last_turn(solution.rendered_outline))
+        return RenderedChat(text, describe_tools in solution.rewrites, continued)
 
     @cached_property
     def _controls(self) -> ControlTokens:
-        probes = self._fitter.probes
+        probes = self._search.probes
         source = "\n".join(self._template.sources.values())
         return find_control_tokens(
             self._tokenizer, self._eos_ids, source, probes(False), probes(True)

@@ -1,4 +1,4 @@
-"""Rendering a chat so that all of it reaches the model, whatever its template can show."""
+"""Finds the rewrites that a chat needs for its template to show all of it."""
 
 import functools
 from collections.abc import Collection
@@ -18,57 +18,58 @@ from tokenmill_frontend.chat.templates.messages import (
 from tokenmill_frontend.chat.templates.outline import Outline
 from tokenmill_frontend.chat.templates.probes import Probes
 from tokenmill_frontend.chat.templates.rewrites import Rewrite
-from tokenmill_frontend.chat.templates.shortening import LONG, abridged
-from tokenmill_frontend.chat.templates.template import ChatTemplate, Refused
+from tokenmill_frontend.chat.templates.shortening import LONG, shortened
+from tokenmill_frontend.chat.templates.template import ChatTemplate, TemplateRefusal
 from tokenmill_protocol.validation import InvalidRequest
 
 _USUAL_ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
-class Fit:
-    """How one chat has to be put to the template."""
+class Solution:
+    """The rewrites that one chat needs, and its outline as rendered with them."""
 
     rewrites: Collection[Rewrite]
     outline: Outline
     rendered_outline: str
 
 
-class Fitter:
-    """A chat that the template shows whole is given to it as transformers would give it.
+class RewriteSearch:
+    """Renders a chat's outline with more and more rewrites, until nothing is missing from it.
 
-    Any other gets the fewest rewrites that it needs. The choice depends on the request alone.
+    A chat that the template already shows in full is not rewritten, so its prompt is the one that
+    transformers gives. The choice of rewrites depends on the request alone.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self.probes = functools.cache(functools.partial(Probes, template))
-        """By whether the chat has tools."""
+        """Takes whether the chat has tools."""
 
-    def fit(self, chat: TemplateInput) -> Fit:
+    def solve(self, chat: TemplateInput) -> Solution:
         """Raises `InvalidRequest` if there is no way to show all of the chat."""
         outline = Outline(chat)
         inputs = [chat.messages, chat.tools, chat.variables]
-        plain = self._in_known_forms(outline.chat)
+        plain = self._normalized(outline.chat)
         first = self._attempt(plain, new_budget(inputs))
         if first is not None and not outline.missing(first):
-            return Fit((), outline, first)
+            return Solution((), outline, first)
 
         budget = new_budget(inputs)
         # A search renders a dozen times, and some templates take quadratic time.
         is_long = max(len(chat.messages), len(chat.tools or ())) > LONG
-        if is_long and (short := self._search(Outline(abridged(chat)), budget)):
+        if is_long and (short := self._search(Outline(shortened(chat)), budget)):
             rendered = self._attempt(_rewritten(plain, short.rewrites), budget)
             if rendered is not None and not outline.missing(rendered):
-                return Fit(short.rewrites, outline, rendered)
-        return self._search(outline, budget) or self._unfitted(chat, outline, first)
+                return Solution(short.rewrites, outline, rendered)
+        return self._search(outline, budget) or self._without_rewrites(chat, outline, first)
 
-    def render(self, chat: TemplateInput, fit: Fit) -> str:
-        return self._render(_rewritten(self._in_known_forms(chat), fit.rewrites))
+    def render(self, chat: TemplateInput, solution: Solution) -> str:
+        return self._render(_rewritten(self._normalized(chat), solution.rewrites))
 
-    def _search(self, outline: Outline, budget: Budget) -> Fit | None:
+    def _search(self, outline: Outline, budget: Budget) -> Solution | None:
         """Add rewrites until nothing is missing, and then take back those that were not needed."""
-        tried = plain = self._in_known_forms(outline.chat)
+        tried = plain = self._normalized(outline.chat)
         chosen: list[Rewrite] = []
         for rewrite in rewrites.BY_PREFERENCE:
             chosen.append(rewrite)
@@ -84,12 +85,12 @@ class Fitter:
             shown = rendered if candidate == tried else self._attempt(candidate, budget)
             if shown is not None and not outline.missing(shown):
                 chosen, tried, rendered = fewer, candidate, shown
-        return Fit(chosen, outline, rendered)
+        return Solution(chosen, outline, rendered)
 
     def _attempt(self, chat: TemplateInput, budget: Budget) -> str | None:
         try:
             return self._render(chat, budget)
-        except Refused:
+        except TemplateRefusal:
             return None
 
     def _render(self, chat: TemplateInput, budget: Budget | None = None) -> str:
@@ -105,26 +106,31 @@ class Fitter:
         messages = [*map(given, chat.messages[:last]), *chat.messages[last:]]
         return self._template.render(replace(chat, messages=messages), budget)
 
-    def _unfitted(self, chat: TemplateInput, outline: Outline, rendered: str | None) -> Fit:
-        """A template that reads the texts may have refused only their marks."""
-        fit = Fit((), outline, rendered or "")
+    def _without_rewrites(
+        self, chat: TemplateInput, outline: Outline, rendered: str | None
+    ) -> Solution:
+        """No rewrite helped. But the template may refuse only the outline, and take the chat."""
+        solution = Solution((), outline, rendered or "")
         if rendered is not None:
             missing = outline.missing(rendered)
         else:
             try:
-                missing = outline.missing_from_prompt(self.render(chat, fit))
-            except Refused as refusal:
-                raise _with_culprit(refusal, chat) from refusal
+                missing = outline.missing_from_prompt(self.render(chat, solution))
+            except TemplateRefusal as refusal:
+                raise _naming_unusual_role(refusal, chat) from refusal
         if missing:
             raise InvalidRequest(
                 "messages",
                 f"The chat template leaves out {missing}, and there is no other way to show it. "
                 "Change or remove it, or start the server with another --chat-template.",
             )
-        return fit
+        return solution
 
-    def _in_known_forms(self, chat: TemplateInput) -> TemplateInput:
-        """What a template gets wrong without dropping anything, and so only a probe can tell."""
+    def _normalized(self, chat: TemplateInput) -> TemplateInput:
+        """Avoid the forms that the template renders wrongly without dropping any text.
+
+        An outline cannot reveal those, so the probes decide.
+        """
         probes = self.probes(bool(chat.tools))
         messages = [self._message(m, probes, not place) for place, m in enumerate(chat.messages)]
         chat = replace(chat, messages=messages)
@@ -165,7 +171,7 @@ def _rewritten(chat: TemplateInput, chosen: Collection[Rewrite]) -> TemplateInpu
     return chat
 
 
-def _with_culprit(refusal: Refused, chat: TemplateInput) -> InvalidRequest:
+def _naming_unusual_role(refusal: TemplateRefusal, chat: TemplateInput) -> InvalidRequest:
     for index, message in enumerate(chat.messages):
         if (role := message["role"]) not in _USUAL_ROLES:
             return InvalidRequest(

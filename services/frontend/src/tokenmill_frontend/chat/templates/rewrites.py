@@ -1,4 +1,4 @@
-"""Other ways to put a chat, for a template that refuses or drops a part of it.
+"""Rewrites of a chat, for a template that refuses or drops a part of it.
 
 No rewrite loses text, and one that does not apply returns an equal chat.
 """
@@ -23,7 +23,7 @@ from tokenmill_frontend.chat.templates.messages import (
 
 Rewrite: TypeAlias = Callable[[TemplateInput], TemplateInput]
 
-# Those of Hermes's format, which more models have seen than any other.
+# The markers of Hermes's format, which more models have seen than any other.
 CALL_MARKERS = ("<tool_call>", "</tool_call>")
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 
@@ -178,7 +178,7 @@ def late_instructions_as_user(chat: TemplateInput) -> TemplateInput:
 
 
 def late_instructions_into_results(chat: TemplateInput) -> TemplateInput:
-    """For those that follow a tool's result, and that no user's message follows."""
+    """Join a late instruction to the tool result before it, unless a user's message follows."""
     messages: list[Json] = []
     runs = [
         list(run)
@@ -195,7 +195,7 @@ def late_instructions_into_results(chat: TemplateInput) -> TemplateInput:
 
 
 def all_instructions_as_user(chat: TemplateInput) -> TemplateInput:
-    """Those that open the chat go in front of the user's first words."""
+    """Instructions that open the chat go in front of the user's first message."""
     chat = late_instructions_as_user(chat)
     if not (count := leading_instructions(chat.messages)):
         return chat
@@ -206,7 +206,7 @@ def all_instructions_as_user(chat: TemplateInput) -> TemplateInput:
 
 
 def alternate_turns(chat: TemplateInput) -> TemplateInput:
-    """Neighbours of one role become one message, and the user speaks first, if only nothing."""
+    """Join neighbours of one role. If the assistant is first, add an empty user message."""
     messages: list[Json] = []
     for role, group in itertools.groupby(chat.messages, lambda message: message["role"]):
         run = list(group)
@@ -231,7 +231,7 @@ def user_messages_into_results(chat: TemplateInput) -> TemplateInput:
 
 
 def drop_empty_answers(chat: TemplateInput) -> TemplateInput:
-    """As an answer leaves behind that was stopped before its first word."""
+    """An answer that was stopped before its first word leaves an empty message in the history."""
 
     def is_empty(message: Json) -> bool:
         return message["role"] == "assistant" and not (text_of(message) or "tool_calls" in message)
@@ -343,7 +343,7 @@ BY_PREFERENCE: tuple[Rewrite, ...] = (
     describe_tools,
     content_as_parts,
 )
-"""From the one that changes the least of what the model was trained on."""
+"""In the order in which they are tried. The first stays closest to the model's training format."""
 
 
 def _each_message(chat: TemplateInput, rewritten: Callable[[Json], Json]) -> TemplateInput:
@@ -351,7 +351,7 @@ def _each_message(chat: TemplateInput, rewritten: Callable[[Json], Json]) -> Tem
 
 
 def _instructed(chat: TemplateInput, text: str) -> TemplateInput:
-    """With the text at the end of the system turn."""
+    """Append the text to the system turn."""
     count = leading_instructions(chat.messages)
     added = _joined([*chat.messages[:count], {"role": "system", "content": text}])
     return replace(chat, messages=[added, *chat.messages[count:]])

@@ -1,4 +1,4 @@
-"""Jinja's sandbox, in which everything that a template does is paid from a budget."""
+"""Jinja's sandbox, extended to count everything that a template does against a budget."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -45,7 +45,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.filters[name] = _guarded_filter(self.filters[name], growth)
 
     def load(self, source: str) -> jinja2.Template:
-        tree = _Metering().visit(self.parse(source))
+        tree = _AddBudgetChecks().visit(self.parse(source))
         tree.set_environment(self)
         return self.from_string(tree)
 
@@ -99,12 +99,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, function, *args, **kwargs)
 
     def call_filter(self, *args: Any, **kwargs: Any) -> Any:
-        """As `map` does for each item."""
+        """The `map` filter calls this for each item."""
         spend(_BY_NAME_STEPS)
         return super().call_filter(*args, **kwargs)
 
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
-        """As `select` does for each item."""
+        """The `select` filter calls this for each item."""
         spend(_BY_NAME_STEPS)
         return super().call_test(*args, **kwargs)
 
@@ -118,8 +118,8 @@ def render(template: jinja2.Template, variables: dict[str, Any], budget: Budget)
         return template.render(variables)
 
 
-class _Metering(NodeTransformer):
-    """Puts filters of ours around what Jinja compiles to plain Python."""
+class _AddBudgetChecks(NodeTransformer):
+    """Wraps in our filters the expressions that Jinja compiles to plain, uncounted Python."""
 
     def visit_For(self, loop: nodes.For) -> nodes.Node:
         self.generic_visit(loop)
@@ -202,5 +202,5 @@ def _guarded_method(subject: Any, name: Any, method: Any) -> Any:
 
 
 def _listed(values: Iterable[Any]) -> list[Any]:
-    """So that what a filter yields lazily has a length."""
+    """Turn lazy results into lists, so that they have a length."""
     return [list(value) if isinstance(value, Iterator) else value for value in values]

@@ -1,4 +1,7 @@
-"""A long chat without its repetitions, to which a template mostly objects in the same ways."""
+"""Drops the repetitive turns of a long chat, so that the search for rewrites has less to render.
+
+The short chat mostly needs the same rewrites as the long one. It never reaches the model.
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -7,15 +10,15 @@ from tokenmill_frontend.chat.conversation import Json
 from tokenmill_frontend.chat.templates.messages import TemplateInput, with_results
 
 LONG = 32
-"""More messages or tools than this are worth abridging."""
+"""A chat with more messages or tools than this is worth shortening."""
 
 
-def abridged(chat: TemplateInput) -> TemplateInput:
-    """Each kind of turn still follows each kind that it follows in the chat, and no other."""
+def shortened(chat: TemplateInput) -> TemplateInput:
+    """Keep every pair of consecutive kinds of turn that the chat has, and make no new pair."""
     kept: list[Json] = []
     seen: set[Hashable] = set()
     previous: Hashable = None
-    # The turns since the last new pair, less any stretch that leads back to a kind among them.
+    # The turns since the last new pair. A stretch that returns to an earlier kind is dropped.
     path: list[tuple[Hashable, list[Json]]] = [(None, [])]
     for turn, results in with_results(chat.messages):
         kind = (_shape(turn), frozenset(map(_shape, results)))

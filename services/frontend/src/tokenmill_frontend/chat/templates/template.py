@@ -32,8 +32,8 @@ _JSON_CHARS_PER_STEP = 16
 _USUAL_JSON_SPACING = 16
 
 
-class Refused(InvalidRequest):
-    """The template raised an error over a chat, and may take it in another form."""
+class TemplateRefusal(InvalidRequest):
+    """The template raised an error for this chat. It may accept a rewritten one."""
 
 
 class _GenerationTag(Extension):
@@ -91,7 +91,7 @@ class ChatTemplate:
         environment.globals["strftime_now"] = _strftime_now
         self.sources = sources
         self.content_format = content_format
-        """`auto`, or the operator's word that content is a `string` or `openai`'s list of parts."""
+        """`auto`, or the form of content that the operator chose: `string` or `openai` (parts)."""
         self._variables = variables
         try:
             self._templates = {
@@ -109,7 +109,7 @@ class ChatTemplate:
         return "default" in self._templates
 
     def render(self, chat: TemplateInput, budget: Budget | None = None) -> str:
-        """The chat just as it is. Several calls can share a `budget`."""
+        """Render the chat with no rewrites or escapes. Several calls can share a `budget`."""
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise InvalidRequest(
@@ -131,7 +131,7 @@ class ChatTemplate:
         try:
             text = sandbox.render(self._templates[name], context, budget or new_budget(context))
         except Exception as error:  # A template is a program, and the request is its only input.
-            kind = InvalidRequest if isinstance(error, OverBudget) else Refused
+            kind = InvalidRequest if isinstance(error, OverBudget) else TemplateRefusal
             raise kind("messages", f"The chat template refused these messages: {error}") from error
         return _cut_at_open_end(text, chat.continued) if chat.continued else text
 
@@ -156,7 +156,7 @@ def _with_open_end(message: Json, field: str) -> Json:
 def _cut_at_open_end(text: str, field: str) -> str:
     before, mark, after = text.rpartition(_OPEN_END.rstrip())
     if not mark:
-        raise Refused(
+        raise TemplateRefusal(
             "continue_final_message",
             f"The chat template leaves out the final message's {field}, so it cannot be continued.",
         )

@@ -1,4 +1,4 @@
-"""How large a value an operation in a template would make, known before it runs.
+"""Predicts the size of an operation's result, so that a template is stopped before it runs it.
 
 Sizes are in characters. Only operations that can make far more than they are given are here.
 """
@@ -17,11 +17,11 @@ ITEM_CHARS = 64
 _WIDTH = re.compile(r"\d{1,18}")
 
 Growth = Callable[[Any, Sequence[Any]], int]
-"""Of a method's object or a filter's input, and the arguments."""
+"""Takes a method's object or a filter's input, and the arguments. Returns the result's size."""
 
 
 def printed_size(root: object) -> int:
-    """Counts a value that is held several times over each time, as printing or comparing does."""
+    """A value that appears several times counts each time, as it does when it is printed."""
     size, pending = 0, [root]
     while pending:
         value = pending.pop()
@@ -37,7 +37,7 @@ def printed_size(root: object) -> int:
 def of_operator(operator: str, left: Any, right: Any) -> int:
     if isinstance(left, int) and isinstance(right, int):
         bits = {"*": left.bit_length() + right.bit_length(), "**": left.bit_length() * abs(right)}
-        # The time that long arithmetic takes goes by the square of the length.
+        # The time that long arithmetic takes grows with the square of the length.
         return (bits.get(operator, 0) // 8) ** 2
     if operator == "*":
         times, repeated = (left, right) if isinstance(left, int) else (right, left)
