@@ -227,6 +227,7 @@ def test_repetitions_are_found_exactly_where_the_tokens_end_in_copies():
     assert hits > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_prompt_is_truncated_as_the_tokenizer_would(start_frontend, smol_folder, tmp_path, side):
     oracle = Tokenizer.from_file(str(smol_folder / "tokenizer.json"))

@@ -72,6 +72,7 @@ def test_choices_take_consecutive_seeds(frontend):
     ]
 
 
+@pytest.mark.slow
 def test_requests_without_a_seed_differ_yet_follow_the_servers_seed(start_frontend):
     def seeds(seed):
         frontend = start_frontend(model={"seed": seed})
@@ -82,6 +83,7 @@ def test_requests_without_a_seed_differ_yet_follow_the_servers_seed(start_fronte
     assert len({*first, *seeds(2)}) == 4
 
 
+@pytest.mark.slow
 def test_defaults_and_eos_ids_come_from_the_generation_config(
     start_frontend, smol_folder, tmp_path
 ):
@@ -275,6 +277,7 @@ def test_an_unknown_model_gets_a_404_on_every_route(frontend):
         assert (response.status_code, response.json()["error"]["param"]) == (404, "model")
 
 
+@pytest.mark.slow
 def test_a_large_body_is_served_unless_it_has_too_many_parts(frontend):
     (request,) = asked(frontend, prompt=[5] * 200_000 + [6], truncate_prompt_tokens=2)
     assert request.prompt == [5, 6]

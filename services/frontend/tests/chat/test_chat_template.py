@@ -189,6 +189,7 @@ def test_guards_change_no_result():
     assert render(source) == jinja2.Template(source).render()
 
 
+@pytest.mark.slow
 def test_the_budget_grows_with_the_request_up_to_a_limit():
     template = ChatTemplate({"default": SQUARE}, {})
     long = [{"role": "user", "content": "Hello " * 60}]

@@ -473,6 +473,11 @@ def test_a_label_on_a_call_loses_no_call(label):
     assert read(text, "mistral") == Folded("", [OSLO, TIME])
 
 
+def test_pythonic_reads_pythons_escapes_in_a_key():
+    folded = read(r"""[get_weather(place={"it's\x41": 1})]""", "pythonic")
+    assert folded.calls == [("get_weather", '{"place": {"it\'sA": 1}}')]
+
+
 def test_pythonic_reads_named_characters():
     folded = read(r'[get_weather(city="\N{BULLET} \N{no such} C:\New \N{")]', "pythonic")
     assert json.loads(only_call(folded)) == {"city": r"• \N{no such} C:\New \N{"}
@@ -549,6 +554,7 @@ def test_a_call_cut_off_in_its_arguments_is_reported(writer):
     assert "Osl" in folded.content + "".join(arguments for _, arguments in folded.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("before", ["", "Let me look.\n"])
 def test_calls_that_are_cut_at_any_point_leave_no_syntax_in_the_content(writer, before):
@@ -779,6 +785,7 @@ def cut(data, text):
     return [text[a:b] for a, b in itertools.pairwise([0, *sorted(points), len(text)])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", WRITERS)
 @given(calls=calls, data=st.data())
 def test_any_written_calls_are_read_back_however_they_are_cut(writer, calls, data):
@@ -789,6 +796,7 @@ def test_any_written_calls_are_read_back_however_they_are_cut(writer, calls, dat
     assert fold(plan(parser), cut(data, text)) == folded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("writer", "reasoning"),
     [

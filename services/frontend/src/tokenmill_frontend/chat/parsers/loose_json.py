@@ -118,7 +118,7 @@ class LooseJson:
 
     def _member(self, separator: str) -> Parse[None]:
         text = self._text
-        key = yield from _key(text)
+        key = yield from _key(text, self._python)
         before = yield from text.space()
         colon = yield from text.choose((":", "="))
         after = yield from text.space()
@@ -173,7 +173,7 @@ class LooseJson:
             return False
         if inside != "{":
             return True
-        yield from _key(text)
+        yield from _key(text, python=False)
         return (yield from text.expect(":")) or (yield from at_end(text))
 
     def _bare(self) -> Parse[None]:
@@ -254,11 +254,11 @@ def _comment(text: Scanner) -> Parse[bool]:
     return True
 
 
-def _key(text: Scanner) -> Parse[str]:
+def _key(text: Scanner, python: bool) -> Parse[str]:
     if not (yield from text.sees_any(STRING_OPENERS)):
         return quoted((yield from text.run(_BARE_KEY)))
     pieces: list[str] = []
-    yield from read_string(text, pieces.append, python=False)
+    yield from read_string(text, pieces.append, python)
     return f'"{"".join(pieces)}"'
 
 
