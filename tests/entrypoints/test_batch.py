@@ -113,7 +113,6 @@ def test_equal_requests_with_no_seed_get_different_answers(unbroken):
     assert found[1][2] != found[13][2]
 
 
-@pytest.mark.slow
 def test_a_run_that_is_killed_resumes_to_the_same_answers(unbroken, tiny_model, tmp_path):
     source, expected, _ = unbroken
     target = tmp_path / "out.jsonl"

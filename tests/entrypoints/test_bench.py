@@ -73,7 +73,6 @@ def test_a_tilde_in_a_path_is_the_home_folder(tmp_path, monkeypatch):
     assert [given.result_dir, given.result_filename, given.plot] == [tmp_path / n for n in "abc"]
 
 
-@pytest.mark.slow
 def test_a_sweep_counts_what_the_server_counts_and_plots_it(server, run, tmp_path):
     names = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
     before = [server.metric(name) for name in names]
@@ -92,7 +91,6 @@ def test_a_sweep_counts_what_the_server_counts_and_plots_it(server, run, tmp_pat
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
 def test_a_vllm_command_runs_with_a_schema_on_every_request(server, run):
     schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
     result = run(
@@ -104,7 +102,6 @@ def test_a_vllm_command_runs_with_a_schema_on_every_request(server, run):
     assert (result["completed"], result["request_rate"]) == (3, 50)
 
 
-@pytest.mark.slow
 def test_a_refused_warm_up_stops_the_benchmark(server, run):
     with pytest.raises(ConfigError, match="maximum context length"):
         run(f"--base-url {server.url} --input-len 9000")

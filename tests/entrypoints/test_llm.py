@@ -256,7 +256,6 @@ def test_ctrl_c_aborts_the_work_and_leaves_the_llm_usable(llm):
     wait_until(lambda: not running(llm))
 
 
-@pytest.mark.slow
 def test_a_failure_to_start_raises_its_cause_and_leaves_no_process(tiny_model):
     before = descendants()
     with pytest.raises(ValueError, match="Did you mean max_model_len"):
@@ -268,7 +267,6 @@ def test_a_failure_to_start_raises_its_cause_and_leaves_no_process(tiny_model):
     assert descendants() <= before
 
 
-@pytest.mark.slow
 def test_with_no_restarts_a_workers_death_is_raised_in_this_call_and_the_next(tiny_model):
     llm, processes = start(tiny_model, max_engine_restarts=0)
     with llm, ThreadPoolExecutor() as pool:
@@ -306,7 +304,6 @@ def test_work_that_fails_as_its_loop_ends_raises_the_reason_for_the_end():
         thread.result(failed)
 
 
-@pytest.mark.slow
 def test_dropping_the_last_reference_ends_the_processes(tiny_model):
     llm, processes = start(tiny_model)
     (result,) = llm.generate("Hi")

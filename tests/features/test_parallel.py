@@ -159,7 +159,7 @@ def check_that_all_end_with(victim, llm, workers):
         victim.suspend()
         time.sleep(0.3)  # The others usually block by then. Nothing below depends on it.
         victim.kill()
-        assert_all_end(workers, 30)
+        assert_all_end(workers, 5)
         with pytest.raises(RuntimeError):
             asking.result(120)
 

@@ -10,7 +10,7 @@ import transformers
 from tests.support.tiny_llama import SMOL
 from tokenmill_kernels.cpu import instruction_sets
 
-DEFAULT_ISA, *OTHER_ISAS = instruction_sets()
+DEFAULT_ISA = instruction_sets()[0]
 QUESTION = (
     "The mill stood where the river narrowed, and for 140 years its wheel turned day and night. "
     "Farmers brought wheat, barley and rye from three valleys; the miller kept one sack in twelve. "
@@ -60,9 +60,7 @@ def score(server, tokens):
     return np.array(reply.choices[0].logprobs.token_logprobs[1:])
 
 
-@pytest.mark.parametrize(
-    "isa", [DEFAULT_ISA, *(pytest.param(isa, marks=pytest.mark.slow) for isa in OTHER_ISAS)]
-)
+@pytest.mark.parametrize("isa", instruction_sets())
 def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(
     server, serve, text, oracle, isa
 ):
@@ -82,7 +80,6 @@ def test_a_decoded_token_has_the_logprob_that_it_has_in_a_prompt(server, text):
     assert score(server, tokens)[-len(decoded) :].tolist() == decoded.tolist()
 
 
-@pytest.mark.slow
 def test_float32_equals_transformers(serve, text, oracle):
     server = serve(SMOL, "--dtype", "float32")
     assert "reference backend" in server.log()
