@@ -26,12 +26,14 @@ import tokenizers
 import transformers
 
 from services.worker.tests.support.tiny_checkpoints import FAMILIES, SIZES, save
-from tests.support.fleet import Service, free_port
+from tests.support.fleet import Service, free_port, wait_until
 from tests.support.tiny_llama import SMOL
 
 Json = dict[str, Any]
 
 CONTEXT = 640
+TIMEOUT = 900
+"""Seconds for a start or a request, which are slow for a large model or on a busy machine."""
 WEIGHTS = {"bfloat16": [], "int8": ["--quantization", "int8"]}
 # A small token budget splits prefills into chunks, and puts them in steps with decodes.
 FLAGS = ["--max-model-len", CONTEXT, "--max-num-batched-tokens", 100]
@@ -59,6 +61,7 @@ def write_random_model(folder: Path, family: str) -> list[object]:
     if "text_config" in fields:
         longer = {"text_config": fields["text_config"] | longer}
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # It warns of the rows' RoPE settings.
     save(folder / "model", family, **fields | longer)
     # The tokenizer has its own folder, since beside config.json it would be read as the family's.
     words = {f"w{token}": token for token in range(SIZES["vocab_size"])}
@@ -104,7 +107,9 @@ def serving(command: Sequence[object]) -> Iterator[Service]:
 
 def ask(server: Service, request: Json) -> list[Json]:
     """Return the parts of each choice that are compared."""
-    reply = httpx.post(f"{server.url}/v1/completions", json=request, timeout=900, trust_env=False)
+    reply = httpx.post(
+        f"{server.url}/v1/completions", json=request, timeout=TIMEOUT, trust_env=False
+    )
     if reply.status_code != 200:
         raise NoAnswer(f"status {reply.status_code}: {reply.text}")
     choices = [{key: each.get(key) for key in COMPARED} for each in reply.json()["choices"]]
@@ -119,6 +124,7 @@ def answers(command: Sequence[object]) -> dict[str, list[Json]]:
     found = {}
     try:
         with serving(command) as server, ThreadPoolExecutor() as threads:
+            wait_until(lambda: server.health() == 200 or server.process.poll() is not None, TIMEOUT)
             server.says("tokenmill is ready")
             for requests in request_rounds():
                 replies = threads.map(ask, itertools.repeat(server), requests.values())
