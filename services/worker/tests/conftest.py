@@ -10,6 +10,8 @@ from tokenmill_config import DeviceConfig
 from tokenmill_kernels.cuda import count_gpus
 from tokenmill_worker.ops.reference.backend import ReferenceOps
 
+from .support.marks import slow_except
+
 try:
     from tokenmill_kernels.cpu import instruction_sets
     from tokenmill_worker.ops.cpu.backend import CpuOps
@@ -57,7 +59,7 @@ def reference():
     return ReferenceOps("float32", threads=1)
 
 
-@pytest.fixture(scope="session", params=[*instruction_sets(), *CUDA])
+@pytest.fixture(scope="session", params=[*instruction_sets(), *slow_except(CUDA, *CUDA[:1])])
 def backend(request):
     """Each backend that must meet the contract of `Ops`. CUDA is emulated where there is no GPU."""
     if request.param in CUDA:

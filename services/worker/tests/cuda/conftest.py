@@ -16,7 +16,7 @@ from ..support.emulated_serving import MIB, generate, start
 from ..support.emulation.device import CHIP, EmulatedGpu
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     config = {
@@ -61,7 +61,7 @@ def machine(monkeypatch):
     return state
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def expected(model):
     runner, _ = start(model, backend="reference", dtype="float32", kv_cache_memory_bytes=MIB)
     return generate(runner, seed=3, logprobs=3)

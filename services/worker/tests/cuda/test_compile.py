@@ -95,6 +95,7 @@ def compiling_gpu(chip, dtype, monkeypatch):
     return CompilingGpu(chip, dtype)
 
 
+@pytest.mark.slow
 @TARGETS
 def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
     chip, dtype, tmp_path, monkeypatch
@@ -128,6 +129,7 @@ def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
         assert (first == "griddepcontrol.wait") == chip.overlaps_launches
 
 
+@pytest.mark.slow
 @TARGETS
 def test_the_lora_kernels_compile_to_tensor_cores(chip, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(RowTiles, "select", lambda *_: None)
@@ -148,6 +150,7 @@ def test_the_lora_kernels_compile_to_tensor_cores(chip, dtype, tmp_path, monkeyp
         assert (first == "griddepcontrol.wait") == chip.overlaps_launches
 
 
+@pytest.mark.slow
 @TARGETS
 def test_quantised_matmuls_compile_with_weights_that_go_straight_to_the_tensor_cores(
     chip, dtype, tmp_path, monkeypatch

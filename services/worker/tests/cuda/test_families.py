@@ -9,6 +9,7 @@ from tokenmill_worker.startup.cuda_check.variations import check_variations
 from tokenmill_worker.startup.worker import start_runner
 
 from ..support.emulated_serving import assert_alike, generate
+from ..support.marks import slow_except
 from ..support.quantized_files import edit
 from ..support.tiny_checkpoints import FAMILIES, configure, save
 
@@ -23,7 +24,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", slow_except(MODELS, "gemma3_text"))
 def test_a_model_generates_what_the_reference_does(machine, tmp_path, kind, monkeypatch):
     monkeypatch.setattr("tokenmill_worker.ops.precision._OVERFLOW_FLOAT16", ())  # Not when tiny.
     folder, sampling = save(tmp_path, kind, **MODELS[kind]), {"temperature": 0, "logprobs": 3}
@@ -35,6 +36,7 @@ def test_a_model_generates_what_the_reference_does(machine, tmp_path, kind, monk
     assert_alike(got, generate(reference, count=2, **sampling), 0.02)
 
 
+@pytest.mark.slow
 def test_transformers_layers_take_packed_matrices_and_adapters(machine, tmp_path):
     folder = save(tmp_path, "granite", num_hidden_layers=1, tie_word_embeddings=True)
     settings = {"quantization": "int4", "enable_lora": True, **SMALL}

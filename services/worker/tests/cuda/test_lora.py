@@ -24,6 +24,7 @@ def test_an_emulated_gpu_gives_pefts_logprobs(model, machine, tmp_path):
     assert np.median(abs(score(start(model, **GPU), adapter) - expected)) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_emulated_gpu_serves_tables_and_saved_modules(model, machine, tmp_path):
     everything = {

@@ -17,6 +17,7 @@ from ..support.emulation.ranks import Board, EnqueuedGloo
 SAMPLING = {"count": 2, "seed": 3, "logprobs": 3, "prompt_logprobs": 0}
 
 
+@pytest.mark.slow
 def test_a_pipeline_of_tensor_parallel_stages_gives_the_bits_of_one_stage(
     model,
     machine,

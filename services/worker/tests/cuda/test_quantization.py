@@ -21,6 +21,7 @@ def test_a_quantised_model_passes_its_check_and_answers_as_on_the_cpu(model, mac
     assert_alike(generate(runner, **sampling), generate(on_cpu, **sampling), 0.06)
 
 
+@pytest.mark.slow
 def test_an_fp8_model_passes_its_check_and_answers_as_on_the_cpu(model, machine, tmp_path):
     fp8(folder := shutil.copytree(model, tmp_path / "copy"), skip=["lm_head"])
     machine.checked = True

@@ -27,6 +27,7 @@ def test_a_gpu_is_chosen_checked_and_generates_what_the_reference_does(
     assert generate(runner, [0], seed=3, logprobs=3)[0] == together[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "path", "tolerance"),
     [({"dtype": "float16"}, "Triton", 0.01), ({"batch_invariant": False}, "cuBLAS", 0.1)],
@@ -56,6 +57,7 @@ def test_a_step_is_launched_before_the_last_ones_tokens_arrive(model, machine, m
     assert stuck[0][0].failure == "invalid"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["draft_model", "ngram"])
 def test_speculation_gives_the_same_answer_in_fewer_steps(model, machine, monkeypatch, method):
     # With only one token allowed, the answer repeats itself.
@@ -92,6 +94,7 @@ def test_every_row_count_is_in_one_bucket_with_little_padding(most):
         InclusiveRange(most, 0)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_from_end_to_end(machine, monkeypatch, capsys):
     def shrunk(name, **values):
         tool = importlib.import_module(name)

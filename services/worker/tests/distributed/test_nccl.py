@@ -94,6 +94,7 @@ def test_the_real_library_gives_its_version_and_its_errors(stand_in):
         real.check_async(0)
 
 
+@pytest.mark.slow
 def test_the_real_library_makes_unique_ids():
     # In a process of its own, since each id leaves a thread that listens for the ranks.
     script = (

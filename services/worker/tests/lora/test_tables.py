@@ -18,6 +18,7 @@ from tokenmill_worker.ops.cpu.backend import CpuOps
 
 from ..support import tiny_checkpoints as tiny
 from ..support.adapters import LORA, TRAINED, generate, score, start, tune
+from ..support.marks import slow_except
 from ..support.quantized_files import PRECISE, SIZES, WRITERS, edit, save
 from ..support.ranks import on_workers
 from ..support.tiny_checkpoints import TOKENS
@@ -75,7 +76,9 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["untied", "tied"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", slow_except(KINDS, "both targeted", "both saved", "tokens", "norms")
+)
 def test_each_kind_agrees_with_peft(saved, fastest_isa, family, kind, tmp_path):
     adapter, expected = tune(saved(family), tmp_path, **KINDS[kind])
     for impl in ("auto", "transformers"):
@@ -139,6 +142,7 @@ def test_tables_go_on_top_of_quantised_weights(saved, impl, tmp_path):
     assert np.median(abs(score(runner, adapter, NO_SLOT) - expected)) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gptq v2 with its output", "fp8 by block", "packed with zeros"])
 def test_tables_go_on_top_of_a_quantised_checkpoint(name, tmp_path):
     folder = save(tmp_path / "quantised", transformers.LlamaConfig(**SIZES))

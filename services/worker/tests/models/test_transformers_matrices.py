@@ -20,6 +20,7 @@ from tokenmill_worker.weights.rounding import Rounder
 
 from ..support import tiny_checkpoints as tiny
 from ..support.adapters import LORA, score, start, train
+from ..support.marks import slow_except
 from ..support.quantized_files import compressed, edit, fp8, gptq
 from ..support.ranks import on_workers
 from ..support.tiny_checkpoints import EXPERTS, FAMILIES, SERVED, TOKENS, configure, ours, theirs
@@ -60,7 +61,7 @@ def rounded_logprobs(folder, bits):
     return model(torch.tensor([TOKENS])).logits[0].log_softmax(-1)[range(89), TOKENS[1:]].numpy()
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", slow_except(MODELS, "deepseek_v3", "gpt2"))
 def test_a_model_is_rounded_as_it_loads(saved, kind):
     folder, settings = saved[kind], {"quantization": "int4", **TRANSFORMERS}
     expected = rounded_logprobs(folder, 4)
@@ -69,7 +70,7 @@ def test_a_model_is_rounded_as_it_loads(saved, kind):
     assert error < np.median(abs(theirs(folder) - expected)) / 3
 
 
-def test_the_plan_has_the_bytes_that_each_worker_takes(saved, fastest_isa, monkeypatch):
+def test_the_plan_has_the_bytes_that_each_worker_takes(saved, isa, monkeypatch):
     folder, taken, pack = saved["deepseek_v3"], [], cpu_packing._pack
 
     def note(cpu, arena, parts, columns):
@@ -79,9 +80,9 @@ def test_the_plan_has_the_bytes_that_each_worker_takes(saved, fastest_isa, monke
         return matrix, bias
 
     monkeypatch.setattr(cpu_packing, "_pack", note)
-    got, planned = on_workers(folder, 2, 2, quantization="int8")
+    got, planned = on_workers(folder, 2, 2, quantization="int8", cpu_isa=isa)
     # transformers' own layers, between the matmuls, round to bf16.
-    allowed = 0.01 + TOLERANCES[fastest_isa].quantized_median
+    allowed = 0.01 + TOLERANCES[isa].quantized_median
     assert np.median(abs(got - rounded_logprobs(folder, 8))) < allowed
     # The rest is norms and routers.
     assert sum(taken) < planned < 1.03 * sum(taken)
@@ -105,7 +106,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", slow_except(WRITERS, "opt"))
 def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(saved, kind, tmp_path):
     folder, plain = (shutil.copytree(saved[kind], tmp_path / name) for name in ("ours", "plain"))
     meant = WRITERS[kind](folder)

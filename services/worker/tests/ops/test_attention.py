@@ -9,11 +9,12 @@ from numpy.testing import assert_allclose
 from tokenmill_worker.models.rotary import Rotary, read_rotary
 from tokenmill_worker.ops.interface import Batch, Heads
 
+from ..support.marks import slow_except
 from ..support.ops import HEADS, Sequences, emulated, normal, relative_error
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-@pytest.mark.parametrize("block_size", [16, 48])
+@pytest.mark.parametrize("block_size", slow_except([16, 48], 16))
 def test_attention_over_mixed_chunks(backend, reference, heads, block_size):
     long, short = 531, 37
     if emulated(backend) and heads.queries > 2:  # The interpreter takes its time over each tile.

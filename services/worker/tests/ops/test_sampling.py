@@ -10,6 +10,8 @@ from tokenmill_protocol.messages import Sampling
 from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, SampleParams
 from tokenmill_worker.sampling.sampler import Sampler
 
+from ..support.marks import slow_except
+
 FILTERS = [
     {"temperature": 1.0},
     {"temperature": 0.5},
@@ -52,7 +54,7 @@ def exact_distribution(logits, temperature, top_k=None, top_p=None, min_p=None):
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-@pytest.mark.parametrize("varying", ["seed", "position"])
+@pytest.mark.parametrize("varying", slow_except(["seed", "position"], "seed"))
 def test_samples_follow_the_exact_distribution(native, filters, varying):
     logits, count = logits_of(101), 40_000
     keys = ((i, 5) if varying == "seed" else (5, i) for i in range(count))

@@ -95,6 +95,7 @@ def test_grammars_that_are_slow_to_start_hold_up_none_that_runs(monkeypatch):
     assert all(start.result(60).allowed.any() for start in slow)
 
 
+@pytest.mark.slow
 def test_scoring_a_prompt_never_holds_all_of_its_logits(runner):
     tokens = np.arange(2000).tolist()
     admission = Admission(0, tokens, 2000, Sampling(prompt_logprobs=1), list(range(125)))

@@ -65,8 +65,8 @@ def tune(
         return model
 
     config = peft.LoraConfig(**{"r": 5, "lora_alpha": 7, "target_modules": ["q_proj"], **options})
+    torch.manual_seed(seed)  # Before peft, which initialises the adapter at random.
     model = peft.get_peft_model(base(), config)
-    torch.manual_seed(seed)
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight.requires_grad or any(table in name for table in retrained):
             weight.data += torch.normal(0, 0.1, weight.shape)

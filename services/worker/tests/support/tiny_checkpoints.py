@@ -1,6 +1,7 @@
 """Tiny random checkpoints of any model type, and their logprobs by transformers and by a worker."""
 
 import copy
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -63,6 +64,14 @@ def ours(folder, cuts=(61,), **settings):
 
 
 def theirs(folder, dtype=torch.float32, length=90):
+    """Return transformers' logprobs. Many tests ask for the same, so they are cached."""
+    contents = tuple(path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file())
+    return _theirs(folder, contents, dtype, length).copy()
+
+
+@lru_cache(maxsize=32)
+def _theirs(folder, contents, dtype, length):
+    """`contents` is part of the cache's key, because some tests change a checkpoint's files."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )

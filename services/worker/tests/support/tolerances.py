@@ -3,7 +3,7 @@
 | path | inputs of an integer matmul | inputs of a bf16 matmul |
 | --- | --- | --- |
 | portable, avx512 | int16 | float32 |
-| avx2 | int8, on a scale 2 to 4 times coarser for int8 weights | float32 |
+| avx2 | int8, with steps about twice as large for int8 weights | float32 |
 | avx512-vnni | int8 | float32 |
 | avx512-bf16 | int8 | bf16 |
 | amx | int8 for int4 weights, and bf16 for int8 ones | bf16 |
@@ -27,12 +27,31 @@ class Tolerance(NamedTuple):
     """The median error of a logprob, in a tiny random model with bf16 weights and an adapter."""
 
 
-_INT16_INPUTS = Tolerance(0.01, 0.01, 0.008, 0.025, 0.01, 0.01)
-_INT8_INPUTS = Tolerance(0.01, 0.01, 0.016, 0.025, 0.01, 0.01)
+# Rounding to steps of s leaves an error of s / sqrt(12). The largest of a group's normal inputs is
+# about 2.5, so int8's 127 steps cost 0.6%. int16's cost 0.002%, or 0.3% beside the tests' outlier
+# of 300. The bounds for logprobs are measured: a model's layers amplify those errors.
+_INT16_INPUTS = Tolerance(
+    int8_matmul=0.004,
+    int4_matmul=0.004,
+    quantized_experts=0.001,
+    quantized_mean=0.006,
+    quantized_median=0.005,
+    bf16_median=0.01,
+)
+_INT8_INPUTS = Tolerance(
+    int8_matmul=0.01,
+    int4_matmul=0.01,
+    quantized_experts=0.016,
+    quantized_mean=0.025,
+    quantized_median=0.01,
+    bf16_median=0.01,
+)
 TOLERANCES = {
     "portable": _INT16_INPUTS,
     "avx512": _INT16_INPUTS,
-    "avx2": Tolerance(0.015, 0.01, 0.024, 0.0475, 0.025, 0.01),
+    "avx2": _INT8_INPUTS._replace(
+        int8_matmul=0.015, quantized_experts=0.024, quantized_mean=0.04, quantized_median=0.025
+    ),
     "avx512-vnni": _INT8_INPUTS,
     "avx512-bf16": _INT8_INPUTS._replace(bf16_median=0.015),
     "amx": _INT8_INPUTS._replace(bf16_median=0.015),

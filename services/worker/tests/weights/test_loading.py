@@ -142,6 +142,7 @@ def test_a_config_that_would_give_wrong_answers_is_refused(saved, fields, reason
         start(saved, hf_overrides=fields)
 
 
+@pytest.mark.slow
 def test_transformers_answers_alike_from_a_process_without_torch(monkeypatch, tmp_path):
     written = {"model_type": "gemma3", "text_config": {"sliding_window_pattern": 2}}
     expected = with_defaults(written)

@@ -22,6 +22,7 @@ from tokenmill_worker.weights.reader import Weights
 from tokenmill_worker.weights.regrouping import common_layout, dequantize
 
 from ..support.emulation.ranks import Board
+from ..support.marks import slow_except
 from ..support.quantized_files import (
     PRECISE,
     SIZES,
@@ -103,7 +104,9 @@ def cut(whole, part):
     return whole[np.ix_(part.rows, part.columns)]
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize(
+    "name", slow_except(WRITERS, "awq", "gptq reordered", "fp8 by block", "packed")
+)
 def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(
     plain, folder, tmp_path, loaded, fastest_isa, name
 ):
