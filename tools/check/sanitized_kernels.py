@@ -77,13 +77,16 @@ def race(kernels: ModuleType) -> None:
 
 def main(sanitizer: str, path: str, job: str) -> int:
     kernels = load(path)
+    selected = "not cuda"
     if sanitizer == "address":
         expose_overruns(kernels)
+        # Arrays are now zeroed by writing, so all their pages are resident from the start.
+        selected += " and not claims_the_blocks"
     if job == "fault":
         (overrun if sanitizer == "address" else race)(kernels)
         return 0
     # A sanitizer ends the process, and would take captured output with it.
-    return pytest.main([TESTS, "-q", "-n0", "--capture=sys", "--timeout=3000", "-k", "not cuda"])
+    return pytest.main([TESTS, "-q", "-n0", "--capture=sys", "--timeout=3000", "-k", selected])
 
 
 if __name__ == "__main__":
