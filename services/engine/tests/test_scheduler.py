@@ -1,169 +1,12 @@
-"""The scheduler against a fake worker that keeps a real block table and checks every read."""
-
-import zlib
-from collections import deque
+"""The scheduler's promises, under any order of arrivals, steps and aborts."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tokenmill_config import Config, with_settings
-from tokenmill_engine.scheduler import Scheduler
-from tokenmill_protocol.messages import (
-    NO_SLOT,
-    ChunkResult,
-    Generate,
-    Logprobs,
-    LoraFacts,
-    ModelFacts,
-    Sampling,
-    StepResult,
-)
+from tokenmill_protocol.messages import CacheGroup, Generate, Sampling
 
-BLOCK = 4
-STOP = 0
-
-
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 11
-
-
-def solo_answer(request):
-    tokens = request.prompt + request.output
-    while len(tokens) < len(request.prompt) + request.max_tokens:
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.sampling.stop_token_ids:
-            break
-    return tokens[len(request.prompt) :]
-
-
-class FakeWorker:
-    """A slot holds the adapter, salt and prefix that it was computed from, as real keys do."""
-
-    def __init__(self, requests, loras):
-        self.requests = requests
-        self.adapters = dict.fromkeys(range(loras)) | {NO_SLOT: ""}
-        self.slots = {}
-        self.sequences = {}
-        self.scored = {}
-
-    def run(self, step, late):
-        for id in step.released:
-            del self.sequences[id]
-        for new in step.admitted:
-            assert new.id not in self.sequences
-            self.sequences[new.id], self.scored[new.id] = new, new.scored
-        for slot, adapter in step.placed:
-            assert slot in self.adapters and adapter not in self.adapters.values()
-            self.adapters[slot] = adapter
-        spans = []
-        for chunk in step.chunks:
-            sequence = self.sequences[chunk.id]
-            assert self.adapters[chunk.slot] == self.requests[chunk.id].adapter
-            sequence.blocks.extend(chunk.new_blocks)
-            start = min(chunk.start, len(sequence.tokens) - 1)
-            spans.append(range(start, start + chunk.count))
-            assert chunk.count > 0 and spans[-1].stop <= len(sequence.tokens)
-            self.slots.update(self.keys(sequence, spans[-1]))
-            for p in range(spans[-1].stop, spans[-1].stop + chunk.draft):
-                self.slots[sequence.blocks[p // BLOCK], p % BLOCK] = "a wrong guess"
-        return StepResult(
-            [self.finish(*pair, late) for pair in zip(step.chunks, spans, strict=True)]
-        )
-
-    def keys(self, sequence, positions):
-        salt = self.requests[sequence.id].cache_salt, self.requests[sequence.id].adapter
-        return {
-            (sequence.blocks[p // BLOCK], p % BLOCK): (salt, sequence.tokens[: p + 1])
-            for p in positions
-        }
-
-    def finish(self, chunk, span, late):
-        sequence = self.sequences[chunk.id]
-        assert self.keys(sequence, range(span.stop)).items() <= self.slots.items()
-        scores = []
-        if sequence.sampling.prompt_logprobs is not None:
-            positions = range(self.scored[chunk.id], min(span.stop, sequence.prompt_len - 1))
-            assert all(position in span for position in positions)
-            scores = [Logprobs(position, 1, [], []) for position in positions]
-            self.scored[chunk.id] += len(scores)
-        if not chunk.sample or (late and sequence.sampling.grammar):
-            return ChunkResult(prompt_logprobs=scores)
-        assert span.stop == len(sequence.tokens)
-        tokens = sequence.tokens
-        tokens.append(next_token(tokens))
-        for _ in range(min(chunk.draft, tokens[-1] % 5)):
-            if tokens[-1] not in sequence.sampling.stop_token_ids:
-                self.slots.update(self.keys(sequence, [len(tokens) - 1]))
-                tokens.append(next_token(tokens))
-        return ChunkResult(tokens[span.stop :], prompt_logprobs=scores)
-
-
-class Rig:
-    def __init__(self, blocks=100, budget=16, loras=1, **flags):
-        self.config = with_settings(Config(), flags)
-        self.budget = budget
-        facts = ModelFacts("", "", 11, blocks * BLOCK, [], BLOCK, blocks, budget, "", "", 0, 0)
-        self.scheduler = Scheduler(
-            self.config, replace(facts, lora=LoraFacts(loras, 1, {}, [], []))
-        )
-        self.requests, self.answers, self.firsts = [], [], {}
-        self.worker = FakeWorker(self.requests, loras)
-        self.in_flight = deque()
-        self.steps, self.finished, self.live = [], [], set()
-
-    def add(self, request):
-        self.live.add(len(self.requests))
-        self.scheduler.add(len(self.requests), request)
-        self.requests.append(request)
-        self.answers.append(list(request.output))
-
-    def abort(self, id):
-        if id in self.live:
-            self.live.remove(id)
-            self.scheduler.remove(id)
-
-    def plan(self):
-        while step := self.scheduler.plan():
-            self.in_flight.append(step)
-            self.steps.append(step)
-            assert sum(chunk.count + chunk.draft for chunk in step.chunks) <= self.budget
-            assert len({chunk.id for chunk in step.chunks}) == len(step.chunks)
-        running, pool = self.scheduler.running, self.scheduler.pool
-        assert len(running) <= self.config.scheduler.max_num_seqs
-        stages = self.config.parallel.pipeline_parallel_size
-        assert len(self.in_flight) <= stages + self.config.scheduler.async_scheduling
-        assert pool.free + len({block for r in running for block in r.blocks}) == pool.size
-        assert self.in_flight or not self.live, "It is idle while requests wait."
-
-    def step(self, late=False):
-        self.plan()
-        if not self.in_flight:
-            return
-        for output in self.scheduler.apply(self.worker.run(self.in_flight.popleft(), late)):
-            assert output.id in self.live and output.index == len(self.answers[output.id])
-            assert self.firsts.setdefault(output.id, output) is output or not output.prompt_logprobs
-            self.answers[output.id] += output.tokens
-            if output.finish:
-                self.live.remove(output.id)
-                self.finished.append(output.id)
-
-    def drain(self):
-        work = sum(len(request.prompt) + request.max_tokens for request in self.requests)
-        for _ in range(4 * work + 4):
-            self.step()
-        assert not self.live and not self.in_flight
-
-    def computed_tokens(self):
-        return sum(chunk.count for step in self.steps for chunk in step.chunks)
-
-
-def generate(prompt, max_tokens=1, **fields):
-    return Generate(0, list(prompt), max_tokens, Sampling(), **fields)
-
-
-def drafts(length):
-    return {"method": "ngram", "num_speculative_tokens": length}
+from .scheduler_rig import BLOCK, FULL, STOP, Rig, drafts, generate, solo_answer
 
 
 @st.composite
@@ -191,8 +34,16 @@ def requests(draw):
 @st.composite
 def rigs(draw):
     chunked = draw(st.sampled_from([True, True, False]))
+    windowed = st.builds(CacheGroup, st.integers(1, 14), st.integers(1, 3))
+    groups = (*draw(st.sampled_from([FULL, FULL, ()])), *draw(st.lists(windowed, max_size=2)))
+    groups = groups or FULL
+    # The smallest cache holds the longest request, of 8 blocks, and no more.
+    needs = [min(8, g.most_blocks(1, BLOCK)) if g.window and chunked else 8 for g in groups]
+    pages = sum(need * group.pages for need, group in zip(needs, groups, strict=True))
+    least = -(-pages // sum(group.pages for group in groups))
     return Rig(
-        blocks=draw(st.integers(8, 16)),
+        blocks=draw(st.integers(least, 2 * least)),
+        groups=groups,
         budget=draw(st.integers(1, 24)) if chunked else 32,
         loras=draw(st.integers(1, 3)),
         max_num_seqs=draw(st.sampled_from([1, 3, 8, 8])),
@@ -218,7 +69,7 @@ def test_every_request_gets_its_solo_answer_and_every_block_comes_back(rig, acti
     for action, argument in actions:
         action(rig, argument)
     rig.drain()
-    assert rig.scheduler.pool.free == rig.scheduler.pool.size
+    assert rig.pool.free == rig.pool.size
     assert not rig.worker.sequences
     for id in rig.finished:
         request = rig.requests[id]
@@ -247,10 +98,10 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once():
     rig.drain()
     assert rig.computed_tokens() == 40 + 5
     assert [rig.firsts[id].cached_tokens for id in range(5)] == [0, 40, 40, 40, 40]
-    assert (rig.scheduler.prefix_queries, rig.scheduler.prefix_hits) == (205, 160)
+    assert (rig.scheduler.cache.prefix_queries, rig.scheduler.cache.prefix_hits) == (205, 160)
 
 
-def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt_behind_it():
+def test_a_long_prompt_stalls_neither_a_decode_nor_a_short_prompt_behind_it():
     rig = Rig(async_scheduling=False)
     rig.add(generate([1], max_tokens=30))
     rig.step()
@@ -266,7 +117,7 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt_behind_it():
     assert set(sizes[10:30]) == {1 + 16 // 4} and set(sizes[30:-2]) == {16}
 
 
-def test_a_budget_that_the_operator_chose_is_spent_whole_beside_streams():
+def test_a_budget_that_the_operator_chose_is_spent_whole_beside_decodes():
     rig = Rig(async_scheduling=False, max_num_batched_tokens=16)
     rig.add(generate([1], max_tokens=30))
     rig.step()
@@ -275,7 +126,7 @@ def test_a_budget_that_the_operator_chose_is_spent_whole_beside_streams():
     assert all(sum(chunk.count for chunk in step.chunks) == 16 for step in rig.steps[1:20])
 
 
-def test_streams_spread_evenly_over_a_pipelines_stages():
+def test_decodes_spread_evenly_over_a_pipelines_stages():
     rig = Rig(pipeline_parallel_size=3)
     for token in range(6):
         rig.add(generate([token], max_tokens=30))
@@ -286,7 +137,7 @@ def test_streams_spread_evenly_over_a_pipelines_stages():
     assert len({chunk.id for step in rig.in_flight for chunk in step.chunks}) == 6
 
 
-def test_guesses_get_only_the_budget_that_prompts_leave():
+def test_draft_tokens_get_only_the_budget_that_prefills_leave():
     rig = Rig(async_scheduling=False, max_num_batched_tokens=16, speculative_config=drafts(6))
     rig.add(generate([1], max_tokens=40))
     rig.step()

@@ -68,6 +68,23 @@ class LoraFacts(_Struct, frozen=True):
         return self.outer.get(module) or next(known, None)
 
 
+class CacheGroup(_Struct, frozen=True):
+    """Layers that keep the same tokens in the KV cache, and so share a sequence's block table."""
+
+    window: int = 0
+    """Unless 0, a token sees only this many tokens, itself being the last."""
+    pages: int = 1
+    """How many of the cache's pages make one block of this group. All pages have one size."""
+
+    def first_block(self, position: int, block_size: int) -> int:
+        """Return the index of the first block that the token at `position` sees."""
+        return max(position + 1 - self.window, 0) // block_size if self.window else 0
+
+    def most_blocks(self, chunk: int, block_size: int) -> int:
+        """Return the most blocks of a windowed group that it takes to compute `chunk` tokens."""
+        return -(-(self.window - 1) // block_size) + -(-(chunk - 1) // block_size) + 1
+
+
 class ModelFacts(_Struct, frozen=True):
     """What a worker learned by loading the model, for the services that never load it."""
 
@@ -80,6 +97,7 @@ class ModelFacts(_Struct, frozen=True):
     """From config.json; generation_config.json may name more."""
     block_size: int
     num_blocks: int
+    """The cache has the pages for this many blocks in every one of `cache_groups`."""
     max_step_tokens: int
     dtype: str
     backend: str
@@ -87,6 +105,7 @@ class ModelFacts(_Struct, frozen=True):
     weight_bytes: int
     kv_bytes: int
     lora: LoraFacts | None = None
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
 
 
 class Sampling(_Struct, frozen=True):
@@ -310,9 +329,21 @@ class Admission(_Struct, frozen=True):
     tokens: list[int]
     prompt_len: int
     sampling: Sampling
-    blocks: list[int]
     scored: int = 0
     """How many prompt logprobs the engine already has."""
+
+
+class NewBlocks(_Struct, frozen=True):
+    """Consecutive entries of a sequence's block table in one cache group.
+
+    Nothing says that a block has left a window: a worker never reads it again.
+    """
+
+    group: int
+    first: int
+    """The index of the first of these blocks in the table."""
+    pages: list[int]
+    """`CacheGroup.pages` for each block."""
 
 
 class Chunk(_Struct, frozen=True):
@@ -322,7 +353,7 @@ class Chunk(_Struct, frozen=True):
     start: int
     count: int
     sample: bool
-    new_blocks: list[int] = []
+    new_blocks: list[NewBlocks] = []
     draft: int = 0
     """How many guessed tokens the worker may run after these, and so how many more it may draw."""
     slot: int = NO_SLOT

@@ -248,10 +248,10 @@ class Engine:
             self._steps,
             len(scheduler.running),
             len(scheduler.waiting),
-            1 - scheduler.pool.free / scheduler.pool.size,
+            scheduler.cache.usage,
             scheduler.preemptions,
-            scheduler.prefix_queries,
-            scheduler.prefix_hits,
+            scheduler.cache.prefix_queries,
+            scheduler.cache.prefix_hits,
             draining=self._draining,
         )
 

@@ -7,6 +7,8 @@ from tokenmill_protocol.messages import NO_SLOT, Generate, Logprobs
 
 
 class Request:
+    """One sequence's tokens and progress, from its arrival until it finishes or is aborted."""
+
     def __init__(self, id: int, generate: Generate, priority: int, block_size: int) -> None:
         self.id = id
         self.order = (priority, id)
@@ -21,30 +23,34 @@ class Request:
         self.cached_tokens: int | None = None
         """None until the request first runs."""
 
-        self.blocks: list[int] = []
         self.slot = NO_SLOT
-        self.published = 0
-        """How many of the blocks have been offered to the prefix cache."""
+        self.capacity = 0
+        """The position up to which it has blocks in the KV cache. 0 while it waits."""
         self.computed = 0
-        """Tokens whose KV is in the blocks, once the steps in flight have run."""
-        self.drawing = 0
-        """Tokens that the steps in flight will add."""
+        """How many tokens will be in the KV cache once the steps in flight have run."""
+        self.pending = 0
+        """How many tokens the steps in flight may add."""
 
         self._block_size = block_size
-        # Of one length, so that no salt can pose as an adapter.
+        # The adapter is hashed to a fixed length, so that no salt can pose as an adapter.
         adapter = sha256(generate.adapter.encode()).digest()
         self._salt = sha256(adapter + generate.cache_salt.encode()).digest()
         self._hashes: list[bytes] = []
 
     @property
     def uncomputed(self) -> int:
-        """The tokens that a step could take now."""
-        if self.drawing and len(self.tokens) + self.drawing >= self.max_len:
+        """How many tokens a step could compute now."""
+        if self.pending and len(self.tokens) + self.pending >= self.max_len:
             return 0
-        return len(self.tokens) + self.drawing - self.computed
+        return len(self.tokens) + self.pending - self.computed
+
+    @property
+    def samples_next(self) -> bool:
+        """Whether every token is planned, and the last one is to be followed by another."""
+        return self.uncomputed == 0 and self.computed < self.max_len
 
     def block_hashes(self) -> list[bytes]:
-        """One for each full block, covering the adapter, the salt and every token up to its end."""
+        """Return a hash for each full block: of the adapter, the salt and all tokens to its end."""
         size, hashes = self._block_size, self._hashes
         for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
             tokens = array("I", self.tokens[start : start + size]).tobytes()
@@ -52,7 +58,7 @@ class Request:
         return hashes
 
     def reusable_hashes(self) -> list[bytes]:
-        """Those of the blocks that the cache may supply: none whose logits are still needed."""
+        """Return the hashes of the blocks before the first token whose logits are still needed."""
         tokens = len(self.tokens) - 1
         scored = len(self.prompt_logprobs)
         if self.sampling.prompt_logprobs is not None and scored < self.prompt_len - 1:

@@ -1,20 +1,13 @@
-"""What runs next.
-
-There is no prefill or decode phase, only requests with tokens that are not yet computed and one
-budget to spend on them. The scheduler has no sockets, clock or tensors.
-
-Steps run in the order in which they are planned, and each stores a layer's keys before it attends.
-So a block can be shared as soon as its tokens are planned, and reused as soon as it is released.
-In a pipeline that holds for each layer, since every stage takes the steps in that order.
-"""
+"""What runs next."""
 
 import bisect
 from collections import deque
 
 from tokenmill_config import Config
 from tokenmill_engine.adapter_slots import AdapterSlots
-from tokenmill_engine.cache.block_pool import BlockPool
+from tokenmill_engine.cache.manager import CacheManager, PrefixHit
 from tokenmill_engine.request import Request
+from tokenmill_engine.step_builder import StepBuilder
 from tokenmill_protocol.messages import (
     Admission,
     Chunk,
@@ -29,6 +22,16 @@ from tokenmill_protocol.messages import (
 
 
 class Scheduler:
+    """Owns the waiting and the running requests, and spends each step's token budget on them.
+
+    A step mixes decodes and prefills: both are requests with tokens that are not yet computed. The
+    next step is planned while this one runs, as if every sample will succeed and every draft token
+    will be accepted, and `apply` takes back what was not. No request waits forever behind later
+    ones of its priority.
+
+    Blocks are the `CacheManager`'s business. The scheduler has no sockets, clock or tensors.
+    """
+
     def __init__(self, config: Config, model: ModelFacts) -> None:
         self._budget = model.max_step_tokens
         # Every running request can then take a token in every step.
@@ -36,19 +39,18 @@ class Scheduler:
         self._stages = config.parallel.pipeline_parallel_size
         self._max_in_flight = self._stages + config.scheduler.async_scheduling
         self._chunked = config.scheduler.enable_chunked_prefill
-        # A step lasts as long as its tokens make it, and streams get one token from each. So
-        # beside streams prompts are read in smaller chunks, unless the operator chose the budget.
+        # A long step is a long wait for each decode's next token. So while any request is decoding,
+        # prefills get a quarter of the token budget, unless the operator chose the budget.
         paced = self._chunked and config.scheduler.max_num_batched_tokens is None
-        self._beside_streams = -(-self._budget // 4) if paced else self._budget
+        self._budget_beside_decodes = -(-self._budget // 4) if paced else self._budget
         self._by_priority = config.scheduler.scheduling_policy == "priority"
-        self._caching = config.cache.enable_prefix_caching
         self._block_size = model.block_size
         self._longest_draft = config.scheduler.longest_draft
 
-        self.pool = BlockPool(model.num_blocks)
+        self.cache = CacheManager(model, prefix_caching=config.cache.enable_prefix_caching)
         self.waiting: list[Request] = []
         self.running: list[Request] = []
-        self.preemptions = self.prefix_queries = self.prefix_hits = 0
+        self.preemptions = 0
         self._requests: dict[int, Request] = {}
         self._in_flight: deque[Step] = deque()
         self._released: list[int] = []
@@ -64,74 +66,28 @@ class Scheduler:
 
     def remove(self, id: int) -> None:
         request = self._requests.pop(id)
-        if request.blocks:
-            self._evict(request)
+        if request.capacity:
+            self._stop_running(request)
         else:
             del self.waiting[bisect.bisect_left(self.waiting, request)]
 
     def plan(self) -> Step | None:
-        """The next step, or None if there is none until a result is applied or a request added."""
+        """Return the next step, or None if there is none until a result or a request arrives."""
         if len(self._in_flight) == self._max_in_flight:
             return None
-        preemptions = self.preemptions
-        resting = self._resting()
-        new_blocks = self._grow_running(resting)
-        if new_blocks is None:
+        step, preemptions = StepBuilder(self._budget, self._resting()), self.preemptions
+        if not self._make_room(step):
             return None
-
-        counts: dict[Request, int] = {}
-        left = self._budget
-
-        def spend(request: Request, limit: int) -> None:
-            nonlocal left
-            if request not in resting and (count := min(request.uncomputed, limit, left)):
-                left -= count
-                counts[request] = counts.get(request, 0) + count
-                request.computed += count
-                self._publish(request)
-
-        # Streams first. Each prompt then gets at most half of the rest before those behind it have
-        # had a turn, so that a long one does not stall a short one.
-        streams = [request for request in self.running if request.uncomputed == 1]
-        for request in streams:
-            spend(request, 1)
-        if streams:
-            left = min(left, max(self._beside_streams, len(streams)))
-        share = (left + 1) // 2 if self._chunked else left
-        for request in self.running:
-            spend(request, share)
-        admitted, passed, slot_wanted = [], 0, False
-        while left and self.preemptions == preemptions and passed < len(self.waiting):
-            request = self.waiting[passed]
-            if len(self.running) + passed >= self._max_running:
-                break
-            if request.adapter and not self._gets_slot(request, overtaking=slot_wanted):
-                passed, slot_wanted = passed + 1, True
-                continue
-            cached = self.pool.find(request.reusable_hashes()) if self._caching else []
-            if self._being_computed(request, len(cached)):
-                passed += 1
-            elif admission := self._admit(request, cached, left):
-                del self.waiting[passed]
-                admitted.append(admission)
-                spend(request, share)
-            else:
-                break  # Nobody overtakes a request that waits for room, or it could wait forever.
-        for request in self.running:
-            spend(request, left)
-
-        if not counts and not self._released:
-            return None
-        if left:  # No prompt was cut short, so guesses may have all the rest.
-            left = self._budget - sum(counts.values())
-        chunks = []
-        for request, count in counts.items():
-            chunks.append(self._chunk(request, count, new_blocks.get(request, []), left))
-            left -= chunks[-1].draft
-        step = Step(self._released, admitted, chunks, self._slots.take_placed())
-        self._released = []
-        self._in_flight.append(step)
-        return step
+        self._schedule_decodes(step)
+        # A prefill gets at most half of the rest until those behind it have had a turn, so that a
+        # long one does not stall a short one.
+        share = (step.left + 1) // 2 if self._chunked else step.left
+        self._schedule_prefills(step, share)
+        if self.preemptions == preemptions:
+            self._admit_waiting(step, share)
+        self._schedule_prefills(step, step.left)
+        self._schedule_drafts(step)
+        return self._build(step)
 
     def apply(self, result: StepResult) -> list[Output]:
         """Take in the result of the oldest step in flight."""
@@ -145,109 +101,142 @@ class Scheduler:
         return outputs
 
     def _resting(self) -> set[Request]:
-        """The streams that sit this step out, so that each stage of a pipeline has its share."""
+        """Return the decodes that skip this step, so that each pipeline stage has its share."""
         if self._stages == 1:
             return set()
-        # The first stage would stand idle until the last had drawn their tokens.
-        drawing = [request for request in self.running if request.drawing]
-        ready = [r for r in self.running if not r.drawing and r.uncomputed == 1]
-        share = -(-(len(drawing) + len(ready)) // self._stages)
-        return {*drawing, *ready[share:]}
+        # The first stage would stand idle until the last had sampled their tokens.
+        unready = [request for request in self.running if request.pending]
+        ready = [r for r in self.running if not r.pending and r.uncomputed == 1]
+        share = -(-(len(unready) + len(ready)) // self._stages)
+        return {*unready, *ready[share:]}
 
-    def _grow_running(self, resting: set[Request]) -> dict[Request, list[int]] | None:
-        """Give a block to each request whose next token needs one. None if that has to wait."""
-        size = self._block_size
-        full = [r for r in self.running if r.computed + r.uncomputed > len(r.blocks) * size]
-        full = [request for request in full if request not in resting]
-        while len(full) > self.pool.free:
+    def _make_room(self, step: StepBuilder) -> bool:
+        """Get room for each running request's next token, by preempting the least urgent if needed.
+
+        Returns False if that has to wait for the steps in flight.
+        """
+        self.cache.slide_windows()
+        full = [r for r in self.running if r.computed == r.capacity and r.uncomputed]
+        full = [request for request in full if request not in step.resting]
+        while full and not self.cache.can_grow(full):
             # Steps in flight may yet finish requests, and a preempted request must know its tokens.
             if self._in_flight:
-                return None
+                return False
             victim = self.running[-1]
-            self._evict(victim)
+            self._stop_running(victim)
             bisect.insort(self.waiting, victim)
             self.preemptions += 1
             if victim in full:
                 full.remove(victim)
-        blocks = self.pool.acquire(len(full)) or []
-        for request, block in zip(full, blocks, strict=True):
-            request.blocks.append(block)
-        return {request: request.blocks[-1:] for request in full}
+        for request in full:
+            self.cache.grow(request, request.computed + 1)
+        return True
+
+    def _schedule_decodes(self, step: StepBuilder) -> None:
+        decodes = [request for request in self.running if request.uncomputed == 1]
+        for request in decodes:
+            self._schedule(step, request, 1)
+        if decodes:
+            step.left = min(step.left, max(self._budget_beside_decodes, len(decodes)))
+
+    def _schedule_prefills(self, step: StepBuilder, limit: int) -> None:
+        for request in self.running:
+            if count := request.uncomputed:
+                self._schedule(step, request, min(count, limit))
+
+    def _admit_waiting(self, step: StepBuilder, limit: int) -> None:
+        """Start waiting requests in their order, with at most `limit` tokens for each."""
+        skipped, slot_wanted = 0, False
+        while step.left and skipped < len(self.waiting):
+            request = self.waiting[skipped]
+            if len(self.running) + skipped >= self._max_running:
+                return
+            if request.adapter and not self._gets_slot(request, overtaking=slot_wanted):
+                skipped, slot_wanted = skipped + 1, True
+                continue
+            hit = self.cache.find_prefix(request)
+            if self.cache.expect_longer_prefix(request, hit):
+                skipped += 1
+            elif self._admit(step, request, hit):
+                del self.waiting[skipped]
+                self._schedule(step, request, min(request.uncomputed, limit))
+            else:
+                return  # Nobody overtakes a request that waits for room, or it could wait forever.
+
+    def _schedule_drafts(self, step: StepBuilder) -> None:
+        """Draft tokens get only the budget and the blocks that nothing else wants."""
+        if not self._longest_draft:
+            return
+        # If tokens are left then no prefill was cut short, and its smaller budget no longer counts.
+        left = self._budget - sum(step.counts.values()) if step.left else 0
+        for request in step.counts:
+            if request.samples_next:
+                computed = request.computed
+                draft = min(self._longest_draft, left, request.max_len - computed - 1)
+                # Room for two drafts: a draft model writes the next as soon as this one is checked.
+                wanted = min(computed + 2 * draft, request.max_len)
+                self.cache.grow(request, wanted, spare_blocks=len(self.running))
+                step.drafts[request] = min(draft, request.capacity - computed)
+                left -= step.drafts[request]
+
+    def _build(self, step: StepBuilder) -> Step | None:
+        if not step.counts and not self._released:
+            return None
+        chunks = []
+        for request, count in step.counts.items():
+            start, sample = request.computed - count, request.samples_next
+            draft, new_blocks = step.drafts.get(request, 0), self.cache.take_new_blocks(request)
+            chunks.append(Chunk(request.id, start, count, sample, new_blocks, draft, request.slot))
+            request.computed += draft
+            request.pending += sample + draft
+        built = Step(self._released, step.admitted, chunks, self._slots.take_placed())
+        self._released = []
+        self._in_flight.append(built)
+        return built
+
+    def _schedule(self, step: StepBuilder, request: Request, count: int) -> None:
+        """Add up to `count` of the request's tokens: as many as the budget and the cache allow."""
+        if request in step.resting:
+            return
+        end = request.computed + min(count, step.left)
+        if end > request.capacity:  # Groups with a sliding window get their blocks chunk by chunk.
+            self.cache.grow(request, end)
+            end = min(end, request.capacity)
+        if end > request.computed:
+            step.add(request, end - request.computed)
+            self.cache.publish(request)
 
     def _gets_slot(self, request: Request, *, overtaking: bool) -> bool:
         return self._slots.has_room(request.adapter) and (
             not overtaking or self._slots.may_overtake(request.adapter, request.id)
         )
 
-    def _being_computed(self, request: Request, cached: int) -> bool:
-        """Whether a running request is about to publish the next block that this one needs."""
-        wanted = request.reusable_hashes()[cached : cached + 1] if self._caching else []
-        return bool(wanted) and any(
-            other.published <= cached and other.block_hashes()[cached : cached + 1] == wanted
-            for other in self.running
-        )
-
-    def _admit(self, request: Request, cached: list[int], budget: int) -> Admission | None:
-        computed = len(cached) * self._block_size
-        if not self._chunked and len(request.tokens) - computed > budget:
-            return None
-        # Blocks for all of its tokens at once: half a prompt would only be preempted later.
-        needed = -(-len(request.tokens) // self._block_size)
-        blocks = self.pool.acquire(needed - len(cached), cached)
-        if blocks is None:
-            return None
-        request.blocks, request.published, request.computed = blocks, len(cached), computed
+    def _admit(self, step: StepBuilder, request: Request, hit: PrefixHit) -> bool:
+        first_chunk = 1 if self._chunked else len(request.tokens) - hit.length * self._block_size
+        if first_chunk > step.left or not self.cache.admit(request, hit, first_chunk):
+            return False
         if request.adapter:
             request.slot = self._slots.acquire(request.adapter, self._newest_id)
         bisect.insort(self.running, request)
-        if request.cached_tokens is None:
-            request.cached_tokens = min(computed, request.prompt_len)
-            if self._caching:
-                self.prefix_queries += request.prompt_len
-                self.prefix_hits += request.cached_tokens
-        return Admission(
-            request.id,
-            request.tokens.copy(),
-            request.prompt_len,
-            request.sampling,
-            blocks.copy(),
-            len(request.prompt_logprobs),
+        tokens, scored = request.tokens.copy(), len(request.prompt_logprobs)
+        step.admitted.append(
+            Admission(request.id, tokens, request.prompt_len, request.sampling, scored)
         )
-
-    def _chunk(self, request: Request, count: int, new_blocks: list[int], spare: int) -> Chunk:
-        start, draft = request.computed - count, 0
-        sample = request.uncomputed == 0 and request.computed < request.max_len
-        if sample and self._longest_draft:
-            draft = self._allow_draft(request, new_blocks, spare)
-        # Planned as if every guess were right. The result takes back those that were not.
-        request.computed += draft
-        request.drawing += sample + draft
-        return Chunk(request.id, start, count, sample, new_blocks, draft, request.slot)
-
-    def _allow_draft(self, request: Request, new_blocks: list[int], spare: int) -> int:
-        """Guesses get only the tokens and the blocks that nothing else wants."""
-        size, computed = self._block_size, request.computed
-        draft = min(self._longest_draft, spare, request.max_len - computed - 1)
-        # Twice over, since a draft model writes its next guesses as soon as these are checked.
-        wanted = -(-min(computed + 2 * draft, request.max_len) // size) - len(request.blocks)
-        if wanted > 0 and self.pool.free - wanted >= len(self.running):
-            blocks = self.pool.acquire(wanted) or []
-            request.blocks += blocks
-            new_blocks += blocks
-        return min(draft, len(request.blocks) * size - computed)
+        return True
 
     def _advance(self, request: Request, chunk: Chunk, outcome: ChunkResult) -> Output | None:
+        """Bring a request up to date with its chunk's result. Returns its news, if it has any."""
         index = len(request.tokens) - request.prompt_len
         if outcome.failure:
             return Output(request.id, index, [], outcome.failure, error=outcome.error)
         request.prompt_logprobs += outcome.prompt_logprobs
         if chunk.sample:
-            request.drawing -= 1 + chunk.draft
+            request.pending -= 1 + chunk.draft
             request.computed -= 1 + chunk.draft - len(outcome.tokens)
             if not outcome.tokens:
                 return None
             request.tokens += outcome.tokens
-            self._publish(request)
+            self.cache.publish(request)
         elif chunk.start + chunk.count < request.max_len:
             return None
 
@@ -269,18 +258,9 @@ class Scheduler:
             drafted=outcome.drafted,
         )
 
-    def _publish(self, request: Request) -> None:
-        full = min(request.computed, len(request.tokens)) // self._block_size
-        if self._caching and full > request.published:
-            hashes = request.block_hashes()
-            for index in range(request.published, full):
-                self.pool.publish(request.blocks[index], hashes[index])
-            request.published = full
-
-    def _evict(self, request: Request) -> None:
+    def _stop_running(self, request: Request) -> None:
         del self.running[bisect.bisect_left(self.running, request)]
-        self.pool.release(request.blocks)
+        self.cache.release(request)
         if request.adapter:
             self._slots.release(request.adapter)
-        request.blocks, request.computed = [], 0
         self._released.append(request.id)

@@ -3,62 +3,88 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+import msgspec
+
+
+class Block(msgspec.Struct, eq=False, gc=False):
+    """What the layers of one cache group keep for `block_size` tokens."""
+
+    group: int
+    pages: tuple[int, ...]
+    holders: int = 1
+    hash: bytes | None = None
+    """Set while later requests can find the block."""
+    valuable: bool = False
+    """Whether a later request is likely to need it. Other blocks are evicted first."""
+
 
 class BlockPool:
-    """A block that nobody holds keeps its contents, and its hash, until it is needed again."""
+    """Owns the cache's pages, out of which the blocks of every cache group are made.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders = [0] * size
-        # A stack, so that memory is touched only as far as the load needs.
-        self._empty = list(reversed(range(size)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._by_hash: dict[bytes, int] = {}
-        self._hashes: dict[int, bytes] = {}
+    A block that nobody holds keeps its contents, and its hash, until its pages are needed again.
+    Its pages count as free meanwhile.
+    """
 
-    @property
-    def free(self) -> int:
-        return len(self._empty) + len(self._evictable)
+    def __init__(self, pages: int, pages_per_block: Sequence[int]) -> None:
+        self.size = self.free = pages
+        self._pages_per_block = pages_per_block
+        # Pages that were used before go out first, so memory is touched only as far as needed.
+        self._empty: list[int] = []
+        self._first_unused = 0
+        self._by_hash: list[dict[bytes, Block]] = [{} for _ in pages_per_block]
+        # Indexed by `Block.valuable`, and each in the order of release.
+        self._evictable: tuple[OrderedDict[Block, None], ...] = OrderedDict(), OrderedDict()
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is cached."""
-        found = []
-        for block_hash in hashes:
-            if (block := self._by_hash.get(block_hash)) is None:
-                break
-            found.append(block)
-        return found
+    def find(self, group: int, block_hash: bytes) -> Block | None:
+        return self._by_hash[group].get(block_hash)
 
-    def acquire(self, count: int, found: Sequence[int] = ()) -> list[int] | None:
-        """Hold the `found` blocks and `count` new ones, or none at all if there are too few."""
-        if count + sum(self._holders[block] == 0 for block in found) > self.free:
-            return None
-        for block in found:
-            self._holders[block] += 1
-            self._evictable.pop(block, None)
-        return [*found, *(self._take() for _ in range(count))]
-
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Offer a full block to later requests, unless they already have one like it."""
-        if self._by_hash.setdefault(block_hash, block) == block:
-            self._hashes[block] = block_hash
-
-    def release(self, blocks: Sequence[int]) -> None:
-        # In reverse, so that a sequence's tail is evicted before the prefix that others may share.
-        for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] > 0:
-                continue
-            if block in self._hashes:
-                self._evictable[block] = None
+    def allocate(self, group: int) -> Block:
+        """Return a new block with one holder. The caller has seen that enough pages are free."""
+        count, empty = self._pages_per_block[group], self._empty
+        while len(empty) < count:
+            if self._first_unused < self.size:
+                empty.append(self._first_unused)
+                self._first_unused += 1
             else:
-                self._empty.append(block)
-
-    def _take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._by_hash[self._hashes.pop(block)]
-        self._holders[block] = 1
+                self._evict(next(iter(self._evictable[False] or self._evictable[True])))
+        block = Block(group, tuple(empty[-count:]))
+        del empty[-count:]
+        self.free -= count
         return block
+
+    def hold(self, block: Block) -> None:
+        """Add a holder to a block that `find` returned."""
+        if not block.holders:
+            del self._evictable[block.valuable][block]
+            self.free -= len(block.pages)
+        block.holders += 1
+
+    def publish(self, block: Block, block_hash: bytes) -> None:
+        """Offer a full block to later requests, unless a request holds one like it."""
+        if twin := self.find(block.group, block_hash):
+            if twin.holders:
+                return
+            # The twin may be next in line for eviction, although its tokens have just been needed.
+            block.valuable = twin.valuable
+            self._evict(twin)
+        block.hash = block_hash
+        self._by_hash[block.group][block_hash] = block
+
+    def release(self, blocks: Iterable[Block], *, valuable: bool) -> None:
+        """Take a holder from each block. Of those that have none left, the first goes first."""
+        for block in blocks:
+            block.holders -= 1
+            block.valuable |= valuable
+            if block.holders:
+                continue
+            self.free += len(block.pages)
+            if block.hash:
+                self._evictable[block.valuable][block] = None
+            else:
+                self._empty += block.pages
+
+    def _evict(self, block: Block) -> None:
+        """This is the only way in which a block's contents leave the prefix cache."""
+        assert block.hash, "Only published blocks wait for eviction."
+        del self._evictable[block.valuable][block], self._by_hash[block.group][block.hash]
+        self._empty += block.pages

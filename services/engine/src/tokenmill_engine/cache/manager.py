@@ -1,0 +1,243 @@
+"""Allocation, prefix look-up and freeing of KV blocks, for all cache groups at once."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenmill_engine.cache.block_pool import Block, BlockPool
+from tokenmill_engine.request import Request
+from tokenmill_protocol.messages import CacheGroup, ModelFacts, NewBlocks
+
+
+class PrefixHit(NamedTuple):
+    """How much of a request the prefix cache has, counted in blocks."""
+
+    length: int
+    """The request can start after this many."""
+    seen: int
+    """An earlier request began with this many. The windows before that point may be gone."""
+
+
+@dataclass(slots=True)
+class _BlockTable:
+    """A request's blocks in one cache group, by their index in its sequence."""
+
+    group: CacheGroup
+    blocks: list[Block | None]
+    """Those before `first` have left the group's window, and are None."""
+    first: int
+    sent: int
+    """The workers know the blocks before this index."""
+
+
+@dataclass(slots=True)
+class _Allocation:
+    """What a running request holds."""
+
+    tables: list[_BlockTable]
+    published: int
+    """The blocks before this index have been offered to the prefix cache."""
+    branches: set[int] = field(default_factory=set)
+    """Block indices at which other requests are known to part from this one."""
+    changed: bool = True
+    """Whether it has blocks that the workers do not know of."""
+
+
+class CacheManager:
+    """Owns the KV cache's blocks, and decides which request holds which.
+
+    A running request has a block table in each cache group, and all tables draw on one pool of
+    pages. A group with a sliding window holds only the blocks that the request's next tokens can
+    see. The manager keeps `Request.capacity` up to date; who may run is the scheduler's choice.
+
+    Steps run in the order in which they are planned, and each stores a layer's keys before it
+    attends. So a block can be shared as soon as its tokens are planned, and reused as soon as it is
+    released. In a pipeline that holds for each layer, since every stage takes the steps in order.
+    """
+
+    def __init__(self, model: ModelFacts, *, prefix_caching: bool) -> None:
+        self._groups = model.cache_groups
+        self._block_size = model.block_size
+        self._prefix_caching = prefix_caching
+        self._windowed = any(group.window for group in self._groups)
+        sizes = [group.pages for group in self._groups]
+        self._pages_per_block = sum(sizes)
+        self.pool = BlockPool(model.num_blocks * self._pages_per_block, sizes)
+        self.prefix_queries = self.prefix_hits = 0
+        self._allocations: dict[Request, _Allocation] = {}
+
+    @property
+    def usage(self) -> float:
+        """The share of the cache that requests hold, from 0 to 1."""
+        return 1 - self.pool.free / self.pool.size
+
+    def find_prefix(self, request: Request) -> PrefixHit:
+        """Find the furthest point at which every group has all that the next token can see."""
+        hashes = request.reusable_hashes() if self._prefix_caching else []
+        length, seen = len(hashes), 0
+        for number, group in enumerate(self._groups):
+            if not group.window:
+                missing = (i for i in range(length) if not self.pool.find(number, hashes[i]))
+                length = seen = next(missing, length)
+        # A gap in one group's window moves the hit back, so the other windows must be seen again.
+        while (shorter := self._fit_windows(hashes, length)) < length:
+            length = shorter
+        return PrefixHit(length, max(seen, length))
+
+    def expect_longer_prefix(self, request: Request, hit: PrefixHit) -> bool:
+        """Return whether a running request is about to publish the next block that this one needs.
+
+        If so, the prefix that the two have in common is kept for this one to find.
+        """
+        wanted, index = request.reusable_hashes() if self._prefix_caching else [], hit.length
+        if index == len(wanted):
+            return False
+        for other, allocation in self._allocations.items():
+            if allocation.published <= index:
+                theirs = other.block_hashes()
+                if theirs[index : index + 1] == [wanted[index]]:
+                    allocation.branches.add(_common_length(wanted, theirs))
+                    return True
+        return False
+
+    def admit(self, request: Request, hit: PrefixHit, first_chunk: int) -> bool:
+        """Give a request its cached prefix and room for the rest, or nothing if that is lacking.
+
+        It gets all that it will hold at the end of its prefill, because half a prompt would only be
+        preempted later. There is room for at least `first_chunk` tokens after the prefix.
+        """
+        hashes, size = request.block_hashes() if hit.length else [], self._block_size
+        start, whole = hit.length * size, self._blocks_for(len(request.tokens))
+        tables, ends, pages = [], [], 0
+        for number, group in enumerate(self._groups):
+            first, end = group.first_block(start, size), whole
+            if group.window:
+                held = group.most_blocks(1, size)
+                end = min(whole, max(first + held, self._blocks_for(start + first_chunk)))
+            found = [self.pool.find(number, each) for each in hashes[first : hit.length]]
+            unheld = sum(not block.holders for block in found if block)
+            pages += (unheld + end - hit.length) * group.pages
+            tables.append(_BlockTable(group, [None] * first + found, first, sent=first))
+            ends.append(end)
+        if pages > self.pool.free:
+            return False
+        for table in tables:
+            for block in filter(None, table.blocks):
+                self.pool.hold(block)
+        self._allocations[request] = _Allocation(tables, hit.length, {hit.length, hit.seen})
+        self._fill(request, ends)
+        request.computed = start
+        if request.cached_tokens is None:
+            request.cached_tokens = min(start, request.prompt_len)
+            if self._prefix_caching:
+                self.prefix_queries += request.prompt_len
+                self.prefix_hits += request.cached_tokens
+        return True
+
+    def can_grow(self, requests: Sequence[Request]) -> bool:
+        """Return whether all of these requests can get room for one more block of tokens."""
+        pages = sum(self._pages_lacking(r, r.capacity // self._block_size + 1) for r in requests)
+        return pages <= self.pool.free
+
+    def grow(self, request: Request, tokens: int, spare_blocks: int = 0) -> None:
+        """Raise the request's capacity towards `tokens`, as far as that leaves `spare_blocks`."""
+        spare, groups = spare_blocks * self._pages_per_block, len(self._groups)
+        while request.capacity < tokens:
+            end = request.capacity // self._block_size + 1
+            if self._pages_lacking(request, end) + spare > self.pool.free:
+                return
+            self._fill(request, [end] * groups)
+
+    def publish(self, request: Request) -> None:
+        """Offer the blocks whose tokens are all known and planned to later requests."""
+        allocation = self._allocations[request]
+        full = min(request.computed, len(request.tokens)) // self._block_size
+        if self._prefix_caching and full > allocation.published:
+            hashes = request.block_hashes()[allocation.published : full]
+            for table in allocation.tables:
+                blocks = filter(None, table.blocks[allocation.published : full])
+                for block, block_hash in zip(blocks, hashes, strict=True):
+                    self.pool.publish(block, block_hash)
+            allocation.published = full
+
+    def slide_windows(self) -> None:
+        """Release the blocks that no step from now on can see. Call it between steps."""
+        if not self._windowed:
+            return
+        size = self._block_size
+        for request, allocation in self._allocations.items():
+            # A step may have to run the last known token again. The window before that token's
+            # block stays as well, since the next turn of a chat starts there.
+            position = min(request.computed, len(request.tokens) - 1) // size * size
+            for table in allocation.tables:
+                while table.first < table.group.first_block(position, size):
+                    valuable = self._is_valuable(request, table.group, table.first)
+                    self.pool.release(filter(None, [table.blocks[table.first]]), valuable=valuable)
+                    table.blocks[table.first] = None
+                    table.first += 1
+
+    def take_new_blocks(self, request: Request) -> list[NewBlocks]:
+        """Return the request's blocks that the workers have not been told of."""
+        allocation = self._allocations[request]
+        if not allocation.changed:
+            return []
+        allocation.changed, new = False, []
+        for number, table in enumerate(allocation.tables):
+            if pages := [p for block in table.blocks[table.sent :] if block for p in block.pages]:
+                new.append(NewBlocks(number, table.sent, pages))
+                table.sent = len(table.blocks)
+        return new
+
+    def release(self, request: Request) -> None:
+        tables = [table.blocks for table in self._allocations.pop(request).tables]
+        in_order = list(itertools.chain.from_iterable(itertools.zip_longest(*tables)))
+        # In reverse, so that a sequence's tail is evicted before the prefix that others may share.
+        self.pool.release(filter(None, reversed(in_order)), valuable=True)
+        request.computed = request.capacity = 0
+
+    def _fit_windows(self, hashes: list[bytes], length: int) -> int:
+        """Shorten a prefix, for each windowed group in turn, until its last window is cached."""
+        size = self._block_size
+        for number, group in enumerate(self._groups):
+            index = length - 1
+            while group.window and index >= group.first_block(length * size, size):
+                if not self.pool.find(number, hashes[index]):
+                    length = index
+                index -= 1
+        return length
+
+    def _is_valuable(self, request: Request, group: CacheGroup, index: int) -> bool:
+        """Return whether a block that has left the window lies before a likely prefix hit.
+
+        Those are where other requests branch off, and within a window of the prompt's end, where
+        another question about the same text would begin. Most of a long context is neither.
+        """
+        size = self._block_size
+        near_end = group.first_block(request.prompt_len - group.window - size, size)
+        return near_end <= index < request.prompt_len // size or any(
+            group.first_block(branch * size, size) <= index < branch
+            for branch in self._allocations[request].branches
+        )
+
+    def _pages_lacking(self, request: Request, end: int) -> int:
+        tables = self._allocations[request].tables
+        return sum(max(end - len(table.blocks), 0) * table.group.pages for table in tables)
+
+    def _fill(self, request: Request, ends: Sequence[int]) -> None:
+        """Allocate blocks until each of the request's tables is as long as `ends` says."""
+        allocation = self._allocations[request]
+        for number, (table, end) in enumerate(zip(allocation.tables, ends, strict=True)):
+            table.blocks += [self.pool.allocate(number) for _ in range(len(table.blocks), end)]
+        allocation.changed = True
+        request.capacity = min(len(table.blocks) for table in allocation.tables) * self._block_size
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+
+def _common_length(ours: list[bytes], theirs: list[bytes]) -> int:
+    """Each hash covers those before it, so two lists never agree again once they differ."""
+    indices = range(min(len(ours), len(theirs)))
+    return bisect.bisect_left(indices, True, key=lambda index: ours[index] != theirs[index])
