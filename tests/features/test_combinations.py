@@ -106,7 +106,7 @@ def test_a_grammar_with_speculation_and_preemption(busy, plain):
 
 
 def test_a_sliding_window_over_a_cached_prefix_and_speculation(busy, plain):
-    assert [layer.window for layer in describe(CONFIG, None).layer_specs] == [0, 21]
+    assert [own.heads.window for own in describe(CONFIG, None).attention] == [0, 21]
     assert cached_tokens(busy, prompt=tokens(1, 100)) == 0
     # The window starts in the last cached block, in the one before it, and past them all.
     for shared, own in [(96, 1), (85, 3), (48, 30)]:

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from llguidance import LLMatcher
 
-from tokenmill_config import Config, ConfigError, with_settings
-from tokenmill_engine.scheduler import Scheduler
+from tests.support import in_process
+from tokenmill_config import ConfigError
 from tokenmill_protocol.messages import Generate, Sampling
 from tokenmill_worker.speculation.cost_model import StepTimes
 from tokenmill_worker.speculation.draft_model import DraftModel
 from tokenmill_worker.startup import speculation as startup
-from tokenmill_worker.startup.worker import start_runner
 
 PROMPT = random.Random(0).choices(range(1000, 1008), k=150)
 FEW = [1000, 1001]
@@ -29,31 +28,9 @@ SAMPLINGS = [
 ]
 
 
-class InProcess:
-    """The real scheduler and the real worker, in one process."""
-
-    def __init__(self, model, **flags):
-        config = with_settings(Config(), {"model": model, "cpu_threads": 1, **flags})
-        self.runner, facts = start_runner(config)
-        self.scheduler = Scheduler(config, facts)
-        self.requests = self.drafted = self.accepted = 0
-
+class InProcess(in_process.InProcess):
     def answer(self, samplings, max_tokens=40, prompt=PROMPT):
-        answers, steps = {}, []
-        for sampling in samplings:
-            self.requests += 1
-            answers[self.requests] = [[], [], []]
-            self.scheduler.add(self.requests, Generate(0, prompt, max_tokens, sampling))
-        while steps := steps + list(iter(self.scheduler.plan, None)):
-            for output in self.scheduler.apply(self.runner.run(steps.pop(0))):
-                tokens, logprobs, rest = answers[output.id]
-                tokens += output.tokens
-                logprobs += output.logprobs or []
-                rest += filter(None, [output.prompt_logprobs, output.finish, output.error])
-                self.drafted += output.drafted
-                self.accepted += max(len(output.tokens) - 1, 0)
-        assert self.scheduler.pool.free == self.scheduler.pool.size
-        return list(answers.values())
+        return self.answer_all([Generate(0, prompt, max_tokens, own) for own in samplings])
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tests.support.blocks import whole_table
 from tests.support.gpu_kernels import MODELS, Ceilings, measure_ceilings, open_first_gpu
 from tokenmill_config import Config, with_settings
 from tokenmill_kernels.cuda.cases import Shapes
@@ -64,10 +65,11 @@ class Worker:
             own = list(itertools.islice(blocks, (len(prompt) + count) // self.facts.block_size + 1))
             if own[-1] >= self.facts.num_blocks:
                 raise RuntimeError("This GPU's KV cache is too small for the benchmark.")
-            admitted = [Admission(id, prompt.copy(), len(prompt), sampling, own)]
+            admitted = [Admission(id, prompt.copy(), len(prompt), sampling)]
             for start in range(0, len(prompt), most):
                 end = min(start + most, len(prompt))
-                yield Step([], admitted, [Chunk(id, start, end - start, end == len(prompt))])
+                new = [] if start else whole_table(own)
+                yield Step([], admitted, [Chunk(id, start, end - start, end == len(prompt), new)])
                 admitted = []
         for sampled in range(count - 1):
             yield Step(

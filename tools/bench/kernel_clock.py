@@ -15,7 +15,7 @@ from tokenmill_protocol.process import Child
 VARIABLE = "KERNEL_CLOCK_FILE"
 KINDS = ("matmul", "attention", "sampling", "other kernels")
 COUNTS = ("bytes", "flops", "seconds spent counting")
-_KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "touch": 1, "sample": 2, "score": 2}
+_KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "clear_pages": 1, "sample": 2, "score": 2}
 # The bytes that a matmul reads of each matrix that is packed to 12 bits, by its address.
 _PACKED_BYTES: dict[int, int] = {}
 

@@ -22,9 +22,11 @@ from scipy.special import log_softmax
 
 from tokenmill_config import Config, with_settings
 from tokenmill_hub.model_files import locate, locate_tokenizer
+from tokenmill_worker.cache.kv_cache import KVCache
+from tokenmill_worker.cache.layout import lay_out
 from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.hf_config import read_config_json
-from tokenmill_worker.models.loader import allocate_attention, load_decoder
+from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.shard import cut_shards
 from tokenmill_worker.models.weight_plan import open_weights
 from tokenmill_worker.ops.interface import Batch
@@ -48,12 +50,14 @@ def our_logprobs(config, chunks):
     before = psutil.Process().memory_info().rss
     decoder = load_decoder(shard, weights, ops)
     grown = psutil.Process().memory_info().rss - before
-    attention = allocate_attention(shard.spec, ops, CHUNK, 1, CHUNK)
-    positions, zeros = np.arange(CHUNK, dtype=np.int32), np.zeros(CHUNK, np.int32)
+    specs = [layer.mixer.cache(ops) for layer in shard.spec.layer_specs]
+    cache = KVCache(ops, lay_out(specs, CHUNK), 1)
+    mixes = decoder.bind(cache.layers, CHUNK)
+    positions = np.arange(CHUNK, dtype=np.int32)
     logprobs = []
     for tokens in chunks:
-        batch = Batch(*map(ops.upload, (tokens, positions, zeros, zeros[:1])))
-        logits = decoder.logits(ops.take(decoder.forward(attention, batch), SCORED))
+        batch = Batch(*map(ops.upload, cache.trial_batch(tokens, positions)))
+        logits = decoder.logits(ops.take(decoder.forward(mixes, batch), SCORED))
         logprobs.append(log_softmax(ops.download(logits), axis=1))
     return np.stack(logprobs), shard.spec.packed_bytes(2), grown
 

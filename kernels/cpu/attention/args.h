@@ -10,11 +10,13 @@ namespace tokenmill {
 // pair][dim], so both are packed matrices.
 constexpr int kPage = kStrip;
 
-// Consecutive rows with the same table are consecutive tokens of one sequence.
+// Consecutive rows with the same table are consecutive tokens of one sequence. A table's entries
+// before the window of the sequence's first row may name any block.
 struct Attention {
   const float* qkv;     // [rows][heads + 2 * kv_heads][head_dim]
   float* out;           // [rows][heads][head_dim]
-  Pair* cache;          // It must start as zeros, so that its values are always finite.
+  Pair* cache;          // A block must start as zeros, so that its values are always finite.
+  size_t block_stride;  // In pairs.
   const float* rotary;  // [position][cos, sin][rotary_dim / 2]
   const int32_t* positions;
   const int32_t* tables;  // Where each row's block table starts in `blocks`.

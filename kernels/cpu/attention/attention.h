@@ -33,8 +33,18 @@ struct RowGroup {
   int count;
 };
 
-inline int first_kv_tile(const Attention& op, int position) {
-  return greater(position + 1 - op.window, 0) / kKvTile * kKvTile;
+inline int oldest_key(const Attention& op, int row) {
+  return greater(op.positions[row] + 1 - op.window, 0);
+}
+
+inline int first_kv_tile(const Attention& op, int row) {
+  return oldest_key(op, row) / kKvTile * kKvTile;
+}
+
+// Whether two rows begin with the same keys: those of the first KV tile that both see whole.
+inline bool share_prefix(const Attention& op, int row, int other) {
+  const int oldest = greater(oldest_key(op, row), oldest_key(op, other));
+  return share_kv_tile(op, row, other, round_up(oldest, kKvTile));
 }
 
 // Consecutive rows of a row group, which read one KV tile together.
@@ -49,15 +59,17 @@ TM_INLINE void for_each_tile_read(const Attention& op, RowGroup row_group, int k
   const auto earlier = [&](int row, int other) { return op.positions[row] < op.positions[other]; };
   const auto [earliest, latest] =
       std::minmax_element(row_group.rows, row_group.rows + row_group.count, earlier);
-  for (int start = first_kv_tile(op, op.positions[*earliest]); start <= op.positions[*latest];
+  for (int start = first_kv_tile(op, *earliest); start <= op.positions[*latest];
        start += kKvTile) {
     for (int first = 0, end; first < row_group.count; first = end) {
       for (end = first + 1; end < row_group.count; ++end) {
         if (!share_kv_tile(op, row_group.rows[end - 1], row_group.rows[end], start)) break;
       }
-      const int furthest = *std::max_element(row_group.rows + first, row_group.rows + end, earlier);
-      if (op.positions[furthest] >= start)
-        body(TileRead{{op, furthest, kv_head, start}, first, end});
+      const auto [nearest, furthest] =
+          std::minmax_element(row_group.rows + first, row_group.rows + end, earlier);
+      const int oldest = oldest_key(op, *nearest);
+      if (op.positions[*furthest] >= start && oldest < start + kKvTile)
+        body(TileRead{{op, *furthest, kv_head, start, oldest}, first, end});
     }
   }
 }
@@ -127,14 +139,17 @@ inline void attention(ThreadPool& pool, const Attention& op, int rows) {
       reinterpret_cast<RowGroup*>(pool.shared(rows * (sizeof(RowGroup) + sizeof(int))));
   int* order = reinterpret_cast<int*>(row_groups + rows);
   std::iota(order, order + rows, 0);
-  const auto rank = [&](int row) { return std::pair(op.blocks[op.tables[row]], row); };
+  // Rows whose window has moved on have no first block, and keep the batch's order.
+  const auto rank = [&](int row) {
+    return std::pair(oldest_key(op, row) ? -1 : op.blocks[op.tables[row]], row);
+  };
   std::sort(order, order + rows, [&](int row, int other) { return rank(row) < rank(other); });
 
   const int max_rows = max_group_rows(op, rows, pool.threads());
   int count = 0;
   for (int i = 0; i < rows; ++i) {
     if (i == 0 || row_groups[count - 1].count == max_rows ||
-        !share_kv_tile(op, order[i - 1], order[i], 0)) {
+        !share_prefix(op, order[i - 1], order[i])) {
       row_groups[count++] = {order + i, 0};
     }
     ++row_groups[count - 1].count;
@@ -146,7 +161,7 @@ inline void attention(ThreadPool& pool, const Attention& op, int rows) {
            [&](int task, std::byte* scratch) {
              const int row = row_groups[(task + 1) % count].rows[0];
              const KvTile after(op, row, (task + 1) / count % op.kv_heads,
-                                first_kv_tile(op, op.positions[row]));
+                                first_kv_tile(op, row), oldest_key(op, row));
              attend_row_group(op, row_groups[task % count], task / count, after, scratch);
            });
 }

@@ -15,8 +15,8 @@ TM_INLINE size_t page_pairs(const Attention& op) { return padded_dim(op) * kPage
 
 TM_INLINE Pair* find_page(const Attention& op, size_t row, int position, int kv_head) {
   const size_t block = op.blocks[op.tables[row] + position / op.block_size];
-  const size_t page = (block * op.block_size + position % op.block_size) / kPage;
-  return op.cache + (page * op.kv_heads + kv_head) * 2 * page_pairs(op);
+  const size_t page = position % op.block_size / kPage;
+  return op.cache + block * op.block_stride + (page * op.kv_heads + kv_head) * 2 * page_pairs(op);
 }
 
 // Heads are numbered through the queries, then the keys, then the values.

@@ -9,15 +9,16 @@ namespace tokenmill::TM_PATH {
 
 struct KvTile {
   KvTile() = default;
-  KvTile(const Attention& op, int row, int kv_head, int start) : start(start) {
+  KvTile(const Attention& op, int row, int kv_head, int start, int oldest) : start(start) {
     for (int position = start; auto& page : pages) {
-      page = find_page(op, row, lesser(position, op.positions[row]), kv_head);
+      page = find_page(op, row, lesser(greater(position, oldest), op.positions[row]), kv_head);
       position += kPage;
     }
   }
 
   int start;
-  const Pair* pages[kKvTile / kPage];  // Past the sequence's end, its last page repeats.
+  // Before the `oldest` key that a query sees, and past the sequence's end, the nearest page repeats.
+  const Pair* pages[kKvTile / kPage];
 };
 
 // Pages are scattered, so the hardware prefetcher cannot predict them.

@@ -1,6 +1,8 @@
 // Bindings for attention and the KV cache's memory. Block tables are checked at every replay.
 #pragma once
 
+#include <cstring>
+
 #include "bindings/cpu.h"
 
 namespace tokenmill::bindings {
@@ -20,17 +22,23 @@ inline void require_sequences(const Attention& op, int rows, int max_positions, 
   }
 }
 
-inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Rows rotary,
-                      Indices positions, Indices tables, Indices blocks, int head_dim, float scale,
-                      float soft_cap, int window, const std::string& format) {
+// [block, bytes], as a view of wider pages.
+using LayerCache = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
+
+inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows rotary,
+                      Indices positions, Indices tables, Indices blocks, int block_size,
+                      int head_dim, float scale, float soft_cap, int window,
+                      const std::string& format) {
   require(format == "bfloat16" || format == "float16", "the cache is not bfloat16 or float16");
-  const int rotary_dim = size(rotary, 1), kv_heads = size(cache, 2), rows = size(out);
+  const int rotary_dim = size(rotary, 1), rows = size(out);
+  const int kv_heads = (size(qkv, 1) - size(out, 1)) / 2 / std::max(head_dim, 1);
   require(head_dim > 0 && head_dim % 2 == 0 && kv_heads > 0 && scale > 0 && rotary_dim % 2 == 0 &&
               rotary_dim <= head_dim && soft_cap >= 0 && window >= 0,
           "the head is malformed");
   const Attention op{.qkv = qkv.data(),
                      .out = out.data(),
-                     .cache = cache.data(),
+                     .cache = reinterpret_cast<Pair*>(cache.data()),
+                     .block_stride = cache.stride(0) / sizeof(Pair),
                      .rotary = rotary.data(),
                      .positions = positions.data(),
                      .tables = tables.data(),
@@ -39,7 +47,7 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
                      .kv_heads = kv_heads,
                      .head_dim = head_dim,
                      .rotary_dim = rotary_dim,
-                     .block_size = size(cache, 1) * kPage,
+                     .block_size = block_size,
                      .window = std::min(window ? window : INT32_MAX, size(rotary)),
                      .scale = scale,
                      .soft_cap = soft_cap,
@@ -47,8 +55,12 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
   require(op.heads > 0 && op.heads % kv_heads == 0 && size(out, 1) == op.heads * head_dim &&
               size(qkv, 1) == (op.heads + 2 * kv_heads) * head_dim,
           "the widths do not fit the heads");
-  require(op.block_size > 0 && size(cache, 3) == round_up(head_dim, kStrip) * kPage,
-          "the cache's pages do not fit the heads");
+  require(block_size > 0 && block_size % kPage == 0 &&
+              cache.shape(1) == sizeof(Pair) * block_size * kv_heads * round_up(head_dim, kStrip),
+          "the cache's blocks do not fit the heads");
+  require(cache.stride(1) == 1 && cache.stride(0) >= size(cache, 1) &&
+              (cache.stride(0) | reinterpret_cast<uintptr_t>(cache.data())) % kLine == 0,
+          "the cache's blocks overlap or are not aligned");
   require(size(qkv) == rows && size(positions) == rows && size(tables) == rows,
           "each row needs a position and a table");
   cpu.submit(rows, [op, path = cpu.path_for(op.format), pool = cpu.pool.get(),
@@ -59,21 +71,14 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, Array<Pair, 4> cache, Row
   });
 }
 
-inline void touch(Cpu& cpu, const std::vector<Array<Pair, 4>>& caches, Indices blocks) {
-  for (const auto& cache : caches) {
-    require_below(blocks.data(), size(blocks), size(cache), "a block is outside the cache");
-  }
+inline void clear_pages(Cpu& cpu, Array<uint8_t, 3> memory, Indices pages) {
+  require_below(pages.data(), size(pages), size(memory, 1), "a page is outside the cache");
+  const int planes = size(memory), count = size(pages);
+  require(int64_t(planes) * count <= INT32_MAX, "there are too many pages");
   nb::gil_scoped_release released;
-  cpu.pool->run(caches.size(), 0, [&](int task, std::byte*) {
-    constexpr size_t kStride = 4096 / sizeof(Pair);  // No system has smaller pages.
-    const volatile Pair nothing = 0;                 // Clang drops an `or` with a known zero.
-    const auto& cache = caches[task];
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      const size_t words = cache.size() / cache.shape(0);
-      Pair* block = cache.data() + blocks(i) * words;
-      // Only write: reading first would cause a second page fault, for the shared page of zeros.
-      for (size_t at = 0; at < words; at += kStride) std::atomic_ref(block[at]) |= nothing;
-    }
+  // Threads take different planes, so that they do not wait for the same huge page's fault.
+  cpu.pool->run(planes * count, 0, [&](int task, std::byte*) {
+    std::memset(&memory(task % planes, pages(task / planes), 0), 0, memory.shape(2));
   });
 }
 

@@ -52,9 +52,9 @@ NB_MODULE(cpu, m) {
            exact("weights"), exact("residual").none(), "mlp_width"_a, "chosen"_a, "normalized"_a,
            "activation"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
-           exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "head_dim"_a,
-           "scale"_a, "soft_cap"_a, "window"_a, "format"_a)
-      .def("touch", bindings::touch, exact("caches"), exact("blocks"))
+           exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
+           "head_dim"_a, "scale"_a, "soft_cap"_a, "window"_a, "format"_a)
+      .def("clear_pages", bindings::clear_pages, exact("memory"), exact("pages"))
       .def("sample", bindings::sample, exact("logits"), "params"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),
            exact("top_logprobs"), exact("logits"), exact("tokens"));

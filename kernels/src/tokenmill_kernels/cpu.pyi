@@ -131,11 +131,12 @@ class Cpu:
         self,
         out: _Floats,
         qkv: _Floats,
-        cache: _Words,
+        cache: _Bytes,
         rotary: _Floats,
         positions: _Ints,
         tables: _Ints,
         blocks: _Ints,
+        block_size: int,
         head_dim: int,
         scale: float,
         soft_cap: float,
@@ -144,12 +145,12 @@ class Cpu:
     ) -> None:
         """Apply the rotary embedding, write keys and values to the cache, and attend.
 
-        The cache is [block, page, KV head, padded dim * PAGE], and must start as zeros. Its
-        format is bfloat16 or float16.
+        The cache is [block, bytes], with any stride between blocks. Its format is bfloat16 or
+        float16. A block must hold zeros, or what this has written with the same heads.
         """
 
-    def touch(self, caches: Sequence[_Words], blocks: _Ints) -> None:
-        """Fault in the memory of these blocks of each cache. No value changes."""
+    def clear_pages(self, memory: _Bytes, pages: _Ints) -> None:
+        """Zero these pages of `memory`, which is [plane, page, bytes]."""
 
     def sample(self, logits: _Floats, params: Sequence[_SampleParams]) -> list[int]: ...
     def score(

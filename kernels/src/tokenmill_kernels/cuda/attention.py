@@ -21,14 +21,14 @@ from tokenmill_kernels.cuda.ordering import arrives_last, await_previous_kernel
 SPLIT_KEYS = 256
 # How many splits' results can be waiting to be merged, for each streaming multiprocessor.
 _SLOTS_PER_PROCESSOR = 8
-_PIECE_WORDS = tl.constexpr(6)
+_PIECE_WORDS = tl.constexpr(5)
 _TWO_LOG2_E = tl.constexpr(2 * math.log2(math.e))
 
 
 class PagedAttention:
     """Owns the plan of a step and the scratch memory, which a model's attention layers share.
 
-    A layer's KV cache is [2, block, KV head, token, dim].
+    A layer's KV cache is [block, 2, KV head, token, dim].
     """
 
     def __init__(
@@ -88,14 +88,14 @@ class PagedAttention:
         queries = self._gpu.empty(rows, self._query_heads * self._dim)
         self._gpu.launch(
             "rotate_and_store",
-            *(rows, width // 16, queries, cache[0], cache[1], qkv, self._rotary),
+            *(rows, width // 16, queries, *cache[0], qkv, self._rotary),
             *(positions, tables, blocks),
             *(self._query_heads, self._kv_heads, self._dim, self._rotary.shape[1] // 2),
-            cache.shape[3],
+            *(cache.shape[3], cache.stride(0)),
         )
         return queries
 
-    def attend(self, cache: Tensor, queries: Tensor, blocks: Tensor) -> Tensor:
+    def attend(self, cache: Tensor, queries: Tensor, tables: Tensor, blocks: Tensor) -> Tensor:
         gpu, rows = self._gpu, len(queries)
         out = gpu.empty(*queries.shape)
         # Only the GPU knows how many pieces there are. Programs take several, or none.
@@ -104,7 +104,8 @@ class PagedAttention:
         gpu.launch_triton(
             _attend,
             (self._kv_heads, min(programs, 65535)),
-            *(out, queries, cache[0], cache[1], blocks, self._piece_count, self._pieces),
+            *(out, queries, *cache[0], tables, blocks),
+            *(self._piece_count, self._pieces),
             *(self._partials, self._tickets, self._scale, self._cap or None, self._window or None),
             GROUP=self._query_heads // self._kv_heads,
             GROUP_LANES=self._group_lanes,
@@ -113,6 +114,7 @@ class PagedAttention:
             DIM=self._dim,
             WIDTH=self._width,
             BLOCK=cache.shape[3],
+            BLOCK_STRIDE=cache.stride(0),
             KEYS=self._keys,
             SPLIT=SPLIT_KEYS,
             num_warps=4 if self._lanes * self._width <= 64 * 128 else 8,
@@ -123,12 +125,13 @@ class PagedAttention:
         return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["blocks", "window"])
+@triton.jit(do_not_specialize_on_alignment=["tables", "blocks", "window"])
 def _attend(
     out: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    tables: tl.tensor,
     blocks: tl.tensor,
     piece_count: tl.tensor,
     pieces: tl.tensor,
@@ -144,6 +147,7 @@ def _attend(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -155,7 +159,7 @@ def _attend(
         # Pieces are taken from the end, since a prefill's last tiles take the longest.
         piece = pieces + (count - 1 - index) * _PIECE_WORDS
         row, tokens, position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
-        table, split, slot = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
+        table, split, slot = tl.load(tables + row), tl.load(piece + 3), tl.load(piece + 4)
         context = position + tokens
         start, first_split = split * SPLIT, 0
         if window is not None:
@@ -172,9 +176,12 @@ def _attend(
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
             block = tl.load(blocks + table + key // BLOCK, key < context, 0).to(tl.int64)
-            cached = (((block * heads + head) * BLOCK + key % BLOCK) * DIM)[:, None] + dim[None, :]
+            at_key = block * BLOCK_STRIDE + (head * BLOCK + key % BLOCK) * DIM
+            cached = at_key[:, None] + dim[None, :]
             # Past the context there may be another sequence's NaN, so it must not be loaded.
             written = (key[:, None] < context) & (dim[None, :] < DIM)
+            if window is not None:  # The blocks before it have been given to others.
+                written &= key[:, None] >= oldest
             scores = tl.dot(query, tl.trans(tl.load(keys + cached, written, 0.0))) * scale
             # Merge between the two dots, when neither is in flight. Anywhere else, ptxas would
             # serialise them.

@@ -149,7 +149,7 @@ class Cases:
         gpu, (_, _, query_heads, kv_heads, dim, _, block_size, _) = self._gpu, self._shapes
         each = -(-context // block_size)
         blocks = gpu.upload(np.random.default_rng(0).permutation(sequences * each).astype(np.int32))
-        cache = gpu.empty(2, sequences * each, kv_heads, block_size, dim)
+        cache = gpu.empty(sequences * each, 2, kv_heads, block_size, dim)
         angles = np.random.default_rng(0).uniform(0, 7, (context, dim // 2)).astype(np.float32)
         rotary = gpu.upload(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
         paged = PagedAttention(gpu, query_heads, kv_heads, dim, dim**-0.5, rotary)
@@ -185,7 +185,7 @@ class Cases:
 
             def ours() -> Tensor:
                 paged.plan(positions, tables)
-                return paged.attend(cache, queries, blocks)
+                return paged.attend(cache, queries, tables, blocks)
 
             def plain(dtype: torch.dtype) -> Tensor:
                 return functional.scaled_dot_product_attention(

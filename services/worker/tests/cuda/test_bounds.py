@@ -1,12 +1,11 @@
 """No index that is out of range gets as far as a GPU's kernel, which would not look."""
 
-import numpy as np
 import pytest
 
 from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE
-from tokenmill_worker.ops.interface import Batch
 
 from ..support.emulated_serving import MIB, start
+from ..support.ops import batch_of
 
 
 def test_a_step_is_checked_before_it_is_sent(model, machine):
@@ -14,7 +13,7 @@ def test_a_step_is_checked_before_it_is_sent(model, machine):
     last = facts.num_blocks - 1
 
     def run(*columns):
-        return runner._model.forward(Batch(*(np.array(column, np.int32) for column in columns)))
+        return runner._model.forward(batch_of(*columns))
 
     assert len(run([96], [63], [1], [0, last, 1, 2, 3])) == 1
     for *columns, cause in [

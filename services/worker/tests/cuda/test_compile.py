@@ -108,10 +108,10 @@ def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
     Matmul(gpu, gpu.empty(28672, 4096), None, gated=True)(gpu.empty(2048, 4096))
     attention = PagedAttention(gpu, 32, 8, 128, 0.1, gpu.empty(1, 128))
     blocks = gpu.empty(1, dtype=torch.int32)
-    attention.attend(gpu.empty(2, 1, 8, 16, 128), gpu.empty(1, 4096), blocks)
+    attention.attend(gpu.empty(1, 2, 8, 16, 128), gpu.empty(1, 4096), blocks, blocks)
     # Gemma 2's attention, and experts of Qwen3-30B-A3B's shapes in both of their tiles.
     attention = PagedAttention(gpu, 16, 8, 256, 0.1, gpu.empty(8192, 256), 50.0, window=4096)
-    attention.attend(gpu.empty(2, 1, 8, 16, 256), gpu.empty(1, 4096), blocks)
+    attention.attend(gpu.empty(1, 2, 8, 16, 256), gpu.empty(1, 4096), blocks, blocks)
     weights = [(gpu.empty(1536, 2048), packed.allocate(gpu, 2048, 768, 4, 128, None))] * 128
     for rows in (1, 2048):
         Experts(gpu, weights, 8, True, "gelu_tanh")(gpu.empty(rows, 2048), gpu.empty(rows, 128))

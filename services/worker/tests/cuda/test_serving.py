@@ -4,6 +4,7 @@ import importlib.util
 
 import pytest
 
+from tests.support.blocks import whole_table
 from tokenmill_config import InclusiveRange
 from tokenmill_kernels.cuda.cases import decoder_shapes
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
@@ -69,10 +70,17 @@ def test_speculation_gives_the_same_answer_in_fewer_steps(model, machine, monkey
             PROMPTS[1].copy(),
             Sampling(seed=3, logprobs=0, allowed_token_ids=allowed),
         )
-        steps = runner.run(Step([], [Admission(0, tokens, 3, sampling, [1])], [])).chunks
+        steps = runner.run(Step([], [Admission(0, tokens, 3, sampling)], [])).chunks
         while len(tokens) < 8:
             start_at = len(tokens) - 1 if steps else 0
-            chunk = Chunk(0, start_at, len(tokens) - start_at, True, draft=7 - len(tokens))
+            chunk = Chunk(
+                0,
+                start_at,
+                len(tokens) - start_at,
+                True,
+                [] if steps else whole_table([1]),
+                draft=7 - len(tokens),
+            )
             steps += runner.run(Step([], [], [chunk])).chunks
         return len(steps), tokens, [score for step in steps for score in step.logprobs]
 

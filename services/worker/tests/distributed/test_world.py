@@ -38,16 +38,23 @@ def cut(spec, ranks=1, stages=1):
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (14, 2), (32, 8), (7, 7), (5, 1)])
 def test_any_number_of_ranks_holds_each_head_once_with_its_keys(spec, queries, keys):
-    spec = replace(spec, heads=replace(spec.heads, queries=queries, keys=keys))
+    spec = spec.with_attention(
+        lambda own: replace(own, heads=replace(own.heads, queries=queries, keys=keys))
+    )
     for ranks in range(1, queries + 1):
         shards = cut(spec, ranks)
-        for part, size in (("query_heads", queries), ("mlp", 256), ("vocab", 1001)):
-            assert all(getattr(shard, part) for shard in shards)
-            assert [i for shard in shards for i in getattr(shard, part)] == list(range(size))
-        for shard in shards:
-            group = len(shard.query_heads) // len(shard.key_heads)
-            for index, head in enumerate(shard.query_heads):
-                assert shard.key_heads[index // group] == head // (queries // keys)
+        mixers = [shard.mixer(0) for shard in shards]
+        for holders, part, size in (
+            (mixers, "query_heads", queries),
+            (shards, "mlp", 256),
+            (shards, "vocab", 1001),
+        ):
+            assert all(getattr(own, part) for own in holders)
+            assert [i for own in holders for i in getattr(own, part)] == list(range(size))
+        for mixer in mixers:
+            group = len(mixer.query_heads) // len(mixer.key_heads)
+            for index, head in enumerate(mixer.query_heads):
+                assert mixer.key_heads[index // group] == head // (queries // keys)
 
 
 def test_more_workers_than_the_model_can_feed_are_refused(spec):

@@ -10,7 +10,15 @@ from tokenmill_worker.models.rotary import Rotary, read_rotary
 from tokenmill_worker.ops.interface import Batch, Heads
 
 from ..support.marks import slow_except
-from ..support.ops import HEADS, Sequences, emulated, normal, relative_error
+from ..support.ops import (
+    HEADS,
+    Sequences,
+    attention_layer,
+    batch_of,
+    emulated,
+    normal,
+    relative_error,
+)
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
@@ -112,7 +120,7 @@ def test_a_value_that_overflows_spoils_only_the_tokens_that_see_it(backend, head
 )
 def test_a_wrong_index_never_reaches_attention(native, positions, tables, blocks, cause):
     layer = Sequences(native, HEADS[0], [64]).layer
-    batch = Batch(*(np.array(c, np.int32) for c in (positions, positions, tables, blocks)))
+    batch = batch_of(positions, positions, tables, blocks)
     with pytest.raises(ValueError, match=cause):
         layer(normal(len(positions), 6), batch)
 
@@ -132,13 +140,12 @@ def attend(ops, kind, cuts, poisoned=0):
     parameters = {"rope_theta": 1000, "partial_rotary_factor": turned}
     rotary = read_rotary(parameters, heads.dim) if turned else Rotary()
     blocks = np.random.default_rng(0).permutation(-(-LENGTH // 16))
-    (layer,) = ops.attention(heads, rotary.table(LENGTH), 1, len(blocks), 16)
+    layer = attention_layer(ops, heads, rotary.table(LENGTH), len(blocks))
     qkv = normal(LENGTH, (heads.queries + 2 * heads.keys) * heads.dim)
     qkv[:poisoned] = np.nan
     results = []
     for positions in np.split(np.arange(LENGTH), cuts):
-        columns = (positions, positions, positions * 0, blocks)
-        batch = Batch(*(ops.upload(column.astype(np.int32)) for column in columns))
+        batch = Batch(*map(ops.upload, batch_of(positions, positions, positions * 0, blocks)))
         results.append(ops.download(layer(ops.upload(qkv[positions]), batch)))
     return np.concatenate(results)
 

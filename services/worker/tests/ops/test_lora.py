@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker.ops.interface import Batch, LoraUpdate, Projection
+from tokenmill_worker.ops.interface import Batch, BatchLimits, LoraUpdate, Projection
 
 # The activation, each projection's outputs, and the inputs.
 LAYERS = pytest.mark.parametrize(
@@ -98,13 +98,13 @@ def test_an_adapter_that_overflows_spoils_only_its_own_rows(backend):
 def test_a_replay_follows_the_slots_and_their_contents(backend):
     layer = Layer(backend, None, (24,), 40).holding(1, 1, 1)
     embed = backend.embedding(layer.x).lookup
-    replay = backend.record(lambda batch: layer.linear(embed(batch.tokens)), 4, 4)
+    replay = backend.record(lambda batch: layer.linear(embed(batch.tokens)), BatchLimits(4, 4))
     layer.holding(0, 2)
     layer.residual[:] = 0
     for slots in ([1, NO_SLOT, 0], [0]):
         rows = np.arange(len(slots), dtype=np.int32)
         layer.slots.select(np.array(slots, np.int32))
-        got = backend.download(replay(Batch(rows, rows, rows, rows)))
+        got = backend.download(replay(Batch(rows, rows, rows[None], rows)))
         assert np.array_equal(got, layer(slots, rows))
 
 

@@ -1,11 +1,10 @@
 """A recorded step replays the calls that it recorded, and still checks its indices."""
 
-import numpy as np
 import pytest
 
-from tokenmill_worker.ops.interface import Batch, eager
+from tokenmill_worker.ops.interface import BatchLimits, eager
 
-from ..support.ops import normal, projection
+from ..support.ops import batch_of, normal, projection
 
 
 def test_a_replay_equals_the_calls_that_it_recorded(backend):
@@ -18,15 +17,15 @@ def test_a_replay_equals_the_calls_that_it_recorded(backend):
             x = layer(norm(x), residual=x)
         return layers[0](x, residual=first)
 
-    replay = backend.record(forward, max_rows=20, max_blocks=20)
+    replay = backend.record(forward, BatchLimits(20, 20))
     for rows in (20, 1, 7):
-        batch = Batch(*[np.arange(rows, 2 * rows, dtype=np.int32)] * 4)
+        batch = batch_of(*[range(rows, 2 * rows)] * 4)
         got, expected = (backend.download(f(batch)) for f in (replay, eager(backend, forward)))
         assert got.tobytes() == expected.tobytes()
 
 
 def test_a_replay_refuses_a_token_outside_the_vocabulary(native):
     embed = native.embedding(normal(50, 24)).lookup
-    replay = native.record(lambda batch: embed(batch.tokens), max_rows=1, max_blocks=1)
+    replay = native.record(lambda batch: embed(batch.tokens), BatchLimits(1, 1))
     with pytest.raises(ValueError, match="outside the vocabulary"):
-        replay(Batch(*[np.array([50], np.int32)] * 4))
+        replay(batch_of(*[[50]] * 4))

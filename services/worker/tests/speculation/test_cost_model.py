@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tokenmill_worker.ops.cpu.backend import CpuOps
@@ -17,11 +18,13 @@ def modelled(monkeypatch):
         clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
 
         def forward(batch):
-            clock.now += seconds_by_rows[len(batch.tokens)]
-            return batch.tokens
+            clock.now += seconds_by_rows[len(batch)]
+            return np.array(batch)
 
         monkeypatch.setattr(cost_model, "time", clock)
-        times = cost_model.time_steps(CpuOps("portable", 1), forward, 256, 16)
+        sizes = {"max_rows": 256, "max_len": 256}
+        runnable = SimpleNamespace(ops=CpuOps("portable", 1), trial_batch=list, **sizes)
+        times = cost_model.time_steps(runnable, forward)
         return {rows: times(rows) for rows in seconds_by_rows}
 
     return model

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tokenmill_config import Config, ConfigError, with_settings
+from tokenmill_worker.cache.layout import lay_out
 from tokenmill_worker.host import Memory, usable_cores, usable_memory
 from tokenmill_worker.models.families.llama import llama
 from tokenmill_worker.ops.cpu.backend import CpuOps
@@ -33,9 +34,12 @@ SPEC = llama(
 )
 
 
-def plan(free, total=64 * GIB, **settings):
+def plan(free, total=64 * GIB, windows=(0,), **settings):
     config = with_settings(Config(), settings)
-    return plan_memory(config, SPEC, CpuOps("portable", 1), Memory(total, free))
+    ops = CpuOps("portable", 1)
+    specs = [layer.mixer.cache(ops) for layer in SPEC.layer_specs]
+    specs = [own._replace(window=windows[i % len(windows)]) for i, own in enumerate(specs)]
+    return plan_memory(config, SPEC, lay_out(specs, 16), ops, Memory(total, free))
 
 
 def machine(root, files):
@@ -100,6 +104,16 @@ def test_with_room_to_spare_the_cache_takes_only_its_default():
     planned = plan(60 * GIB, max_model_len=4096)
     assert (planned.kv_bytes, planned.num_blocks) == (4 * GIB, 8192)
     assert planned.weight_bytes == 2 * 1_235_746_816
+
+
+def test_sliding_windows_let_a_longer_context_fit_the_same_cache():
+    sized = {"kv_cache_memory_bytes": GIB // 2}
+    assert plan(60 * GIB, **sized).max_model_len == 16384
+    assert plan(60 * GIB, windows=[1024], **sized).max_model_len == 131072
+    # Three quarters of the layers hold a window and a step, which are 81 blocks.
+    mixed = {"windows": [1024, 1024, 1024, 0], **sized}
+    assert plan(60 * GIB, **mixed).max_model_len == 16 * (4 * 1024 - 3 * 81)
+    assert plan(60 * GIB, **mixed, enable_chunked_prefill=False).max_model_len == 16384
 
 
 def test_in_a_small_container_the_context_is_cut_with_a_warning(caplog):

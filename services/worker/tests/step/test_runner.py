@@ -9,6 +9,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from tests.support.blocks import whole_table
 from tokenmill_config import Config, with_settings
 from tokenmill_hub.model_files import locate
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
@@ -33,8 +34,10 @@ def runner():
 
 
 def admit(runner, *samplings):
-    admitted = [Admission(id, [100], 1, sampling, [id]) for id, sampling in enumerate(samplings)]
-    return runner.run(Step([], admitted, [Chunk(new.id, 0, 1, True) for new in admitted])).chunks
+    admitted = [Admission(id, [100], 1, sampling) for id, sampling in enumerate(samplings)]
+    return runner.run(
+        Step([], admitted, [Chunk(new.id, 0, 1, True, whole_table([new.id])) for new in admitted])
+    ).chunks
 
 
 def first_outcome(runner, result, id=0, position=0):
@@ -98,9 +101,11 @@ def test_grammars_that_are_slow_to_start_hold_up_none_that_runs(monkeypatch):
 @pytest.mark.slow
 def test_scoring_a_prompt_never_holds_all_of_its_logits(runner):
     tokens = np.arange(2000).tolist()
-    admission = Admission(0, tokens, 2000, Sampling(prompt_logprobs=1), list(range(125)))
+    admission = Admission(0, tokens, 2000, Sampling(prompt_logprobs=1))
     tracemalloc.start()
-    (result,) = runner.run(Step([], [admission], [Chunk(0, 0, 2000, False)])).chunks
+    (result,) = runner.run(
+        Step([], [admission], [Chunk(0, 0, 2000, False, whole_table(range(125)))])
+    ).chunks
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(result.prompt_logprobs) == 1999

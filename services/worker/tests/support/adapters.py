@@ -6,6 +6,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
+from tests.support.blocks import groups_of, whole_table
 from tokenmill_frontend.lora.files import read_adapter
 from tokenmill_protocol.messages import NO_SLOT, Admission, Chunk, Sampling, Step
 from tokenmill_worker.startup.worker import start_runner
@@ -37,7 +38,7 @@ def score(runner, adapter, slot=1, neighbours_slot=NO_SLOT):
     for part in adapter.parts():
         runner.adapters.receive(part)
     placed, logprobs = [(1, adapter.digest)], []
-    for step in tiny.steps():
+    for step in tiny.steps(runner):
         chunks = [replace(c, slot=neighbours_slot if c.id else slot) for c in step.chunks]
         result, placed = runner.run(replace(step, chunks=chunks, placed=placed)), []
         logprobs += [each.logprob for each in result.chunks[1].prompt_logprobs] if result else []
@@ -83,8 +84,10 @@ def generate(runner, slots, placed=(), steps=6, ahead=True):
         for part in adapter.parts():
             runner.adapters.receive(part)
     ids, sampling = range(len(slots)), Sampling(seed=5)
-    admitted = [Admission(id, TOKENS[:9], 9, sampling, [id]) for id in ids]
-    first = [Chunk(id, 0, 9, True, slot=slots[id]) for id in ids]
+    admitted = [Admission(id, TOKENS[:9], 9, sampling) for id in ids]
+    first = [
+        Chunk(id, 0, 9, True, whole_table([id], groups_of(runner)), slot=slots[id]) for id in ids
+    ]
     plan = [Step([], admitted, first, [(slot, adapter.digest) for slot, adapter in placed])]
     for at in range(9, 8 + steps):
         plan.append(Step([], [], [Chunk(id, at, 1, True, slot=slots[id]) for id in ids]))

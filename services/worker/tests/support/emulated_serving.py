@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tests.support.blocks import whole_table
 from tokenmill_config import Config, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.startup.worker import start_runner
@@ -26,11 +27,10 @@ def start(model, **settings):
 def plan(ids, count, **sampling):
     """The first prompt comes in two chunks, and the others join its second."""
     admitted = [
-        Admission(id, PROMPTS[id].copy(), len(PROMPTS[id]), Sampling(**sampling), [5 - id, id])
-        for id in ids
+        Admission(id, PROMPTS[id].copy(), len(PROMPTS[id]), Sampling(**sampling)) for id in ids
     ]
-    rest = [Chunk(id, 0, len(PROMPTS[id]), True) for id in ids[1:]]
-    yield Step([], admitted[:1], [Chunk(0, 0, 17, False)])
+    rest = [Chunk(id, 0, len(PROMPTS[id]), True, whole_table([5 - id, id])) for id in ids[1:]]
+    yield Step([], admitted[:1], [Chunk(0, 0, 17, False, whole_table([5, 0]))])
     yield Step([], admitted[1:], [Chunk(0, 17, 2, True), *rest])
     for sampled in range(count - 1):
         yield Step([], [], [Chunk(id, len(PROMPTS[id]) + sampled, 1, True) for id in ids[::-1]])

@@ -9,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tokenmill_kernels.cuda import count_gpus
+from tokenmill_worker.cache.kv_cache import KVCache
+from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.rotary import read_rotary
 from tokenmill_worker.ops.interface import Batch, Heads, Projection
 from tokenmill_worker.ops.quantized import Quantized
@@ -40,13 +42,24 @@ def projection(outputs, inputs, seed=0):
     return Projection(normal(outputs, inputs, seed=seed, scale=inputs**-0.5), normal(outputs))
 
 
+def attention_layer(ops, heads, rotary, blocks, block_size=16):
+    """One attention layer, in a cache of its own."""
+    cache = KVCache(ops, lay_out([CacheSpec(ops.kv_bytes(heads))], block_size), blocks)
+    return ops.attention(heads, rotary).layer(cache.layers[0])
+
+
+def batch_of(tokens, positions, tables, blocks):
+    """A batch with one block table."""
+    return Batch(*(np.array(column, np.int32) for column in (tokens, positions, [tables], blocks)))
+
+
 class Sequences:
     """Feeds sequences to one attention layer, in blocks that are scattered over the cache."""
 
     def __init__(self, ops, heads, lengths, block_size=16):
         needs = [-(-length // block_size) for length in lengths]
         rotary = read_rotary({"rope_theta": 1000}, heads.dim).table(max(lengths))
-        (self.layer,) = ops.attention(heads, rotary, 1, sum(needs), block_size)
+        self.layer = attention_layer(ops, heads, rotary, sum(needs), block_size)
         self.ops = ops
         self.blocks = np.random.default_rng(0).permutation(sum(needs))
         self.tables = [0, *itertools.accumulate(needs)]
@@ -57,8 +70,7 @@ class Sequences:
         """Each chunk is (sequence, start, end)."""
         positions = np.concatenate([np.arange(start, end) for _, start, end in chunks])
         tables = np.concatenate([[self.tables[i]] * (end - start) for i, start, end in chunks])
-        columns = (positions, positions, tables, self.blocks)
-        batch = Batch(*(self.ops.upload(column.astype(np.int32)) for column in columns))
+        batch = Batch(*map(self.ops.upload, batch_of(positions, positions, tables, self.blocks)))
         qkv = np.concatenate([self.qkv[i][start:end] for i, start, end in chunks])
         return self.ops.download(self.layer(self.ops.upload(qkv), batch))
 

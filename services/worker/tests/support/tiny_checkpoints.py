@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from tests.support.blocks import groups_of, whole_table
 from tokenmill_config import Config, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.startup.worker import start_runner
@@ -45,17 +46,20 @@ def configure(folder, **settings):
     return with_settings(Config(), {"cpu_threads": 1, **settings})
 
 
-def steps(cuts=(61,)):
+def steps(runner, cuts=(61,)):
     """`TOKENS` in chunks, each behind a chunk of another sequence."""
-    scored = Admission(0, TOKENS.copy(), 90, Sampling(prompt_logprobs=0), [3, 1, 4, 0, 5, 2])
-    other = Admission(1, TOKENS[::-1], 90, Sampling(), [6, 7, 8, 9, 10, 11])
+    scored = Admission(0, TOKENS.copy(), 90, Sampling(prompt_logprobs=0))
+    other = Admission(1, TOKENS[::-1], 90, Sampling())
+    tables = [whole_table(own, groups_of(runner)) for own in ([3, 1, 4, 0, 5, 2], range(6, 12))]
     for start, end in zip([0, *cuts], [*cuts, 90], strict=True):
-        chunks = [Chunk(id, start, end - start, False) for id in (1, 0)]
+        chunks = [
+            Chunk(id, start, end - start, False, [] if start else tables[id]) for id in (1, 0)
+        ]
         yield Step([], [] if start else [scored, other], chunks)
 
 
 def run(runner, cuts=(61,)):
-    results = [runner.run(step) for step in steps(cuts)]
+    results = [runner.run(step) for step in steps(runner, cuts)]
     return np.array([s.logprob for r in results if r for s in r.chunks[1].prompt_logprobs])
 
 

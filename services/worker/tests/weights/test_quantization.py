@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.support.blocks import groups_of, whole_table
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.distributed.world import World
@@ -78,8 +79,10 @@ def our_logprobs(folder, ranks=1, **flags):
     def serve(rank):
         world = World(board, rank, ["here"] * ranks)
         runner, _ = start_rank(config, world) if ranks > 1 else start_runner(config)
-        admission = Admission(0, TOKENS.copy(), 30, Sampling(prompt_logprobs=0), [1, 0])
-        return runner.run(Step([], [admission], [Chunk(0, 0, 30, False)]))
+        admission = Admission(0, TOKENS.copy(), 30, Sampling(prompt_logprobs=0))
+        return runner.run(
+            Step([], [admission], [Chunk(0, 0, 30, False, whole_table([1, 0], groups_of(runner)))])
+        )
 
     with ThreadPoolExecutor(ranks) as pool:
         result, *_ = pool.map(serve, range(ranks))

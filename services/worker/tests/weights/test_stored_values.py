@@ -124,7 +124,8 @@ def test_a_request_that_overflows_the_cache_is_told_what_serves_it(half, tmp_pat
         tensors["model.layers.0.self_attn.v_proj.weight"] *= 6e4
 
     edit(folder := shutil.copytree(half, tmp_path / "copy"), amplify)
-    result = start_runner(configure(folder))[0].run(next(tiny.steps()))
+    runner, _ = start_runner(configure(folder))
+    result = runner.run(next(tiny.steps(runner)))
     assert "--dtype bfloat16" in result.chunks[1].error
     assert error(ours(folder, dtype="bfloat16"), folder) < 0.02
 

@@ -39,11 +39,11 @@ __device__ void rotate(Half* to, const Half* from, const Half* values, const flo
   *reinterpret_cast<Pack<N>*>(to + half + i) = second;
 }
 
-// `keys` and `values` are [block, KV head, token, dim].
+// `keys` and `values` are [block, KV head, token, dim], with blocks `block_stride` apart.
 extern "C" __global__ void __launch_bounds__(1024)
     rotate_and_store(Half* queries, Half* keys, Half* values, const Half* qkv, const float* rotary,
                      const int* positions, const int* tables, const int* blocks, int query_heads,
-                     int kv_heads, int dim, int rotary_pairs, int block_size) {
+                     int kv_heads, int dim, int rotary_pairs, int block_size, int block_stride) {
   await_previous_kernel();
   const i64 row = blockIdx.x;
   const int position = positions[row], table = tables[row];
@@ -55,8 +55,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     const int head = at / half, cached = head - query_heads;
     Half* to = cached < 0 ? queries + (row * query_heads + head) * dim
                           : (cached < kv_heads ? keys : values) +
-                                ((block * kv_heads + cached % kv_heads) * block_size +
-                                 position % block_size) * dim;
+                                block * block_stride +
+                                (cached % kv_heads * block_size + position % block_size) * dim;
     const Half* from = qkv + (row * heads + head) * dim;
     const float* angles = rotary + i64(position) * 2 * rotary_pairs;
     const int turned = cached < kv_heads ? rotary_pairs : 0;
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 // context, and the splits leave their results in consecutive slots from that one on. With a slot of
 // -1, it covers the whole context.
 struct Piece {
-  int row, tokens, position, table, split, slot;
+  int row, tokens, position, split, slot;
 };
 
 // Runs as one thread block. Tiles start at multiples of `tile_tokens`. A tile of up to
@@ -100,8 +100,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     const int mine = spread ? wanted : tokens > 0;
     const Scan<int> made = scan(mine);
     for (int i = 0; i < mine; ++i) {
-      pieces[pieces_made + made.before + i] = {row,         tokens,          positions[row],
-                                               tables[row], first_split + i, spread ? slot : -1};
+      pieces[pieces_made + made.before + i] = {row, tokens, positions[row], first_split + i,
+                                               spread ? slot : -1};
     }
     slots_asked += asked.total;
     pieces_made += made.total;

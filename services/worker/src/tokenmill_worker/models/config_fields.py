@@ -8,6 +8,8 @@ from tokenmill_worker.ops.interface import Activation
 
 Fields = Mapping[str, Any]
 
+CHECK_CONFIG = "Check config.json and --hf-overrides."
+
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",

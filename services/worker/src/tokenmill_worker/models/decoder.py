@@ -4,13 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol
 
-from tokenmill_worker.ops.interface import Attention, Batch, Linear, Tensor
+from tokenmill_worker.models.mixers.mixer import Binding, Mix, Mixer
+from tokenmill_worker.ops.interface import Batch, LayerCache, Linear, Tensor
 
 
 class Network(Protocol[Tensor]):
     """A model's weights and forward pass: a `Decoder`, or the transformers backend's model."""
 
-    def forward(self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor]) -> Tensor: ...
+    def bind(self, caches: Sequence[LayerCache[Tensor] | None], max_len: int) -> list[Mix[Tensor]]:
+        """Give each layer its KV cache, which on a GPU is sized after the weights are loaded."""
+
+    def forward(self, mixes: Sequence[Mix[Tensor]], batch: Batch[Tensor]) -> Tensor:
+        """Return the batch's hidden states. `mixes` are what `bind` returned."""
 
     @property
     def logits(self) -> Callable[[Tensor], Tensor] | None: ...
@@ -18,9 +23,12 @@ class Network(Protocol[Tensor]):
 
 @dataclass(frozen=True)
 class Layer(Generic[Tensor]):
-    attention_norm: Callable[[Tensor], Tensor]
-    qkv: Callable[[Tensor], Tensor]
-    attention_output: Linear[Tensor]
+    """A mixer and a feed-forward part, each behind a norm and added to the residual stream."""
+
+    mixer_norm: Callable[[Tensor], Tensor]
+    mixer: Mixer[Tensor]
+    mixer_output: Linear[Tensor]
+    """`mixer.output`, summed over the ranks."""
     mlp_norm: Callable[[Tensor], Tensor]
     mlp: Linear[Tensor]
 
@@ -34,18 +42,20 @@ class Decoder(Generic[Tensor]):
     logits: Callable[[Tensor], Tensor] | None
     """None on all but the last pipeline stage."""
 
-    def forward(
-        self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor], outputs: bool = True
-    ) -> Tensor:
-        """`attention` holds the KV cache, which on a GPU is sized after the weights are loaded.
+    def bind(self, caches: Sequence[LayerCache[Tensor] | None], max_len: int) -> list[Mix[Tensor]]:
+        binding = Binding(max_len)
+        pairs = zip(self.layers, caches, strict=True)
+        return [layer.mixer.bind(cache, binding) for layer, cache in pairs]
 
-        Without `outputs` it stops as soon as the cache is filled, and the result means nothing.
-        """
+    def forward(
+        self, mixes: Sequence[Mix[Tensor]], batch: Batch[Tensor], outputs: bool = True
+    ) -> Tensor:
+        """Without `outputs` it stops once the cache is filled, and the result means nothing."""
         x = self.enter(batch)
-        for layer, attend in zip(self.layers, attention, strict=True):
-            attended = attend(layer.qkv(layer.attention_norm(x)), batch)
+        for layer, mix in zip(self.layers, mixes, strict=True):
+            mixed = mix(layer.mixer.project(layer.mixer_norm(x)), batch)
             if not outputs and layer is self.layers[-1]:
-                return attended
-            x = layer.attention_output(attended, residual=x)
+                return mixed
+            x = layer.mixer_output(mixed, residual=x)
             x = layer.mlp(layer.mlp_norm(x), residual=x)
         return self.leave(x)

@@ -4,13 +4,11 @@ import logging
 
 from tokenmill_config import ConfigError, ModelConfig
 from tokenmill_hub.hf.config import with_defaults
-from tokenmill_worker.models.config_fields import Fields, refuse_set
+from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields, refuse_set
 from tokenmill_worker.models.families import FAMILIES
 from tokenmill_worker.models.spec import DecoderSpec
 
 _log = logging.getLogger(__name__)
-
-_CHECK = "Check config.json and --hf-overrides."
 
 
 def needs_transformers(model: ModelConfig, raw_config: Fields) -> bool:
@@ -36,7 +34,7 @@ def describe(raw_config: Fields, max_model_len: int | None) -> DecoderSpec:
     except ConfigError:
         raise
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
-        raise ConfigError(f"A value is missing or malformed ({error!r}). {_CHECK}") from None
+        raise ConfigError(f"A value is missing or malformed ({error!r}). {CHECK_CONFIG}") from None
     architectures = raw_config.get("architectures") or [spec.architecture]
     if spec.architecture not in architectures:
         raise ConfigError(
@@ -54,19 +52,15 @@ def describe(raw_config: Fields, max_model_len: int | None) -> DecoderSpec:
 
 
 def _check_sizes(spec: DecoderSpec) -> None:
-    heads, experts = spec.heads, spec.experts
-    sizes = (spec.vocab_size, spec.width, spec.mlp_width, spec.layers, spec.max_positions)
-    if min(*sizes, heads.queries, heads.keys, heads.dim) < 1 or heads.queries % heads.keys:
-        raise ConfigError(
-            "The sizes in config.json must be positive, and num_attention_heads a multiple of "
-            f"num_key_value_heads. {_CHECK}"
-        )
-    if heads.dim % 2:
-        raise ConfigError(f"Heads of an odd size, {heads.dim}, are not supported.")
-    if min(heads.soft_cap, spec.logit_cap, *(layer.window for layer in spec.layer_specs)) < 0:
-        raise ConfigError(f"A sliding window or a soft cap is negative. {_CHECK}")
+    experts = spec.experts
+    if min(spec.vocab_size, spec.width, spec.mlp_width, spec.layers, spec.max_positions) < 1:
+        raise ConfigError(f"The sizes in config.json must be positive. {CHECK_CONFIG}")
+    for layer in spec.layer_specs:
+        layer.mixer.check()
+    if spec.logit_cap < 0:
+        raise ConfigError(f"The soft cap on the logits is negative. {CHECK_CONFIG}")
     if experts and not (experts.width > 0 and 0 < experts.routing.chosen <= experts.count):
         raise ConfigError(
             f"A token cannot go to {experts.routing.chosen} of {experts.count} experts of width "
-            f"{experts.width}. {_CHECK}"
+            f"{experts.width}. {CHECK_CONFIG}"
         )

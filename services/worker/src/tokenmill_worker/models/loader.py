@@ -1,8 +1,8 @@
 """Building a rank's shard of the decoder from a backend's operations."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Generic
 
@@ -13,12 +13,13 @@ from tokenmill_protocol.adapter_fit import EMBEDDING, POSITIONS
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, Layer
+from tokenmill_worker.models.mixers.mixer import NormBuilder
+from tokenmill_worker.models.projections import Projections
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.shard_slices import ShardSlices
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, WeightNames
 from tokenmill_worker.ops.interface import (
     Activation,
-    Attention,
     Batch,
     Embedding,
     Expert,
@@ -36,18 +37,6 @@ if TYPE_CHECKING:
     from tokenmill_worker.models.collectives import Collectives
 
 _log = logging.getLogger(__name__)
-
-
-def allocate_attention(
-    spec: DecoderSpec, ops: Ops[Tensor], max_len: int, blocks: int, block_size: int
-) -> list[Attention[Tensor]]:
-    """Allocate each layer's KV cache. Layers that attend alike share a rotary table and plans."""
-    kinds = [(spec.heads_of(layer), layer.rotary) for layer in spec.layer_specs]
-    made = {}
-    for heads, rotary in dict.fromkeys(kinds):
-        layers, table = kinds.count((heads, rotary)), rotary.table(max_len)
-        made[heads, rotary] = iter(ops.attention(heads, table, layers, blocks, block_size))
-    return [next(made[kind]) for kind in kinds]
 
 
 def load_decoder(
@@ -140,13 +129,16 @@ class _Loader(Generic[Tensor]):
 
     def layer(self, index: int) -> Layer[Tensor]:
         spec, names = self._spec, self._names
-        at, attention = names.layer.format(index), self._slices.attention(index)
-        after_attention, after_mlp = [at + n for n in names.output_norms or ()] or (None, None)
+        at = names.layer.format(index)
+        after_mixer, after_mlp = [at + n for n in names.output_norms or ()] or (None, None)
         experts = spec.experts if spec.layer_specs[index].sparse else None
+        mixer_norm = self._norm(at + names.mixer_norm)
+        loader = _LayerLoader(self, self._ops, self._slices.projections(index), spec.norm_epsilon)
+        mixer = self._shard.mixer(index).load(loader)
         return Layer(
-            attention_norm=self._norm(at + names.attention_norm),
-            qkv=self._qkv(at, attention.inputs),
-            attention_output=self._to_residual(self._linear([attention.output]), after_attention),
+            mixer_norm=mixer_norm,
+            mixer=mixer,
+            mixer_output=self._to_residual(mixer.output, after_mixer),
             mlp_norm=self._norm(at + names.mlp_norm),
             mlp=self._to_residual(
                 self._experts(index, experts) if experts else self._mlp(index), after_mlp
@@ -182,7 +174,7 @@ class _Loader(Generic[Tensor]):
             return table.lookup
         return self._adapters.tables.lookup(key, table.lookup, rows, self._spec.width)
 
-    def _linear(
+    def linear(
         self, parts: Sequence[WeightSlice], activation: Activation | None = None
     ) -> Linear[Tensor]:
         """Fuse some projections into one matmul. All of a layer's come here, except experts'."""
@@ -193,18 +185,22 @@ class _Loader(Generic[Tensor]):
             return self._ops.activated_linear(activation, *projections)
         return self._ops.linear(*projections)
 
-    def _qkv(self, at: str, parts: Sequence[WeightSlice]) -> Callable[[Tensor], Tensor]:
-        project, heads = self._linear(parts), self._shard.spec.heads
-        if not self._names.query_and_key_norms:
-            return project
-        modules = [at + name for name in self._names.query_and_key_norms]
-        stored = {f"{m}.weight": self._weights.tensor(f"{m}.weight", heads.dim) for m in modules}
-        norm = self._adapted_norm(partial(_head_norm, self._shard.spec, modules), modules, stored)
-        return lambda x: norm(project(x))
+    def inner_norm(
+        self, widths: Mapping[str, int], build: NormBuilder
+    ) -> Callable[[Tensor], Tensor]:
+        """Make one operation from the gains of norms with these widths, by their full names."""
+        keys = [f"{module}.weight" for module in widths]
+        stored = dict(zip(keys, map(self._weights.tensor, keys, widths.values()), strict=True))
+
+        def from_tensors(ops: Ops[Tensor], tensors: Saved) -> Callable[[Tensor], Tensor]:
+            return build(ops, [_gains(spec, tensors[key]) for key in keys])
+
+        spec = self._spec
+        return self._adapted_norm(from_tensors, list(widths), stored)
 
     def _mlp(self, layer: int) -> Linear[Tensor]:
         inputs, output = self._slices.mlp(layer)
-        gate_up, down = self._linear(inputs, self._spec.activation), self._linear([output])
+        gate_up, down = self.linear(inputs, self._spec.activation), self.linear([output])
         return lambda x, residual=None: down(gate_up(x), residual)
 
     def _experts(self, layer: int, spec: ExpertsSpec) -> Linear[Tensor]:
@@ -259,6 +255,27 @@ class _Loader(Generic[Tensor]):
         return False
 
 
+@dataclass(frozen=True)
+class _LayerLoader(Generic[Tensor]):
+    """The `LayerLoader` that a mixer gets."""
+
+    loader: _Loader[Tensor]
+    ops: Ops[Tensor]
+    projections: Projections
+    norm_epsilon: float
+
+    def linear(
+        self, parts: Sequence[WeightSlice], activation: Activation | None = None
+    ) -> Linear[Tensor]:
+        return self.loader.linear(parts, activation)
+
+    def inner_norm(
+        self, widths: Mapping[str, int], build: NormBuilder
+    ) -> Callable[[Tensor], Tensor]:
+        prefix = self.projections.prefix
+        return self.loader.inner_norm({prefix + name: size for name, size in widths.items()}, build)
+
+
 def _row_norm(
     spec: DecoderSpec, module: str, ops: Ops[Tensor], tensors: Saved
 ) -> Callable[[Tensor], Tensor]:
@@ -266,13 +283,6 @@ def _row_norm(
     if spec.norm == "layer":
         return ops.layer_norm(gains, tensors[f"{module}.bias"], spec.norm_epsilon)
     return ops.rms_norm(gains, spec.norm_epsilon)
-
-
-def _head_norm(
-    spec: DecoderSpec, modules: Sequence[str], ops: Ops[Tensor], tensors: Saved
-) -> Callable[[Tensor], Tensor]:
-    queries, keys = (_gains(spec, tensors[f"{module}.weight"]) for module in modules)
-    return ops.head_norm(spec.heads, queries, keys, spec.norm_epsilon)
 
 
 def _gains(spec: DecoderSpec, stored: Weight) -> Weight:

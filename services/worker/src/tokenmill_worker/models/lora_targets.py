@@ -1,6 +1,6 @@
 """Which of a model's modules LoRA adapters may change, and how much memory their slots take.
 
-They are the embeddings, the output layer, the norms, and the matrices of attention and dense MLPs.
+They are the embeddings, the output layer, the norms, and the matrices of mixers and dense MLPs.
 """
 
 import re
@@ -55,9 +55,9 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
     """Estimate how many weights the slots hold."""
     if not config.enable_lora:
         return 0
-    attention = 4 * spec.width + 2 * (spec.heads.queries + spec.heads.keys) * spec.heads.dim
-    mlp = 3 * (spec.width + spec.mlp_width)
-    sides = sum(attention + (0 if layer.sparse else mlp) for layer in spec.layer_specs)
+    mixers = (part for own in spec.mixer_matrices for part in (*own.inputs, own.output))
+    sides = sum(len(part.rows) + len(part.columns) for part in mixers)
+    sides += 3 * (spec.width + spec.mlp_width) * sum(not own.sparse for own in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
 
 
@@ -90,10 +90,12 @@ def _replaceable(
         yield f"{key}.weight", _stored_shape(part)
         if part.biased:
             yield f"{key}.bias", [part.shape[0]]
-    norms = [names.attention_norm, names.mlp_norm, *(names.output_norms or ())]
-    widths = dict.fromkeys(norms, spec.width)
-    widths |= dict.fromkeys(names.query_and_key_norms or (), spec.heads.dim)
-    in_layers = {f"{i}.{name}": width for i in range(spec.layers) for name, width in widths.items()}
+    norms = [names.mixer_norm, names.mlp_norm, *(names.output_norms or ())]
+    in_layers = {
+        f"{index}.{name}": width
+        for index, layer in enumerate(spec.layer_specs)
+        for name, width in {**dict.fromkeys(norms, spec.width), **layer.mixer.norms}.items()
+    }
     for key, width in {_FINAL_NORM: spec.width, **in_layers}.items():
         yield f"{key}.weight", [width]
         if spec.norm == "layer":
@@ -107,5 +109,5 @@ def _stored_shape(part: WeightSlice) -> list[int]:
 def _parts(shard: Shard) -> Iterator[WeightSlice]:
     parts = ShardSlices(shard, shard.whole.layouts[0])
     for index, layer in enumerate(shard.whole.layer_specs):
-        for sublayer in (parts.attention(index), *([] if layer.sparse else [parts.mlp(index)])):
+        for sublayer in (parts.mixer(index), *([] if layer.sparse else [parts.mlp(index)])):
             yield from (*sublayer.inputs, sublayer.output)

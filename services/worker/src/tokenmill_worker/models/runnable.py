@@ -4,6 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+import numpy as np
+
+from tokenmill_protocol.messages import CacheGroup
+from tokenmill_worker.cache.batch_builder import BatchBuilder
+from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Network
 from tokenmill_worker.ops.cuda.bounds import StepBounds
@@ -12,13 +17,16 @@ from tokenmill_worker.ops.interface import Batch, Ints, Ops, Tensor
 
 @dataclass
 class RunnableModel(Generic[Tensor]):
-    """Owns one rank's weights, its KV cache and the recordings of its forward pass.
+    """One rank's weights, bound to its KV cache, with the recordings of its forward pass.
 
     It picks the fastest way to run each batch. All of the ways give the same bits.
     """
 
     ops: Ops[Tensor]
     network: Network[Tensor]
+    cache: KVCache[Tensor]
+    groups: tuple[CacheGroup, ...]
+    """The cache groups that its batches carry. A draft model has only the first."""
     max_len: int
     max_rows: int
     """The most rows that one batch may have."""
@@ -36,6 +44,14 @@ class RunnableModel(Generic[Tensor]):
         """False on all but the last pipeline stage."""
         return self.network.logits is not None
 
+    def batch_builder(self) -> BatchBuilder:
+        return BatchBuilder(self.groups, self.cache.layout.block_size)
+
+    def trial_batch(self, positions: Ints) -> Batch[Ints]:
+        """Return a batch to measure a step with, before any request has blocks."""
+        tables = sum(group.pages for group in self.groups)
+        return self.cache.trial_batch(np.zeros_like(positions), positions, tables)
+
     def forward(self, batch: Batch[Ints], outputs: bool = True) -> Tensor:
         """Write the batch's KV cache and return its hidden states.
 
@@ -43,6 +59,7 @@ class RunnableModel(Generic[Tensor]):
         """
         if self.bounds:
             self.bounds.check(batch)
+        self.cache.prepare(batch)
         if not self.recorded or (self.adapters and not self.adapters.recordable):
             return self.eager(batch)
         if self.recorded_cache_fill and not outputs:

@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tokenmill_config import ConfigError, ParallelConfig
+from tokenmill_worker.models.mixers.mixer import MixerSpec
+from tokenmill_worker.models.projections import TensorRank, scaled, split_evenly
 from tokenmill_worker.models.spec import DecoderSpec, Packing
 from tokenmill_worker.ops.precision import Precision
 
@@ -18,8 +21,7 @@ class Shard:
     whole: DecoderSpec
     layers: range
     tensor_rank: int
-    query_heads: range
-    key_heads: range
+    tensor_size: int
     mlp: range
     expert_mlp: range
     vocab: range
@@ -35,12 +37,18 @@ class Shard:
     def last(self) -> bool:
         return self.layers.stop == self.whole.layers
 
+    def mixer(self, layer: int) -> MixerSpec:
+        """Return this rank's part of a layer's mixer."""
+        rank = TensorRank(self.tensor_rank, self.tensor_size)
+        return replace(self.whole.layer_specs[layer].mixer, rank=rank)
+
     def share(self, width: int) -> range:
         """Return this rank's part of `range(width)`, in proportion to its attention heads."""
-        own, whole = self.query_heads, self.whole.heads.queries
+        attention = self.spec.attention[0]
+        own, whole = attention.query_heads, attention.heads.queries
         return range(width * own.start // whole, width * own.stop // whole)
 
-    @property
+    @cached_property
     def spec(self) -> DecoderSpec:
         """The spec of a model that is the size of this shard."""
         whole = self.whole
@@ -49,9 +57,10 @@ class Shard:
             vocab_size=len(self.vocab) if self.first or self.last else 0,
             tied_output=whole.tied_output or self.first != self.last,
             mlp_width=len(self.mlp),
-            layer_specs=whole.layer_specs[self.layers.start : self.layers.stop],
+            layer_specs=tuple(
+                replace(whole.layer_specs[i], mixer=self.mixer(i)) for i in self.layers
+            ),
             experts=whole.experts and replace(whole.experts, width=len(self.expert_mlp)),
-            heads=replace(whole.heads, queries=len(self.query_heads), keys=len(self.key_heads)),
             packings=self.packings,
             float32_parameters=self.float32_parameters,
         )
@@ -61,11 +70,12 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
     """Return each rank's shard."""
     ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     expert_width = spec.experts.width if spec.experts else spec.mlp_width
-    most = min(spec.heads.queries, spec.mlp_width, expert_width, spec.vocab_size)
+    heads = min(layer.mixer.max_ranks for layer in spec.layer_specs)
+    most = min(heads, spec.mlp_width, expert_width, spec.vocab_size)
     if ranks > most:
         raise ConfigError(
             f"--tensor-parallel-size {ranks} leaves a rank with nothing of a model that has "
-            f"{spec.heads.queries} attention heads. Use {most} or less, and "
+            f"{heads} attention heads. Use {most} or less, and "
             "--pipeline-parallel-size for more workers."
         )
     if stages > spec.layers:
@@ -73,28 +83,12 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
             f"--pipeline-parallel-size {stages} is more than the model's {spec.layers} layers. "
             f"Use {spec.layers} or less, and --tensor-parallel-size for more workers."
         )
-    heads = _split_heads(spec.heads.queries, spec.heads.keys, ranks)
     mlp, vocab = _split_aligned(spec.mlp_width, ranks), _split_aligned(spec.vocab_size, ranks)
     expert_mlp = _split_aligned(expert_width, ranks)
     return [
-        Shard(spec, layers, rank, *heads[rank], mlp[rank], expert_mlp[rank], vocab[rank])
-        for layers in _split(range(spec.layers), stages)
+        Shard(spec, layers, rank, ranks, mlp[rank], expert_mlp[rank], vocab[rank])
+        for layers in split_evenly(range(spec.layers), stages)
         for rank in range(ranks)
-    ]
-
-
-def _split_heads(queries: int, keys: int, ranks: int) -> list[tuple[range, range]]:
-    """Return each rank's query heads and KV heads.
-
-    With more ranks than KV heads, a KV head is replicated and its query heads are divided.
-    """
-    group = queries // keys
-    if ranks <= keys:
-        return [(scaled(own, group), own) for own in _split(range(keys), ranks)]
-    return [
-        (own, range(key, key + 1))
-        for key, sharers in enumerate(_split(range(ranks), keys))
-        for own in _split(range(key * group, (key + 1) * group), len(sharers))
     ]
 
 
@@ -103,14 +97,4 @@ def _split_aligned(size: int, parts: int) -> list[range]:
     unit = math.gcd(size, 128)
     while unit > 1 and size // unit < 4 * parts:
         unit //= 2
-    return [scaled(units, unit) for units in _split(range(size // unit), parts)]
-
-
-def _split(whole: range, parts: int) -> list[range]:
-    """The longer parts come first, because the last stage also has the logits to compute."""
-    ends = [math.ceil(len(whole) * part / parts) for part in range(parts + 1)]
-    return [whole[ends[part] : ends[part + 1]] for part in range(parts)]
-
-
-def scaled(units: range, size: int) -> range:
-    return range(units.start * size, units.stop * size)
+    return [scaled(units, unit) for units in split_evenly(range(size // unit), parts)]

@@ -1,15 +1,20 @@
 """The description of a decoder: its sizes, its variations and the names of its weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from tokenmill_worker.models.rotary import Rotary
-from tokenmill_worker.ops.interface import Activation, Heads, Routing
+from tokenmill_worker.models.mixers.attention import AttentionSpec
+from tokenmill_worker.models.mixers.mixer import MixerSpec
+from tokenmill_worker.models.projections import Projections, Sublayer
+from tokenmill_worker.ops.interface import Activation, Routing
 from tokenmill_worker.ops.quantized import row_bytes
 
 
 @dataclass(frozen=True)
 class MlpNames:
+    """If `gate` and `up` have one name, they are stored as one matrix, in this order."""
+
     gate: str | None
     up: str
     down: str
@@ -19,24 +24,18 @@ class MlpNames:
 class WeightNames:
     """Module names, without `.weight` or `.bias`. Those after `layer` are relative to it.
 
-    Projections with one name are stored as one matrix, in the order of these fields. A part that
-    has no name is not in the model.
+    A part that has no name is not in the model. A mixer's own names are in its `MixerSpec`.
     """
 
     embedding: str
     final_norm: str
     output: str
     layer: str
-    attention_norm: str
-    query: str
-    key: str
-    value: str
-    attention_output: str
+    mixer_norm: str
     mlp_norm: str
     mlp: MlpNames
-    query_and_key_norms: tuple[str, str] | None = None
     output_norms: tuple[str, str] | None = None
-    """Norms on the outputs of attention and of the MLP, before they join the residual."""
+    """Norms on the outputs of the mixer and of the MLP, before they join the residual."""
     router: str = ""
     expert: MlpNames | None = None
     """An expert's projections, with `{}` for its number."""
@@ -62,9 +61,7 @@ class WeightNames:
 class LayerSpec:
     """What may differ from one layer to the next."""
 
-    rotary: Rotary
-    window: int = 0
-    score_factor: float = 1.0
+    mixer: MixerSpec
     sparse: bool = False
     """Whether experts take the place of the MLP."""
 
@@ -100,16 +97,12 @@ class DecoderSpec:
     width: int
     mlp_width: int
     layer_specs: tuple[LayerSpec, ...]
-    heads: Heads
     max_positions: int
     norm_epsilon: float
     tied_output: bool
     eos_token_ids: tuple[int, ...]
     activation: Activation = "silu"
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
-    attention_bias: bool = False
-    """Whether the query, key and value projections have biases."""
-    attention_output_bias: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
@@ -125,34 +118,45 @@ class DecoderSpec:
     def layers(self) -> int:
         return len(self.layer_specs)
 
-    def heads_of(self, layer: LayerSpec) -> Heads:
-        return replace(self.heads, scale=self.heads.scale * layer.score_factor, window=layer.window)
+    @property
+    def attention(self) -> list[AttentionSpec]:
+        """The mixers of the attention layers."""
+        return [own.mixer for own in self.layer_specs if isinstance(own.mixer, AttentionSpec)]
+
+    @property
+    def mixer_matrices(self) -> list[Sublayer]:
+        """Each layer's, for their sizes. Their names lack the layer's prefix."""
+        return [own.mixer.sublayer(Projections(self.width)) for own in self.layer_specs]
+
+    def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "DecoderSpec":
+        """Return a spec in which each attention layer's mixer is changed."""
+        layers = (
+            replace(own, mixer=change(own.mixer)) if isinstance(own.mixer, AttentionSpec) else own
+            for own in self.layer_specs
+        )
+        return replace(self, layer_specs=tuple(layers))
 
     def for_context(self, asked: int | None) -> "DecoderSpec":
         """Choose longrope's frequencies once, so that no token's KV depends on later ones.
 
         As in vLLM, the long ones serve only when a longer context than the original is asked for.
         """
-        short = min((s.rotary.short_context for s in self.layer_specs if s.rotary.short), default=0)
+        short = min((s.rotary.short_context for s in self.attention if s.rotary.short), default=0)
         if not short or (asked or 0) > short:
             return self
-        layers = (
-            replace(layer, rotary=layer.rotary.short or layer.rotary) for layer in self.layer_specs
-        )
-        return replace(
-            self, layer_specs=tuple(layers), max_positions=min(short, self.max_positions)
-        )
+        spec = self.with_attention(lambda own: replace(own, rotary=own.rotary.short or own.rotary))
+        return replace(spec, max_positions=min(short, self.max_positions))
 
     @property
     def parameters(self) -> int:
         """The number of weights in matrices. Those in vectors are too few to matter."""
         names, experts = self.layouts[0], self.experts
-        attention = 2 * (self.heads.queries + self.heads.keys) * self.heads.dim
         dense = (3 if names.mlp.gate else 2) * self.mlp_width
         sparse = experts.count * (3 * experts.width + 1) if experts else 0
-        layers = sum(attention + (sparse if layer.sparse else dense) for layer in self.layer_specs)
+        mlps = sum(sparse if layer.sparse else dense for layer in self.layer_specs)
         tables = self.vocab_size * (1 if self.tied_output else 2)
-        return self.width * (tables + layers + (self.max_positions if names.positions else 0))
+        tables += self.max_positions if names.positions else 0
+        return self.width * (tables + mlps) + sum(own.parameters for own in self.mixer_matrices)
 
     def packed_bytes(self, plain_bytes: int) -> int:
         """Return the matrices' size, where a weight that is not quantised takes `plain_bytes`."""
@@ -165,7 +169,9 @@ class DecoderSpec:
     @property
     def activations_per_token(self) -> int:
         """An upper bound on the values that a step holds at once for each of its rows."""
-        attention = 3 * (self.heads.queries + self.heads.keys) * self.heads.dim
+        mixer = max(
+            3 * (own.input_rows + len(own.output.columns)) // 2 for own in self.mixer_matrices
+        )
         experts = self.experts
         sparse = 2 * experts.routing.chosen * (experts.width + self.width) if experts else 0
-        return 4 * self.width + attention + 3 * self.mlp_width + sparse
+        return 4 * self.width + mixer + 3 * self.mlp_width + sparse

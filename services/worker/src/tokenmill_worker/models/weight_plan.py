@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill_worker.models.loader import find_layout
+from tokenmill_worker.models.projections import Sublayer
 from tokenmill_worker.models.shard import Shard
-from tokenmill_worker.models.shard_slices import ShardSlices, Sublayer
+from tokenmill_worker.models.shard_slices import ShardSlices
 from tokenmill_worker.models.spec import Packing
 from tokenmill_worker.ops.precision import Precision, exact_dtype
 from tokenmill_worker.weights.checkpoint import Checkpoint
@@ -117,7 +118,7 @@ def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:
         # A stored copy of a tied embedding is planned for in case it differs, but is not counted.
         yield _Fused("copy" if spec.tied_output else "logits", [parts.table(names.output)])
     for layer in shard.layers:
-        yield from both(parts.attention(layer), "qkv", "attention output")
+        yield from both(parts.mixer(layer), "qkv", "attention output")
         if spec.experts and spec.layer_specs[layer].sparse:
             for expert in range(spec.experts.count):
                 yield from both(parts.expert(layer, expert), "expert gate and up", "expert down")

@@ -17,6 +17,7 @@ from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.quantized import Quantized
 
 Tensor = TypeVar("Tensor")
+_View = TypeVar("_View", covariant=True)
 
 Weight = NDArray[Any]
 """bfloat16, float16 or float32; matrices are [outputs, inputs]. Backends copy what they keep."""
@@ -24,6 +25,7 @@ Matrix = Weight | Quantized
 """Matrices that are fused into one operation must share a format and an order of inputs."""
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 Bitmask = NDArray[np.uint32]
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -41,9 +43,49 @@ class Batch(NamedTuple, Generic[Tensor]):
     tokens: Tensor
     positions: Tensor
     tables: Tensor
-    """Where each row's block table starts in `blocks`."""
+    """[table, row]: where the row's block table starts in `blocks`. Each layer uses one table."""
     blocks: Tensor
-    """The sequences' block tables, end to end."""
+    """The sequences' block tables, end to end. An entry is a page of the KV cache.
+
+    Entries before a layer's window are left out, so what stands in their place is another's.
+    """
+
+
+class BatchLimits(NamedTuple):
+    """The sizes of the batches that a recording must take."""
+
+    max_rows: int
+    max_blocks: int
+    tables: int = 1
+
+
+class LayerCache(NamedTuple, Generic[Tensor]):
+    """One layer's view of the KV cache.
+
+    A row's block is `pages[batch.blocks[batch.tables[table, row] + position // block_size]]`.
+    """
+
+    pages: Tensor
+    """[page, bytes], as uint8. What the bytes mean is up to the layer."""
+    table: int
+    block_size: int
+
+
+class PageMemory(Protocol[_View]):
+    """The device's memory behind a `KVCache`, as [plane, page, bytes]."""
+
+    def view(self, plane: int, start: int, size: int) -> _View:
+        """Return [page, bytes] for some of one plane's bytes."""
+
+    def reset(self, pages: Ints) -> None:
+        """Make pages fit for new use: they are unused, or hold the bytes of other layers."""
+
+    def read(self, pages: Ints) -> Bytes:
+        """Return [page, plane, bytes], once the work under way has written them."""
+
+    def write(self, pages: Ints, contents: Bytes) -> None: ...
+
+    def copy(self, sources: Ints, targets: Ints) -> None: ...
 
 
 class Projection(NamedTuple):
@@ -169,8 +211,14 @@ class LoraSlots(Protocol[Tensor]):
         """Set each row's slot for the next forward pass, whether or not that is a recording."""
 
 
-Attention = Callable[[Tensor, Batch[Tensor]], Tensor]
-"""Rotates fused queries, keys and values, stores them in one layer's cache, and attends."""
+class Attention(Protocol[Tensor]):
+    """What the layers that attend alike have in common."""
+
+    def layer(self, cache: LayerCache[Tensor]) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
+        """Return a call that rotates fused queries, keys and values, stores them, and attends.
+
+        A step must call the layers in the order in which they were made.
+        """
 
 
 class Ops(Protocol[Tensor]):
@@ -262,16 +310,13 @@ class Ops(Protocol[Tensor]):
     def kv_bytes(self, heads: Heads) -> int:
         """Return the bytes that one token takes in one layer's KV cache."""
 
-    def attention(
-        self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
-    ) -> Sequence[Attention[Tensor]]:
-        """Allocate the KV cache. A step calls the layers in order.
+    def page_memory(self, planes: int, pages: int, width: int) -> PageMemory[Tensor]: ...
 
-        `rotary` is [position, cosines then sines], for as many of a head's first dimensions.
-        """
+    def attention(self, heads: Heads, rotary: Floats) -> Attention[Tensor]:
+        """`rotary` is [position, cosines then sines], for as many of a head's first dimensions."""
 
     def record(
-        self, forward: Callable[[Batch[Tensor]], Tensor], max_rows: int, max_blocks: int
+        self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits
     ) -> Callable[[Batch[Ints]], Tensor]:
         """Return a faster form of `forward`, which must make the same calls for every batch.
 
@@ -287,8 +332,14 @@ class Ops(Protocol[Tensor]):
         With `width`, it is activations of that width instead, with as many rows as `like`.
         """
 
-    def with_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
-        """Let torch code read and write these tensors, as a part of the step that is recorded."""
+    def with_torch(
+        self, call: Callable[..., None], *tensors: Tensor, whole: Sequence[Tensor] = ()
+    ) -> None:
+        """Let torch code read and write these tensors, as a part of the step that is recorded.
+
+        `tensors` have a row for each of the batch's. Others, such as a cache, go in `whole`, and
+        `call` gets them last.
+        """
 
     def upload(self, array: Ints | Floats) -> Tensor: ...
 

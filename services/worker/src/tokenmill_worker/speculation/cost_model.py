@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill_worker.ops.interface import Batch, Ints, Ops, Tensor
+from tokenmill_worker.models.runnable import RunnableModel
+from tokenmill_worker.ops.interface import Batch, Ints, Tensor
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,15 @@ class CostModel:
         return (times(decodes * (drafted + 2)) - times(decodes * (drafted + 1))) / self.step_seconds
 
 
-def time_steps(
-    ops: Ops[Tensor], forward: Callable[[Batch[Ints]], Tensor], max_rows: int, block_size: int
-) -> StepTimes:
+def time_steps(model: RunnableModel[Tensor], forward: Callable[[Batch[Ints]], Tensor]) -> StepTimes:
     """Time a few steps, which overwrite the first blocks of the KV cache.
 
     Ranks that share a model must call this together.
     """
+    ops, max_rows = model.ops, min(model.max_rows, model.max_len)
 
     def run(rows: int) -> float:
-        zeros, positions = np.zeros(rows, np.int32), np.arange(rows, dtype=np.int32)
-        batch = Batch(zeros, positions, zeros, positions[: -(-rows // block_size)])
+        batch = model.trial_batch(np.arange(rows, dtype=np.int32))
         start = time.perf_counter()
         ops.download(ops.take(forward(batch), [0]))  # A GPU returns before it has finished.
         return time.perf_counter() - start

@@ -1,7 +1,8 @@
 """Drafting with a small model.
 
-Its KV cache uses the target model's block tables, so the engine need not know of it. It reads a
-sequence only when it is about to draft for it, and so costs nothing while drafting does not pay.
+It reads a sequence only when it is about to draft for it, and so costs nothing while drafting does
+not pay. By then a sliding window may have moved on, so all of its layers are in the cache group
+that keeps every token, which is the first.
 """
 
 import math
@@ -9,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
+from tokenmill_worker.cache.batch_builder import BatchBuilder
 from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.batch_builder import BatchBuilder
-from tokenmill_worker.ops.interface import SampleParams, Tensor
+from tokenmill_worker.ops.interface import Ints, SampleParams, Tensor
 from tokenmill_worker.speculation.acceptance import DraftKind
 from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
 from tokenmill_worker.speculation.proposal import Proposal
@@ -40,10 +41,11 @@ class DraftModel(Generic[Tensor]):
     times: StepTimes
     vocab_size: int
     """The number of tokens that both models have. Their vocabularies may differ in padding."""
-    block_size: int
     _progress: dict[int, _Progress] = field(default_factory=dict)
-    _block_hashes: dict[int, int] = field(default_factory=dict)
-    """What each full block holds, so that a cached prefix is not computed again."""
+
+    @property
+    def block_size(self) -> int:
+        return self.model.cache.layout.block_size
 
     def draft(self, proposals: Sequence[Proposal], costs: CostModel) -> None:
         total = len(proposals)
@@ -62,7 +64,7 @@ class DraftModel(Generic[Tensor]):
         self._progress.pop(id, None)
 
     def _has_room(self, proposal: Proposal) -> bool:
-        room = min(self.model.max_len, len(proposal.request.blocks) * self.block_size)
+        room = min(self.model.max_len, proposal.request.blocks.lengths[0] * self.block_size)
         return proposal.position + len(proposal.tokens) <= room
 
     def _draft_one_token(
@@ -70,7 +72,7 @@ class DraftModel(Generic[Tensor]):
     ) -> list[Proposal]:
         """Run the draft model once, and return the proposals that took its token."""
         model, ops = self.model, self.model.ops
-        builder, ready, last_rows = BatchBuilder(), [], []
+        builder, ready, last_rows = model.batch_builder(), [], []
         for proposal in proposals:
             if len(builder) < model.max_rows and self._feed(builder, proposal):
                 ready.append(proposal)
@@ -104,22 +106,20 @@ class DraftModel(Generic[Tensor]):
             start, new = len(tokens) + len(progress.drafted), proposal.tokens[-1:]
             progress.drafted += new
         else:
-            start = self._first_missing(progress, tokens, blocks)
+            start = self._first_missing(progress, tokens, blocks.pages[0])
             new = tokens[start : start + self.model.max_rows - len(builder)]
             progress.computed, progress.drafted = start + len(new), []
-        # The whole block table may be longer than this model's context allows.
-        used = blocks[: -(-(start + len(new)) // size)]
-        builder.add([token if token < self.vocab_size else 0 for token in new], start, used)
-        for index in range(start // size, len(used)):
-            if (index + 1) * size <= progress.computed:
-                self._block_hashes[blocks[index]] = progress.hashes[index]
-            else:
-                self._block_hashes.pop(blocks[index], None)
+        builder.add([token if token < self.vocab_size else 0 for token in new], start, blocks)
+        # A page's tag says what this model has in it, so that a cached prefix is not read again.
+        for index in range(start // size, -(-(start + len(new)) // size)):
+            full = (index + 1) * size <= progress.computed
+            self.model.cache.tags[blocks.pages[0][:, index]] = progress.hashes[index] if full else 0
         return progress.computed == len(tokens)
 
-    def _first_missing(self, progress: _Progress, tokens: list[int], blocks: list[int]) -> int:
+    def _first_missing(self, progress: _Progress, tokens: list[int], pages: Ints) -> int:
         """Return the first position to compute, past accepted draft tokens and cached blocks."""
         size, hashes, start = self.block_size, progress.hashes, progress.computed
+        tags = self.model.cache.tags
         for at in range(len(hashes) * size, len(tokens) - size + 1, size):
             hashes.append(hash((*hashes[-1:], *tokens[at : at + size])))
         for drafted, sampled in zip(progress.drafted, tokens[start:], strict=False):
@@ -127,9 +127,9 @@ class DraftModel(Generic[Tensor]):
                 break
             start += 1
         for index in range(progress.computed // size, start // size):
-            self._block_hashes[blocks[index]] = hashes[index]
+            tags[pages[:, index]] = hashes[index]
         while (index := start // size) < len(hashes):
-            if self._block_hashes.get(blocks[index]) != hashes[index]:
+            if (tags[pages[:, index]] != hashes[index]).any():
                 break
             start = (index + 1) * size
         return min(start, len(tokens) - 1)

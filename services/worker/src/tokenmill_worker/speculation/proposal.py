@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from tokenmill_protocol.messages import Sampling
+from tokenmill_worker.cache.block_table import BlockTable
 from tokenmill_worker.speculation.acceptance import AcceptanceRates, DraftKind
 
 
 class DraftRequest(NamedTuple):
-    """A sequence that is decoding. The lists are the sequence's own, and must not be changed."""
+    """A sequence that is decoding. Its tokens and blocks are not copies: do not change them."""
 
     id: int
     tokens: list[int]
-    blocks: list[int]
+    blocks: BlockTable
     sampling: Sampling
     limit: int
     """The most draft tokens that the engine has made room for."""

@@ -1,5 +1,6 @@
 """Deciding whether the model fits and how big its KV cache is."""
 
+import bisect
 import logging
 import math
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill_config import Config, ConfigError
+from tokenmill_worker.cache.layout import CacheLayout
 from tokenmill_worker.host import Memory
 from tokenmill_worker.models.lora_targets import slot_values, table_bytes
 from tokenmill_worker.models.spec import DecoderSpec
@@ -40,7 +42,9 @@ def step_tokens(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
     return tokens if config.scheduler.enable_chunked_prefill else max(tokens, _length(config, spec))
 
 
-def plan_memory(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
+def plan_memory(
+    config: Config, spec: DecoderSpec, layout: CacheLayout, ops: Ops[Any], memory: Memory
+) -> MemoryPlan:
     """Plan the host's memory, before anything is loaded."""
     activations = step_tokens(config, spec, ops) * spec.activations_per_token * 4
     taken = _weight_bytes(spec, ops) + _slot_bytes(config, spec, ops) + activations
@@ -49,22 +53,31 @@ def plan_memory(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory
     def default_bytes(room: int) -> int:
         return min(_DEFAULT_KV_BYTES, room - min(tables, room // 2))
 
-    return _plan(config, spec, ops, memory, taken, default_bytes, "Choose a smaller model")
+    return _plan(config, spec, layout, ops, memory, taken, default_bytes, "Choose a smaller model")
 
 
-def plan_trial(config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory) -> MemoryPlan:
+def plan_trial(
+    config: Config, spec: DecoderSpec, layout: CacheLayout, ops: Ops[Any], memory: Memory
+) -> MemoryPlan:
     """Plan a one-block KV cache, to measure a step on a GPU. Refuses weights that cannot fit."""
     weights = _weight_bytes(spec, ops)
-    _room(config, spec, ops, memory, weights + _slot_bytes(config, spec, ops), SMALLER_SHARD)
+    _room(
+        config, spec, layout, ops, memory, weights + _slot_bytes(config, spec, ops), SMALLER_SHARD
+    )
     return MemoryPlan(_length(config, spec), step_tokens(config, spec, ops), 1, weights, 0)
 
 
 def plan_gpu_memory(
-    config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory, taken: int
+    config: Config,
+    spec: DecoderSpec,
+    layout: CacheLayout,
+    ops: Ops[Any],
+    memory: Memory,
+    taken: int,
 ) -> MemoryPlan:
     """Give the KV cache all of the GPU's share, less what the trial step has `taken`."""
     remedy = f"{SMALLER_STEPS}, raise --tensor-parallel-size"
-    return _plan(config, spec, ops, memory, taken, lambda room: room, remedy)
+    return _plan(config, spec, layout, ops, memory, taken, lambda room: room, remedy)
 
 
 def _length(config: Config, spec: DecoderSpec) -> int:
@@ -89,20 +102,32 @@ def _slot_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
     return slot_values(config.lora, spec) * ops.lora_terms * (4 if ops.dtype == "float32" else 2)
 
 
-def _block_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
-    own = spec.layers * config.cache.block_size * ops.kv_bytes(spec.heads)
-    return own + (_block_bytes(config, spec.draft, ops) if spec.draft else 0)
+def _blocks_for(tokens: int, step: int, layout: CacheLayout) -> int:
+    """Return the `num_blocks` at which one sequence fits, if it is read `step` tokens at a time."""
+    size = layout.block_size
+    whole = math.ceil(tokens / size)
+    pages = sum(
+        group.pages * (min(whole, group.most_blocks(step, size)) if group.window else whole)
+        for group in layout.groups
+    )
+    return math.ceil(pages / layout.tables)
 
 
 def _room(
-    config: Config, spec: DecoderSpec, ops: Ops[Any], memory: Memory, taken: int, remedy: str
+    config: Config,
+    spec: DecoderSpec,
+    layout: CacheLayout,
+    ops: Ops[Any],
+    memory: Memory,
+    taken: int,
+    remedy: str,
 ) -> tuple[int, str]:
     """Return the bytes that are left for the KV cache, and advice on how to get more."""
     share = int(memory.total * config.cache.gpu_memory_utilization)
     # As in vLLM, a KV size that is spelled out overrides the share.
     usable = memory.free if config.cache.kv_cache_memory_bytes else min(memory.free, share)
     more = "free more memory" if usable == memory.free else "raise --gpu-memory-utilization"
-    needed = taken + _HEADROOM_BYTES + _block_bytes(config, spec, ops)
+    needed = taken + _HEADROOM_BYTES + layout.block_bytes
     if usable < needed:
         kind = "quantised" if spec.packings else ops.dtype
         if slots := _slot_bytes(config, spec, ops):
@@ -117,17 +142,20 @@ def _room(
 def _plan(
     config: Config,
     spec: DecoderSpec,
+    layout: CacheLayout,
     ops: Ops[Any],
     memory: Memory,
     taken: int,
     default_bytes: Callable[[int], int],
     remedy: str,
 ) -> MemoryPlan:
-    block_size, block_bytes = config.cache.block_size, _block_bytes(config, spec, ops)
+    block_size, block_bytes = layout.block_size, layout.block_bytes
     asked_len, max_len = config.model.max_model_len, _length(config, spec)
-    room, more = _room(config, spec, ops, memory, taken, remedy)
-    one_sequence = math.ceil(max_len / block_size) * block_bytes
-    unasked = min(room, max(default_bytes(room), one_sequence))
+    room, more = _room(config, spec, layout, ops, memory, taken, remedy)
+    rows, weights = step_tokens(config, spec, ops), _weight_bytes(spec, ops)
+    one_sequence = _blocks_for(max_len, rows, layout) * block_bytes
+    # Windows free nothing in short contexts, so the default is not made smaller for them.
+    unasked = min(room, max(default_bytes(room), math.ceil(max_len / block_size) * block_bytes))
     kv_bytes = config.cache.kv_cache_memory_bytes or unasked
     if not block_bytes <= kv_bytes <= room:
         raise ConfigError(
@@ -136,7 +164,8 @@ def _plan(
         )
     num_blocks = kv_bytes // block_bytes
     if kv_bytes < one_sequence:
-        fits = num_blocks * block_size
+        lengths = range(max_len)
+        fits = bisect.bisect(lengths, num_blocks, key=lambda n: _blocks_for(n, rows, layout)) - 1
         if config.cache.kv_cache_memory_bytes:
             more = "raise --kv-cache-memory-bytes"
         shortage = f"needs {_size(one_sequence)} of KV cache, but {_size(kv_bytes)} is free"
@@ -150,7 +179,6 @@ def _plan(
             *(max_len, shortage, fits, more),
         )
         max_len = fits
-    rows, weights = step_tokens(config, spec, ops), _weight_bytes(spec, ops)
     spare = memory.free - taken - kv_bytes - _HEADROOM_BYTES // 2
     return MemoryPlan(max_len, rows, num_blocks, weights, num_blocks * block_bytes, spare)
 

@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections import Counter
 
 from tokenmill_config import Config, ConfigError, digest, replace
+from tokenmill_protocol.messages import CacheGroup
+from tokenmill_worker.cache.layout import choose_groups
 from tokenmill_worker.distributed.gloo import GlooCommunicator
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.host import Memory, allowed_cores, usable_cores
@@ -52,6 +55,11 @@ class Peers:
         own = self._shards[self._world.rank].spec.parameters
         together = sum(self._shards[rank].spec.parameters for rank in self._world.local_ranks)
         return Memory(host.total * own // together, host.free * own // together)
+
+    def agree_on_groups(self, cells: Counter[int]) -> tuple[CacheGroup, ...]:
+        """Return the cache groups that suit every rank, given this one's `count_cells`."""
+        theirs = self._world.gather("cache groups", dict(cells))
+        return choose_groups([Counter(own) for own in theirs])
 
     def agree_on(self, plan: MemoryPlan) -> MemoryPlan:
         """Return the limits that every rank can meet, and the bytes that they hold together."""

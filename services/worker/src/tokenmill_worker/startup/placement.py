@@ -1,6 +1,5 @@
 """Putting the weights and the KV cache into memory, and recording the forward pass."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,14 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tokenmill_config import Config
+from tokenmill_worker.cache.batch_builder import most_entries
+from tokenmill_worker.cache.kv_cache import KVCache
+from tokenmill_worker.cache.layout import CacheLayout, count_cells, lay_out
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Decoder, Network
-from tokenmill_worker.models.loader import allocate_attention
 from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.ops.cuda.bounds import StepBounds
-from tokenmill_worker.ops.interface import Batch, SampleParams, eager
+from tokenmill_worker.ops.interface import BatchLimits, SampleParams, eager
 from tokenmill_worker.startup.backend import Backend
 from tokenmill_worker.startup.memory_plan import (
     SMALLER_SHARD,
@@ -54,7 +55,8 @@ class Placement:
             placed = self._place_on_gpu(gpu)
         else:
             host = self.peers.share_of(host) if self.peers else host
-            plan = self._agreed(plan_memory(self._config, self._spec, self.backend.ops, host))
+            plan = plan_memory(self._config, self._spec, self._layout, self.backend.ops, host)
+            plan = self._agreed(plan)
             placed = self._assemble(self._load(), plan, self.adapters)
         if self.adapters:
             self.adapters.set_spare_memory(placed.plan.spare_bytes, on_host=gpu is None)
@@ -69,18 +71,31 @@ class Placement:
         """All that this rank needs memory for."""
         return replace(self.source.shard.spec, draft=self.draft.shard.spec if self.draft else None)
 
+    @cached_property
+    def _layout(self) -> CacheLayout:
+        """The places of the model's layers in the KV cache, and then of the draft model's."""
+        ops, block_size = self.backend.ops, self._config.cache.block_size
+        specs = [layer.mixer.cache(ops) for layer in self._spec.layer_specs]
+        if draft := self._spec.draft:  # It reads a sequence late, when windows have moved on.
+            drafts = (layer.mixer.cache(ops) for layer in draft.layer_specs)
+            specs += [spec and spec._replace(window=0) for spec in drafts]
+        cells = count_cells(specs, block_size)
+        return lay_out(specs, block_size, self.peers.agree_on_groups(cells) if self.peers else None)
+
     def _place_on_gpu(self, gpu: "Gpu") -> PlacedModel:
         """Measure the largest step with a one-block KV cache, then give the cache what is left."""
         from tokenmill_worker.startup.gpu_memory import explain_out_of_memory, least_free, measure
 
         config, spec, ops = self._config, self._spec, self.backend.ops
         before = measure(gpu)
-        trial = plan_trial(config, spec, ops, before)
+        trial = plan_trial(config, spec, self._layout, ops, before)
         with explain_out_of_memory("load the model", f"{SMALLER_SHARD}, or free more memory"):
             networks = self._load()
         with explain_out_of_memory(f"run a step of {trial.max_step_tokens} tokens", SMALLER_STEPS):
             free = least_free(gpu, lambda: self._run_largest_step(networks, trial))
-        plan = self._agreed(plan_gpu_memory(config, spec, ops, before, before.free - free))
+        plan = self._agreed(
+            plan_gpu_memory(config, spec, self._layout, ops, before, before.free - free)
+        )
         sized = config.cache.kv_cache_memory_bytes
         flag = "kv-cache-memory-bytes" if sized else "gpu-memory-utilization"
         with explain_out_of_memory("hold the KV cache", f"Lower --{flag}"):
@@ -98,7 +113,8 @@ class Placement:
     def _assemble(
         self, networks: list[Network[Any]], plan: MemoryPlan, adapters: Adapters[Any] | None
     ) -> PlacedModel:
-        model = self._runnable(self.source, networks[0], plan, adapters)
+        cache = KVCache(self.backend.ops, self._layout, plan.num_blocks)
+        model = self._runnable(self.source, networks[0], cache, plan, adapters)
         if not self.draft:
             return PlacedModel(plan, model, None)
         smaller = replace(
@@ -106,43 +122,50 @@ class Placement:
             max_model_len=min(plan.max_model_len, self.draft.spec.max_positions),
             max_step_tokens=min(plan.max_step_tokens, self.backend.ops.step_tokens // 2),
         )
-        return PlacedModel(plan, model, self._runnable(self.draft, networks[1], smaller, None))
+        return PlacedModel(
+            plan, model, self._runnable(self.draft, networks[1], cache, smaller, None)
+        )
 
     def _runnable(
         self,
         source: ModelSource,
         network: Network[Any],
+        cache: KVCache[Any],
         plan: MemoryPlan,
         adapters: Adapters[Any] | None,
     ) -> RunnableModel[Any]:
-        """Allocate the KV cache for a loaded network, and record its forward pass."""
-        config, (ops, gpu), block_size = self._config, self.backend, self._config.cache.block_size
-        max_len, max_rows, blocks = plan.max_model_len, plan.max_step_tokens, plan.num_blocks
-        attention = allocate_attention(source.shard.spec, ops, max_len, blocks, block_size)
-        forward = partial(network.forward, attention)
-        recorded = cache_fill = None
+        """Bind a loaded network to its layers of the KV cache, and record its forward pass."""
+        config, (ops, gpu), block_size = self._config, self.backend, cache.layout.block_size
+        max_len, max_rows, count = plan.max_model_len, plan.max_step_tokens, self._spec.layers
+        groups, layers = cache.layout.groups, cache.layers[:count]
+        if source is self.draft:
+            groups, layers = groups[:1], cache.layers[count:]
+        mixes = network.bind(layers, max_len)
+        forward = partial(network.forward, mixes)
+        model = RunnableModel(ops, network, cache, groups, max_len, max_rows, eager(ops, forward))
+        model.adapters = adapters
+        if gpu:
+            model.bounds = StepBounds(source.spec.vocab_size, max_len, cache.num_pages, block_size)
         if not config.device.enforce_eager:
             sequences = min(config.scheduler.max_num_seqs, max_rows)
-            max_blocks = sequences * math.ceil(max_len / block_size)
-            recorded = ops.record(forward, max_rows, max_blocks)
+            entries = most_entries(groups, block_size, sequences, max_rows, max_len)
+            limits = BatchLimits(max_rows, entries, sum(group.pages for group in groups))
+            model.recorded = ops.record(forward, limits)
             # Only the runner of a single rank can use this: with several, the others would wait
             # for the collective operations that it leaves out.
             alone = source is self.source and not self.peers
             if alone and ops.cheap_recordings and isinstance(network, Decoder):
-                fill = partial(network.forward, attention, outputs=False)
-                cache_fill = ops.record(fill, max_rows, max_blocks)
-        bounds = StepBounds(source.spec.vocab_size, max_len, blocks, block_size) if gpu else None
-        passes = eager(ops, forward), recorded, cache_fill
-        return RunnableModel(ops, network, max_len, max_rows, *passes, bounds, adapters)
+                fill = partial(network.forward, mixes, outputs=False)
+                model.recorded_cache_fill = ops.record(fill, limits)
+        return model
 
     def _run_largest_step(self, networks: list[Network[Any]], trial: MemoryPlan) -> PlacedModel:
         """Run the step that takes the most memory, with every row in the cache's one block."""
         placed = self._assemble(networks, trial, None)
         model, ops = placed.model, self.backend.ops
-        zeros = np.zeros(model.max_rows, np.int32)
         length = min(self._config.cache.block_size, model.max_len)
         positions = np.arange(model.max_rows, dtype=np.int32) % length
-        hidden = model.forward(Batch(zeros, positions, zeros, zeros[:1]))
+        hidden = model.forward(model.trial_batch(positions))
         if model.has_logits:
             rows = range(min(ops.logit_rows, model.max_rows))[::-1]
             logits = model.logits(hidden, rows)

@@ -15,16 +15,16 @@ def start_speculator(
     config: Config, model: RunnableModel[Any], draft: RunnableModel[Any] | None, shared_vocab: int
 ) -> Speculator | None:
     """Every rank must call this, because it runs the model to time it."""
-    wanted, block_size = config.scheduler.speculative_config, config.cache.block_size
+    wanted = config.scheduler.speculative_config
     if wanted is None:
         return None
     ops = model.ops
-    times = time_steps(ops, model.forward, min(model.max_rows, model.max_len), block_size)
+    times = time_steps(model, model.forward)
     if draft is None:
         return Speculator(NgramDrafter(wanted.prompt_lookup_min, wanted.prompt_lookup_max), times)
 
     def draft_pass(batch: Batch[Ints]) -> Any:
         return draft.logits(draft.forward(batch), range(len(batch.tokens))[: ops.logit_rows])
 
-    draft_times = time_steps(ops, draft_pass, min(draft.max_rows, draft.max_len), block_size)
-    return Speculator(DraftModel(draft, draft_times, shared_vocab, block_size), times)
+    draft_times = time_steps(draft, draft_pass)
+    return Speculator(DraftModel(draft, draft_times, shared_vocab), times)

@@ -102,4 +102,5 @@ def _model_facts(source: ModelSource, placed: PlacedModel, kernel_paths: list[st
         weight_bytes=plan.weight_bytes,
         kv_bytes=plan.kv_bytes,
         lora=adapters.facts if adapters else None,
+        cache_groups=placed.model.groups,
     )

@@ -33,11 +33,11 @@ class Follower(Generic[Tensor]):
 
     def run(self, step: Step) -> None:
         self._receive_tokens({*step.released, *(chunk.id for chunk in step.chunks)})
-        release_and_admit(step, self._sequences)
+        release_and_admit(step, self._sequences, self._model.groups)
         if not step.chunks:
             return
 
-        batch, layout = build_batch(step.chunks, self._sequences)
+        batch, layout = build_batch(step.chunks, self._sequences, self._model.batch_builder())
         if ids := [chunk.id for chunk in step.chunks if chunk.sample]:
             self._incoming.append(self._exchange.start_receive(ids))
         if self.adapters:

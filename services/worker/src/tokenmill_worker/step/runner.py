@@ -154,7 +154,7 @@ class Runner(Generic[Tensor]):
         ]
         for tokens, placeholder in awaited:
             tokens.append(placeholder)
-        batch, layout = build_batch(step.chunks, self._sequences)
+        batch, layout = build_batch(step.chunks, self._sequences, self._model.batch_builder())
         for tokens, _ in awaited:
             tokens.pop()
 
@@ -165,7 +165,7 @@ class Runner(Generic[Tensor]):
         return _LaunchedStep(runs, self._model.forward(batch, outputs))
 
     def _release_and_admit(self, step: Step) -> None:
-        release_and_admit(step, self._sequences)
+        release_and_admit(step, self._sequences, self._model.groups)
         for released in step.released:
             del self._samplers[released]
             if self._speculator:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from tokenmill_protocol.messages import Chunk, Step
-from tokenmill_worker.ops.batch_builder import BatchBuilder
+from tokenmill_protocol.messages import CacheGroup, Chunk, Step
+from tokenmill_worker.cache.batch_builder import BatchBuilder
+from tokenmill_worker.cache.block_table import BlockTable
 from tokenmill_worker.ops.interface import Batch, Ints
 
 _Item = TypeVar("_Item")
@@ -16,8 +17,7 @@ class SequenceState:
     """A sequence from the step that admits it to the step that releases it."""
 
     tokens: list[int]
-    blocks: list[int]
-    """Its block table."""
+    blocks: BlockTable
     unscored: range
     """The prompt positions whose logits are still needed for `prompt_logprobs`."""
     draft: list[int] = field(default_factory=list)
@@ -42,22 +42,25 @@ class ChunkRows(NamedTuple):
         return self.chunk.count + len(self.draft)
 
 
-def release_and_admit(step: Step, sequences: dict[int, SequenceState]) -> None:
+def release_and_admit(
+    step: Step, sequences: dict[int, SequenceState], groups: tuple[CacheGroup, ...]
+) -> None:
     for released in step.released:
         del sequences[released]
     for new in step.admitted:
         end = 0 if new.sampling.prompt_logprobs is None else new.prompt_len - 1
-        sequences[new.id] = SequenceState(new.tokens, new.blocks, range(new.scored, end))
+        sequences[new.id] = SequenceState(new.tokens, BlockTable(groups), range(new.scored, end))
 
 
 def build_batch(
-    chunks: list[Chunk], sequences: Mapping[int, SequenceState]
+    chunks: list[Chunk], sequences: Mapping[int, SequenceState], builder: BatchBuilder
 ) -> tuple[Batch[Ints], list[ChunkRows]]:
     """Return the batch and each chunk's rows in it. Uses up the sequences' draft tokens."""
-    builder, layout = BatchBuilder(), []
+    layout = []
     for chunk in chunks:
         sequence = sequences[chunk.id]
-        sequence.blocks += chunk.new_blocks
+        for new in chunk.new_blocks:
+            sequence.blocks.add(new)
         tokens = sequence.tokens
         # The engine may have counted on a token that the last step did not sample after all.
         start = min(chunk.start, len(tokens) - 1)

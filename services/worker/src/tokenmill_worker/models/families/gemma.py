@@ -3,30 +3,34 @@
 from dataclasses import replace
 
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids, refuse_set, windows
-from tokenmill_worker.models.families.llama import NAMES, like_llama, with_attention_bias
-from tokenmill_worker.models.spec import DecoderSpec, WeightNames
+from tokenmill_worker.models.families.llama import (
+    NAMES,
+    like_llama,
+    with_attention_bias,
+)
+from tokenmill_worker.models.mixers.attention import ATTENTION, NORMED_ATTENTION, AttentionNames
+from tokenmill_worker.models.spec import DecoderSpec
 
-_GEMMA2 = replace(
+_NAMES = replace(
     NAMES,
     mlp_norm="pre_feedforward_layernorm",
     output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
 )
-_GEMMA3 = replace(_GEMMA2, query_and_key_norms=("self_attn.q_norm", "self_attn.k_norm"))
 
 
 def gemma2(config: Fields) -> DecoderSpec:
-    return _gemma(config, "Gemma2ForCausalLM", _GEMMA2)
+    return _gemma(config, "Gemma2ForCausalLM", ATTENTION)
 
 
 def gemma3_text(config: Fields) -> DecoderSpec:
     refuse_set(config, "attn_logit_softcapping")  # vLLM applies it, and transformers does not.
-    return _gemma(config, "Gemma3ForCausalLM", _GEMMA3)
+    return _gemma(config, "Gemma3ForCausalLM", NORMED_ATTENTION)
 
 
 def gemma3(config: Fields) -> DecoderSpec:
     refuse_set(config["text_config"], "final_logit_softcapping")  # Likewise.
     text = gemma3_text(config["text_config"])
-    names = replace(_GEMMA3, unused=("*vision_tower.*", "*multi_modal_projector.*"))
+    names = replace(_NAMES, unused=("*vision_tower.*", "*multi_modal_projector.*"))
     return replace(
         text,
         architecture="Gemma3ForConditionalGeneration",
@@ -40,14 +44,16 @@ def gemma3(config: Fields) -> DecoderSpec:
     )
 
 
-def _gemma(config: Fields, architecture: str, names: WeightNames) -> DecoderSpec:
+def _gemma(config: Fields, architecture: str, attention: AttentionNames) -> DecoderSpec:
     refuse_set(config, "use_bidirectional_attention")
     config = {**config, "hidden_act": config["hidden_activation"]}
-    spec = like_llama(config, architecture, windows(config), names)
+    spec = like_llama(config, architecture, windows(config), _NAMES, attention)
     scale, cap = config["query_pre_attn_scalar"] ** -0.5, config["attn_logit_softcapping"] or 0.0
+    spec = spec.with_attention(
+        lambda own: replace(own, heads=replace(own.heads, scale=scale, soft_cap=cap))
+    )
     return replace(
         with_attention_bias(spec, config),
-        heads=replace(spec.heads, scale=scale, soft_cap=cap),
         norm="rms plus one",
         embedding_scale=spec.width**0.5,
         logit_cap=config["final_logit_softcapping"] or 0.0,

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, activation, eos_token_ids, refuse_set
+from tokenmill_worker.models.mixers.attention import ATTENTION, AttentionNames, AttentionSpec
 from tokenmill_worker.models.rotary import read_rotary
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec, MlpNames, WeightNames
 from tokenmill_worker.ops.interface import Heads
@@ -14,11 +15,7 @@ NAMES = WeightNames(
     final_norm="norm",
     output="lm_head",
     layer="layers.{}.",
-    attention_norm="input_layernorm",
-    query="self_attn.q_proj",
-    key="self_attn.k_proj",
-    value="self_attn.v_proj",
-    attention_output="self_attn.o_proj",
+    mixer_norm="input_layernorm",
     mlp_norm="post_attention_layernorm",
     mlp=MlpNames("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
 )
@@ -36,6 +33,7 @@ def like_llama(
     architecture: str,
     windows: Sequence[int],
     names: WeightNames = NAMES,
+    attention: AttentionNames = ATTENTION,
     *,
     partial_rotary: bool = False,
 ) -> DecoderSpec:
@@ -51,14 +49,17 @@ def like_llama(
     longest = max([positions, *(rotary.context for rotary in rotaries)])
     if chunks := config.get("dual_chunk_attention_config"):  # Plain attention in its first chunk.
         longest = min(longest, chunks["chunk_size"] - chunks["local_size"])
+    heads = Heads(queries, config["num_key_value_heads"], dim, dim**-0.5)
     return DecoderSpec(
         architecture=architecture,
         layouts=(names.under("model."),),
         vocab_size=config["vocab_size"],
         width=config["hidden_size"],
         mlp_width=config["intermediate_size"],
-        layer_specs=tuple(map(LayerSpec, rotaries, windows)),
-        heads=Heads(queries, config["num_key_value_heads"], dim, dim**-0.5),
+        layer_specs=tuple(
+            LayerSpec(AttentionSpec(replace(heads, window=window), rotary, attention))
+            for window, rotary in zip(windows, rotaries, strict=True)
+        ),
         max_positions=longest,
         norm_epsilon=config["rms_norm_eps"],
         tied_output=config["tie_word_embeddings"],
@@ -69,4 +70,4 @@ def like_llama(
 
 def with_attention_bias(spec: DecoderSpec, config: Fields) -> DecoderSpec:
     biased = config["attention_bias"]
-    return replace(spec, attention_bias=biased, attention_output_bias=biased)
+    return spec.with_attention(lambda own: replace(own, bias=biased, output_bias=biased))

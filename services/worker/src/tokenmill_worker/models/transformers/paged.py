@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from tokenmill_config import ConfigError
+from tokenmill_worker.cache.kv_cache import KVCache
+from tokenmill_worker.cache.layout import lay_out
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.collectives import Collectives
-from tokenmill_worker.models.loader import allocate_attention
+from tokenmill_worker.models.mixers.mixer import Binding, Mix
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.transformers.backend_matrix import as_torch, from_torch
 from tokenmill_worker.models.transformers.lora import AdaptedModules
@@ -18,7 +20,7 @@ from tokenmill_worker.models.transformers.matrices import Matrices
 from tokenmill_worker.models.transformers.pretrained import explained
 from tokenmill_worker.models.transformers.sharding import divide
 from tokenmill_worker.models.transformers.split_model import Call, SplitModel
-from tokenmill_worker.ops.interface import Attention, Batch, Ops, Tensor, eager
+from tokenmill_worker.ops.interface import Batch, LayerCache, Ops, Tensor, eager
 
 # Relative to the logits' norm. Rounding to 16 bits gives a few hundredths at most.
 _MAX_ERROR = 0.1
@@ -38,6 +40,11 @@ class PagedModel(Generic[Tensor]):
         self._adapted = adapted
         self._split, self._shard, self._ops, self._collectives = split, shard, ops, collectives
         self._spec = spec = shard.whole
+        attention = shard.spec.attention[0]  # The layers differ only in their windows and scales.
+        self._heads = attention.heads
+        self._own_heads = [
+            slice(r.start, r.stop) for r in (attention.query_heads, attention.key_heads)
+        ]
         self._as_torch = partial(as_torch, ops)
         self._from_torch: Callable[[torch.Tensor], Tensor] = partial(from_torch, ops)
         self.logits = self._logits if shard.last and shard.tensor_rank == 0 else None
@@ -50,9 +57,13 @@ class PagedModel(Generic[Tensor]):
         torch.set_num_threads(ops.threads)
         split.model.to(self.device)
 
-    def forward(self, attention: Sequence[Attention[Tensor]], batch: Batch[Tensor]) -> Tensor:
-        layers, dim, shard = iter(attention), self._spec.heads.dim, self._shard
-        queries, keys = (slice(own.start, own.stop) for own in (shard.query_heads, shard.key_heads))
+    def bind(self, caches: Sequence[LayerCache[Tensor] | None], max_len: int) -> list[Mix[Tensor]]:
+        binding, pairs = Binding(max_len), zip(self._shard.spec.attention, caches, strict=True)
+        return [attention.bind(self._ops, cache, binding) for attention, cache in pairs]
+
+    def forward(self, mixes: Sequence[Mix[Tensor]], batch: Batch[Tensor]) -> Tensor:
+        layers, heads, (queries, keys) = iter(mixes), self._heads, self._own_heads
+        dim = heads.dim
 
         def attend(call: Call) -> torch.Tensor:
             # Zeros change no dot product, so narrower heads are padded to the cache's.
@@ -61,7 +72,7 @@ class PagedModel(Generic[Tensor]):
             own = next(layers)(self._from_torch(qkv.flatten(1)), batch)
             attended = self._as_torch(own)
             if self._collectives:
-                attended = self._collectives.joined(self._spec.heads.queries * dim, attended)
+                attended = self._collectives.joined(heads.queries * dim, attended)
             return attended.view(len(qkv), -1, dim)[..., : call.values.shape[2]]
 
         tokens = (self._as_torch(self._id_bytes(batch.tokens)).long() * self._byte_values).sum(1)
@@ -99,13 +110,11 @@ def load_paged(
             divide(matrices.layers, shard, collectives, partial(split.own_logits, ids[:1]))
     matrices.bind(shard, ops, adapters)
     model = PagedModel(split, shard, ops, collectives, adapted)
-    attention = allocate_attention(shard.spec, ops, length, 1, block_size)
-    forward = eager(ops, partial(model.forward, attention))
+    cache = KVCache(ops, lay_out([own.cache(ops) for own in shard.spec.attention], block_size), 1)
+    forward = eager(ops, partial(model.forward, model.bind(cache.layers, length)))
     with explained(f"{spec.architecture} does not run {where}"):
-        hidden = [
-            forward(Batch(tokens[at], at, at * 0, at[:1] * 0))
-            for at in np.array_split(np.arange(length, dtype=np.int32), 2)
-        ]
+        chunks = np.array_split(np.arange(length, dtype=np.int32), 2)
+        hidden = [forward(cache.trial_batch(tokens[at], at)) for at in chunks]
         if not model.logits:
             return model
         ours = np.concatenate([ops.download(model.logits(rows)) for rows in hidden])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids
+from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec
 from tokenmill_worker.models.transformers.pretrained import explained
@@ -38,8 +39,9 @@ class TransformersSpec(DecoderSpec):
 
     @property
     def parameters(self) -> int:
+        queries = self.attention[0].own_heads.queries
         return self.outer_parameters + sum(
-            own.parameters + own.head_parameters * self.heads.queries for own in self.layer_specs
+            own.parameters + own.head_parameters * queries for own in self.layer_specs
         )
 
 
@@ -67,7 +69,8 @@ def probe_spec(split: SplitModel, max_model_len: int | None) -> TransformersSpec
         layer = layers[index : index + 1]
         divided = count_parameters(divisible(layer, heads.queries))
         counts = count_parameters(layer) - divided, divided // heads.queries
-        return _TransformersLayer(Rotary(), own.window, own.scale, False, *counts)
+        mixer = AttentionSpec(replace(own, dim=heads.dim), Rotary())
+        return _TransformersLayer(mixer, False, *counts)
 
     return TransformersSpec(
         architecture=name,
@@ -76,7 +79,6 @@ def probe_spec(split: SplitModel, max_model_len: int | None) -> TransformersSpec
         width=hidden.shape[1],
         mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * hidden.shape[1],
         layer_specs=tuple(layer_spec(index, own) for index, own in enumerate(asked)),
-        heads=heads,
         max_positions=positions,
         norm_epsilon=1e-5,
         tied_output=False,

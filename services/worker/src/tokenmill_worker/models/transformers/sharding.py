@@ -58,9 +58,9 @@ def divide(
             layer.forward = partial(pass_by, index)
             for weight in layer.parameters():
                 weight.data = weight.data.new_empty(0)
-    if len(shard.query_heads) < shard.whole.heads.queries:
+    if shard.tensor_size > 1:
         own_layers = layers[shard.layers.start : shard.layers.stop]
-        for linear in divisible(own_layers, shard.whole.heads.queries):
+        for linear in divisible(own_layers, shard.whole.attention[0].heads.queries):
             _divide_outputs(linear, shard, collectives)
 
 

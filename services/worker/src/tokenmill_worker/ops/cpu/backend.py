@@ -4,28 +4,29 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill_kernels.cpu import PAGE, STRIP, Cpu
+from tokenmill_kernels.cpu import STRIP, Cpu
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.cpu.arena import Arena
-from tokenmill_worker.ops.cpu.caches import Caches
 from tokenmill_worker.ops.cpu.lora import CpuLoraSlots, CpuOverlay
 from tokenmill_worker.ops.cpu.packing import Packed, pack_gated, pack_side_by_side
+from tokenmill_worker.ops.cpu.page_memory import CpuPageMemory
 from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
 from tokenmill_worker.ops.interface import (
     Activation,
-    Attention,
     Batch,
+    BatchLimits,
     Embedding,
     Expert,
     Floats,
     Heads,
     Ints,
+    LayerCache,
     Linear,
     Matrix,
     Projection,
@@ -61,7 +62,6 @@ class CpuOps:
         self._recycled_rows = RecycledRows(self._arena)  # Recordings never run at once.
         self._new_rows: Callable[[int, int], Floats] = _fresh_rows
         self._submit: Callable[..., None] = _run_now
-        self._used_caches: set[Caches] = set()
 
     def embedding(self, weight: Matrix) -> Embedding[_Array]:
         vocab, width = weight.shape
@@ -134,51 +134,31 @@ class CpuOps:
     def kv_bytes(self, heads: Heads) -> int:
         return 2 * heads.keys * _round_up(heads.dim, STRIP) * 2
 
-    def attention(
-        self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
-    ) -> Sequence[Attention[_Array]]:
-        shape = (blocks, block_size // PAGE, heads.keys, _round_up(heads.dim, STRIP) * PAGE)
-        caches = Caches(self._cpu, self._arena, layers, shape)
+    def page_memory(self, planes: int, pages: int, width: int) -> CpuPageMemory:
+        return CpuPageMemory(self._cpu, self._arena, planes, pages, width)
 
-        def attend(cache: _Array, qkv: _Array, batch: Batch[_Array]) -> _Array:
-            self._used_caches.add(caches)
-            out = self._new_rows(len(qkv), heads.queries * heads.dim)
-            self._submit(
-                self._cpu.attention,
-                out,
-                qkv,
-                cache,
-                rotary,
-                batch.positions,
-                batch.tables,
-                batch.blocks,
-                *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
-            )
-            return out
-
-        return [partial(attend, cache) for cache in caches.layers]
+    def attention(self, heads: Heads, rotary: Floats) -> "_Attention":
+        return _Attention(partial(self._attend, heads, rotary))
 
     def record(
-        self, forward: Callable[[Batch[_Array]], _Array], max_rows: int, max_blocks: int
+        self, forward: Callable[[Batch[_Array]], _Array], limits: BatchLimits
     ) -> Callable[[Batch[Ints]], _Array]:
         # The kernels take the number of rows at each replay, so one recording serves every size.
-        sizes = (max_rows, max_rows, max_rows, max_blocks)
+        max_rows, max_blocks, tables = limits
+        sizes = (max_rows, max_rows, (tables, max_rows), max_blocks)
         inputs = Batch(*(np.zeros(size, np.int32) for size in sizes))
         tape = Tape()
-        self._used_caches.clear()
         self._new_rows, self._submit = self._recycled_rows, tape.append
         try:
             output = forward(inputs)
         finally:
             self._new_rows, self._submit = _fresh_rows, _run_now
-        segments, used_caches = tape.segments(self._cpu), list(self._used_caches)
+        segments = tape.segments(self._cpu)
 
         # A recording holds only addresses. The default argument keeps their memory alive.
         def replay(batch: Batch[Ints], _owner: object = tape) -> _Array:
             for fixed, given in zip(inputs, batch, strict=True):
-                fixed[: len(given)] = given
-            for caches in used_caches:
-                caches.claim(batch)
+                fixed[..., : given.shape[-1]] = given
             for segment in segments:
                 segment(len(batch.tokens))
             return output[: len(batch.tokens)]
@@ -194,8 +174,10 @@ class CpuOps:
     def empty(self, like: _Array, width: int | None = None) -> _Array:
         return np.empty_like(like) if width is None else self._new_rows(len(like), width)
 
-    def with_torch(self, call: Callable[..., None], *tensors: _Array) -> None:
-        self._submit(TorchCall(call), *tensors)
+    def with_torch(
+        self, call: Callable[..., None], *tensors: _Array, whole: Sequence[_Array] = ()
+    ) -> None:
+        self._submit(TorchCall(call, whole), *tensors)
 
     def upload(self, array: Ints | Floats) -> _Array:
         return array
@@ -224,6 +206,23 @@ class CpuOps:
         scores = map(Logprobs, *(field.tolist() for field in fields))
         return [None if math.isnan(score.logprob) else score for score in scores]
 
+    def _attend(
+        self,
+        heads: Heads,
+        rotary: Floats,
+        cache: LayerCache[_Array],
+        qkv: _Array,
+        batch: Batch[_Array],
+    ) -> _Array:
+        out = self._new_rows(len(qkv), heads.queries * heads.dim)
+        self._submit(
+            self._cpu.attention,
+            *(out, qkv, cache.pages, rotary),
+            *(batch.positions, batch.tables[cache.table], batch.blocks, cache.block_size),
+            *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
+        )
+        return out
+
     def _fuse(
         self, activation: Activation | None, parts: Sequence[Projection], lora: object = None
     ) -> Linear[_Array]:
@@ -250,6 +249,13 @@ class CpuOps:
         out = self._new_rows(*x.shape)
         self._submit(kernel, out, x, *arguments)
         return out
+
+
+class _Attention(NamedTuple):
+    attend: Callable[[LayerCache[_Array], _Array, Batch[_Array]], _Array]
+
+    def layer(self, cache: LayerCache[_Array]) -> Callable[[_Array, Batch[_Array]], _Array]:
+        return partial(self.attend, cache)
 
 
 def _run_now(call: Callable[..., None], *arguments: object) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,11 +28,15 @@ class HostCall:
         self.call(*arrays)
 
 
+@dataclass(frozen=True)
 class TorchCall(HostCall):
+    whole: Sequence[NDArray[Any]]
+    """Further arguments, which a replay does not cut to its rows."""
+
     def __call__(self, *arrays: NDArray[Any]) -> None:
         import torch  # Takes seconds, which only a worker with peers should pay.
 
-        self.call(*map(torch.from_numpy, arrays))
+        self.call(*map(torch.from_numpy, (*arrays, *self.whole)))
 
 
 class Tape:

@@ -11,7 +11,6 @@ from torch import Tensor
 from tokenmill_config import DeviceConfig
 from tokenmill_kernels.cuda import packed, sampling
 from tokenmill_kernels.cuda import rows as row_kernels
-from tokenmill_kernels.cuda.attention import PagedAttention
 from tokenmill_kernels.cuda.experts import Experts
 from tokenmill_kernels.cuda.gpu import Event, Gpu
 from tokenmill_kernels.cuda.matmul import Matmul, VendorMatmul
@@ -19,14 +18,15 @@ from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.distributed.nccl import Nccl, find_library
 from tokenmill_worker.distributed.nccl_communicator import NcclGroups
+from tokenmill_worker.ops.cuda.attention import CudaAttention
 from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_params, require_within
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda.graphs import StepGraphs
 from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
 from tokenmill_worker.ops.interface import (
     Activation,
-    Attention,
     Batch,
+    BatchLimits,
     Embedding,
     Expert,
     Floats,
@@ -42,6 +42,7 @@ from tokenmill_worker.ops.interface import (
 )
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
+from tokenmill_worker.ops.torch_page_memory import TorchPageMemory
 
 # Pinned memory is never given back, so weights pass through it in pieces.
 _STAGED_BYTES = 32 << 20
@@ -134,27 +135,16 @@ class CudaOps:
     def kv_bytes(self, heads: Heads) -> int:
         return 2 * heads.keys * heads.dim * self._gpu.dtype.itemsize
 
-    def attention(
-        self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
-    ) -> Sequence[Attention[Tensor]]:
-        gpu, sizes = self._gpu, (heads.queries, heads.keys, heads.dim)
-        paged = PagedAttention(
-            gpu, *sizes, heads.scale, self._upload_float32(rotary), heads.soft_cap, heads.window
-        )
+    def page_memory(self, planes: int, pages: int, width: int) -> TorchPageMemory:
+        return TorchPageMemory(self._gpu.empty(planes, pages, width, dtype=torch.uint8))
 
-        def attend(first: bool, kv: Tensor, qkv: Tensor, batch: Batch[Tensor]) -> Tensor:
-            if first:
-                paged.plan(batch.positions, batch.tables)
-            queries = paged.store(kv, qkv, batch.positions, batch.tables, batch.blocks)
-            return paged.attend(kv, queries, batch.blocks)
-
-        shape = (2, blocks, heads.keys, block_size, heads.dim)
-        return [partial(attend, layer == 0, gpu.empty(*shape)) for layer in range(layers)]
+    def attention(self, heads: Heads, rotary: Floats) -> CudaAttention:
+        return CudaAttention(self._gpu, heads, self._upload_float32(rotary))
 
     def record(
-        self, forward: Callable[[Batch[Tensor]], Tensor], max_rows: int, max_blocks: int
+        self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits
     ) -> Callable[[Batch[Ints]], Tensor]:
-        return StepGraphs(self._gpu, forward, max_rows, max_blocks, self._graph_rows)
+        return StepGraphs(self._gpu, forward, limits, self._graph_rows)
 
     def connect(self, group: Communicator) -> Communicator:
         return connect_gpus(group)
@@ -164,8 +154,10 @@ class CudaOps:
             return self._gpu.empty(*like.shape, dtype=like.dtype)
         return self._gpu.empty(len(like), width)
 
-    def with_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
-        call(*tensors)
+    def with_torch(
+        self, call: Callable[..., None], *tensors: Tensor, whole: Sequence[Tensor] = ()
+    ) -> None:
+        call(*tensors, *whole)
 
     def upload(self, array: Ints | Floats) -> Tensor:
         if array.dtype == np.int32:

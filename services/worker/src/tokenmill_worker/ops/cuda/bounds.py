@@ -31,12 +31,12 @@ def check_sample_params(params: Sequence[SampleParams], vocab_size: int) -> None
 class StepBounds(NamedTuple):
     vocab_size: int
     positions: int
-    blocks: int
+    pages: int
     block_size: int
 
     def check(self, batch: Batch[Ints]) -> None:
         tokens, positions, tables, blocks = batch
-        if not len(tokens) == len(positions) == len(tables):
+        if not len(tokens) == len(positions) == tables.shape[1]:
             raise ValueError("each row needs a position and a table")
         require_within(
             tokens, -TOKEN_RING_SIZE, self.vocab_size, "a token is outside the vocabulary"
@@ -45,4 +45,4 @@ class StepBounds(NamedTuple):
         require_within(tables, 0, len(blocks), "a block table starts out of range")
         lasts = tables + positions // self.block_size
         require_within(lasts, 0, len(blocks), "a block table is too short")
-        require_within(blocks, 0, self.blocks, "a block is outside the cache")
+        require_within(blocks, 0, self.pages, "a block is outside the cache")

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tokenmill_config import InclusiveRange
 from tokenmill_kernels.cuda.gpu import Event, Gpu
-from tokenmill_worker.ops.interface import Batch, Ints
+from tokenmill_worker.ops.interface import Batch, BatchLimits, Ints
 
 # Kernels neither store nor attend for a row at a negative position.
-_PADDING = ((0,), (-1,), (0,))
+_PADDING_POSITION = -1
 
 
 def row_buckets(most: int) -> Iterator[InclusiveRange]:
@@ -34,14 +34,14 @@ class StepGraphs:
         self,
         gpu: Gpu,
         forward: Callable[[Batch[Tensor]], Tensor],
-        max_rows: int,
-        max_blocks: int,
+        limits: BatchLimits,
         graph_rows: int,
     ) -> None:
         self._gpu = gpu
         self._forward = forward
+        max_rows, self._columns = limits.max_rows, 2 + limits.tables
         # A step's tokens, positions, tables and blocks lie end to end, and arrive in one copy.
-        self._inputs = gpu.empty(3 * max_rows + max_blocks, dtype=torch.int32)
+        self._inputs = gpu.empty(self._columns * max_rows + limits.max_blocks, dtype=torch.int32)
         # One is filled while the other waits for its copy.
         self._staging = [gpu.pinned(len(self._inputs), dtype=torch.int32) for _ in range(2)]
         self._copied: list[Event] = [gpu.event(), gpu.event()]
@@ -62,22 +62,25 @@ class StepGraphs:
 
     def _capture(self, rows: int, pool: object) -> Callable[[], Tensor]:
         batch = self._batch(rows)
-        for column, (value,) in zip(batch, _PADDING, strict=False):
-            column.fill_(value)
+        self._inputs[: self._columns * rows].zero_()
+        batch.positions.fill_(_PADDING_POSITION)
         return self._gpu.capture(partial(self._forward, batch), pool)
 
     def _batch(self, rows: int) -> Batch[Tensor]:
-        return Batch(*self._inputs.tensor_split([rows, 2 * rows, 3 * rows]))
+        columns = self._inputs[: self._columns * rows].view(self._columns, rows)
+        return Batch(columns[0], columns[1], columns[2:], self._inputs[columns.numel() :])
 
     def _send(self, batch: Batch[Ints], rows: int) -> None:
         turn = next(self._turns)
         # It waits only while a long prompt is read, and keeps new requests from queueing behind it.
         self._copied[turn].synchronize()
-        staged = self._staging[turn][: 3 * rows + len(batch.blocks)]
+        used, size = len(batch.tokens), self._columns * rows
+        staged = self._staging[turn][: size + len(batch.blocks)]
         words = staged.numpy()
-        columns = words[: 3 * rows].reshape(3, rows)
-        columns[:, : len(batch.tokens)] = batch[:3]
-        columns[:, len(batch.tokens) :] = _PADDING
-        words[3 * rows :] = batch.blocks
+        columns = words[:size].reshape(self._columns, rows)
+        columns[0, :used], columns[1, :used], columns[2:, :used] = batch[:3]
+        columns[:, used:] = 0
+        columns[1, used:] = _PADDING_POSITION
+        words[size:] = batch.blocks
         self._inputs[: len(staged)].copy_(staged, non_blocking=True)
         self._copied[turn] = self._gpu.event()

@@ -12,8 +12,8 @@ from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.interface import (
     Activation,
-    Attention,
     Batch,
+    BatchLimits,
     Embedding,
     Expert,
     Floats,
@@ -30,10 +30,11 @@ from tokenmill_worker.ops.interface import (
     eager,
 )
 from tokenmill_worker.ops.quantized import Quantized
-from tokenmill_worker.ops.reference.attention import attend, split_heads
+from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads
 from tokenmill_worker.ops.reference.linear import ReferenceLoraSlots, apply_activated, apply_linear
 from tokenmill_worker.ops.reference.sampling import sample_row, score_row
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
+from tokenmill_worker.ops.torch_page_memory import TorchPageMemory
 
 
 class ReferenceOps:
@@ -131,16 +132,15 @@ class ReferenceOps:
     def kv_bytes(self, heads: Heads) -> int:
         return 2 * heads.keys * heads.dim * self._dtype.itemsize
 
-    def attention(
-        self, heads: Heads, rotary: Floats, layers: int, blocks: int, block_size: int
-    ) -> Sequence[Attention[Tensor]]:
-        shape = (layers, 2, blocks, block_size, heads.keys, heads.dim)
-        caches = torch.empty(shape, dtype=self._dtype, device=self._device)
-        table = torch.from_numpy(rotary).to(self._device)
-        return [partial(attend, heads, table, cache) for cache in caches]
+    def page_memory(self, planes: int, pages: int, width: int) -> TorchPageMemory:
+        shape = planes, pages, width
+        return TorchPageMemory(torch.empty(shape, dtype=torch.uint8, device=self._device))
+
+    def attention(self, heads: Heads, rotary: Floats) -> ReferenceAttention:
+        return ReferenceAttention(heads, torch.from_numpy(rotary).to(self._device), self._dtype)
 
     def record(
-        self, forward: Callable[[Batch[Tensor]], Tensor], max_rows: int, max_blocks: int
+        self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits
     ) -> Callable[[Batch[Ints]], Tensor]:
         return eager(self, forward)
 
@@ -152,8 +152,10 @@ class ReferenceOps:
             return torch.empty_like(like)
         return like.new_empty(len(like), width, dtype=self._dtype)
 
-    def with_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
-        call(*tensors)
+    def with_torch(
+        self, call: Callable[..., None], *tensors: Tensor, whole: Sequence[Tensor] = ()
+    ) -> None:
+        call(*tensors, *whole)
 
     def upload(self, array: Ints | Floats) -> Tensor:
         dtype = torch.int64 if array.dtype == np.int32 else self._dtype

@@ -11,15 +11,20 @@ from tokenmill_kernels.cuda.cases import Matrix, Shapes, decoder_shapes
 from tokenmill_kernels.cuda.checks import check_kernels
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.matmul import Matmul
+from tokenmill_worker.models.mixers.attention import AttentionSpec
+from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import Packing
 from tokenmill_worker.ops.cuda.backend import CudaOps
-from tokenmill_worker.ops.interface import SampleParams
+from tokenmill_worker.ops.interface import Heads, SampleParams
 from tokenmill_worker.ops.reference.backend import ReferenceOps
 from tokenmill_worker.startup.cuda_check.lora import adapters_error
 from tokenmill_worker.startup.cuda_check.variations import check_variations
 
 _log = logging.getLogger(__name__)
+
+# The check always includes attention, even for a shard whose mixers are all of other kinds.
+_ANY_ATTENTION = AttentionSpec(Heads(1, 1, 64, 1.0), Rotary())
 
 
 class WrongKernel(Exception):
@@ -60,8 +65,12 @@ def check_adapters(ops: CudaOps, gpu: Gpu, shard: Shard, block_size: int, max_ra
 
 def _shapes(shard: Shard, block_size: int) -> Shapes:
     spec = shard.spec
-    heads = (spec.heads.queries, spec.heads.keys, spec.heads.dim)
-    biased = (spec.attention_bias, spec.attention_output_bias, spec.mlp_bias)
+    attention = next(iter(spec.attention), _ANY_ATTENTION)
+    own = attention.own_heads
+    heads, biased = (
+        (own.queries, own.keys, own.dim),
+        (attention.bias, attention.output_bias, spec.mlp_bias),
+    )
     shapes = decoder_shapes(spec.width, spec.mlp_width, len(shard.vocab), heads, biased)
     names = spec.layouts[0] if spec.layouts else None
 

@@ -11,6 +11,9 @@ import torch
 
 from tokenmill_kernels.cuda.attention import SPLIT_KEYS
 from tokenmill_kernels.cuda.checks import Finding
+from tokenmill_worker.cache.kv_cache import KVCache
+from tokenmill_worker.cache.layout import CacheSpec, lay_out
+from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import Batch, Expert, Floats, Heads, Matrix, Ops
 from tokenmill_worker.ops.quantized import Quantized
@@ -43,8 +46,8 @@ def worst_error(got: Floats, expected: Floats) -> float:
 
 
 def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
-    width, heads = spec.width, spec.heads
-    x, qkv = _normal(3, width), _normal(3, (heads.queries + 2 * heads.keys) * heads.dim)
+    width = spec.width
+    x = _normal(3, width)
     names = spec.layouts[0] if spec.layouts else None
 
     def rowwise(name: str, given: Floats, make: Callable[[Ops[Any]], Any]) -> _Variation:
@@ -54,9 +57,9 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
 
     if spec.norm == "layer":
         yield rowwise("layer_norm", x + 1, lambda ops: ops.layer_norm(x[0], x[1], 1e-5))
-    if names and names.query_and_key_norms:
-        gains = _normal(2, heads.dim)
-        yield rowwise("head_norm", qkv, lambda ops: ops.head_norm(heads, gains[0], gains[1], 1e-5))
+    for heads in {replace(a.own_heads, scale=1, window=0) for a in spec.attention if a.norms}:
+        qkv = _normal(3, (heads.queries + 2 * heads.keys) * heads.dim)
+        yield rowwise("head_norm", qkv, partial(_head_norm, heads))
     if spec.embedding_scale != 1 or (names and (names.positions or names.output_norms)):
         yield rowwise(
             "pointwise", x, lambda ops: lambda x: ops.soft_cap(ops.add(ops.scale(x, 2), x), 4)
@@ -73,17 +76,23 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
             yield rowwise(
                 f"experts of {form[0]} bits", given, partial(_experts, spec, experts, form)
             )
-    kinds = {(bool(s.window), 2 * len(s.rotary.frequencies)) for s in spec.layer_specs}
-    for windowed, rotated in sorted(kinds):
-        if windowed or heads.soft_cap or rotated != heads.dim:
-            own = replace(
-                heads,
-                scale=heads.dim**-0.5,
-                soft_cap=min(heads.soft_cap, 2.0),
-                window=45 * windowed,
-            )
-            name = f"attention with a window of {own.window} and {rotated} rotated dimensions"
-            yield _Variation(name, partial(_attention, own, rotated, block_size), SPLIT_KEYS + 30)
+    for heads, rotated in dict.fromkeys(map(_as_checked, spec.attention)):
+        if heads.window or heads.soft_cap or rotated != heads.dim:
+            name = f"attention with a window of {heads.window} and {rotated} rotated dimensions"
+            yield _Variation(name, partial(_attention, heads, rotated, block_size), SPLIT_KEYS + 30)
+
+
+def _as_checked(attention: AttentionSpec) -> tuple[Heads, int]:
+    """Return heads whose window and cap matter to a short input, and their rotated dimensions."""
+    heads = attention.own_heads
+    cap, window = min(heads.soft_cap, 2.0), 45 * bool(heads.window)
+    checked = replace(heads, scale=heads.dim**-0.5, soft_cap=cap, window=window)
+    return checked, 2 * len(attention.rotary.frequencies)
+
+
+def _head_norm(heads: Heads, ops: Ops[Any]) -> Callable[[Any], Any]:
+    gains = _normal(2, heads.dim)
+    return ops.head_norm(heads, gains[0], gains[1], 1e-5)
 
 
 def _on_last_rows(ops: Ops[Any], layer: Callable[[Any], Any], x: Floats, rows: int) -> Floats:
@@ -126,12 +135,13 @@ def _attention(
         _normal(length, rotated // 2),
     )
     rotary = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-    blocks = np.arange(-(-length // block_size), dtype=np.int32)
-    (layer,) = ops.attention(heads, rotary, 1, len(blocks), block_size)
+    layout = lay_out([CacheSpec(ops.kv_bytes(heads))], block_size)
+    cache = KVCache(ops, layout, -(-length // block_size))
+    (layer,) = map(ops.attention(heads, rotary).layer, filter(None, cache.layers))
 
     def attend(rows: int) -> Floats:
         positions = np.arange(length - rows, length, dtype=np.int32)
-        batch = Batch(*map(ops.upload, (positions, positions, positions * 0, blocks)))
+        batch = Batch(*map(ops.upload, cache.trial_batch(positions, positions)))
         return ops.download(layer(ops.upload(qkv[-rows:]), batch))
 
     return attend

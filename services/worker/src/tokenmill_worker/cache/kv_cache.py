@@ -1,0 +1,102 @@
+"""The one object through which a worker reaches its KV cache."""
+
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from tokenmill_worker.cache.layout import CacheLayout
+from tokenmill_worker.ops.interface import Batch, Bytes, Ints, LayerCache, Ops, Tensor
+
+
+class Blocks(NamedTuple):
+    """Some blocks of one cache group."""
+
+    group: int
+    pages: Ints
+    """[page of the block, block], as in a `BlockTable`."""
+
+
+class KVCache(Generic[Tensor]):
+    """Owns the memory in which a rank's layers, and its draft model's, keep their state.
+
+    The engine decides which pages hold which block. Layers compute in their views of the pages,
+    and everything else reads, writes and copies whole blocks here, in order with the steps.
+    A layer never sees bytes that a layer of another table left in a page.
+    """
+
+    def __init__(self, ops: Ops[Tensor], layout: CacheLayout, num_blocks: int) -> None:
+        self.layout = layout
+        self.num_blocks = num_blocks
+        self.num_pages = num_blocks * layout.tables
+        self._memory = ops.page_memory(layout.planes, self.num_pages, layout.width)
+        self.layers = [
+            LayerCache(self._memory.view(at.plane, at.start, at.size), at.table, layout.block_size)
+            if at
+            else None
+            for at in layout.places
+        ]
+        self.tags = np.zeros(self.num_pages, np.int64)
+        """A client's note on what each page holds. It is reset when the page changes tables."""
+        # One more than the table that each page was last written through, or 0.
+        self._owners = np.zeros(self.num_pages, np.int32)
+
+    def prepare(self, batch: Batch[Ints]) -> None:
+        """Make the pages of the blocks that a batch begins ready for their layers."""
+        rows = np.flatnonzero(batch.positions % self.layout.block_size == 0)
+        if len(rows):
+            # A wrong index is clipped here, so that the kernel's own check can name it.
+            entries = batch.tables[:, rows] + batch.positions[rows] // self.layout.block_size
+            pages = batch.blocks.take(entries, mode="clip").clip(0, self.num_pages - 1)
+            if len(taken := self._take_over(0, pages)):
+                self._memory.reset(taken)
+
+    def read(self, blocks: Blocks) -> Bytes:
+        """Return a copy of the blocks on the host, as [block, bytes]."""
+        contents = self._memory.read(self._checked(blocks))
+        return contents.reshape(blocks.pages.shape[1], -1)
+
+    def write(self, blocks: Blocks, contents: Bytes) -> None:
+        """Fill blocks with what `read` returned, from this cache or one of the same layout."""
+        pages, layout = self._checked(blocks), self.layout
+        shape = blocks.pages.shape[1], len(blocks.pages) * layout.planes * layout.width
+        if contents.shape != shape:
+            raise ValueError(f"These blocks hold {shape} bytes, and not {contents.shape}.")
+        self._overwrite(blocks)
+        self._memory.write(pages, contents.reshape(len(pages), layout.planes, layout.width))
+
+    def copy(self, source: Blocks, target: Blocks) -> None:
+        if (source.group, source.pages.shape) != (target.group, target.pages.shape):
+            raise ValueError("Blocks can be copied only to as many blocks of the same group.")
+        sources, targets = self._checked(source), self._checked(target)
+        self._overwrite(target)
+        self._memory.copy(sources, targets)
+
+    def trial_batch(self, tokens: Ints, positions: Ints, tables: int | None = None) -> Batch[Ints]:
+        """Return a batch of one sequence, for use before any request has blocks.
+
+        It overwrites the first blocks of the cache. `tables` leaves out all but the first tables.
+        """
+        count = int(positions.max()) // self.layout.block_size + 1
+        each = np.arange(tables or self.layout.tables, dtype=np.int32)[:, None]
+        blocks = each * self.num_blocks + np.arange(count, dtype=np.int32) % self.num_blocks
+        return Batch(tokens, positions, each * count + np.zeros_like(positions), blocks.ravel())
+
+    def _checked(self, blocks: Blocks) -> Ints:
+        """Return the pages block by block."""
+        group, pages = blocks
+        if len(pages) != self.layout.groups[group].pages:
+            raise ValueError(f"A block of group {group} does not have {len(pages)} pages.")
+        if pages.min() < 0 or pages.max() >= self.num_pages:
+            raise ValueError(f"A page is outside the cache, which has {self.num_pages}.")
+        return pages.T.ravel()
+
+    def _overwrite(self, blocks: Blocks) -> None:
+        self._take_over(self.layout.first_table(blocks.group), blocks.pages)
+        self.tags[blocks.pages] = 0
+
+    def _take_over(self, first_table: int, pages: Ints) -> Ints:
+        """Give each row of `pages` to a table. Returns the pages that were not that table's."""
+        owners = np.arange(first_table + 1, first_table + 1 + len(pages))[:, None]
+        taken: Ints = pages[self._owners[pages] != owners]
+        self._owners[pages], self.tags[taken] = owners, 0
+        return taken

@@ -1,0 +1,130 @@
+"""Causal attention with grouped queries and rotary embeddings, over all tokens or a window."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tokenmill_config import ConfigError
+from tokenmill_worker.cache.layout import CacheSpec
+from tokenmill_worker.models.config_fields import CHECK_CONFIG
+from tokenmill_worker.models.mixers.mixer import Binding, LayerLoader, Mix, Mixer, MixerSpec
+from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_evenly
+from tokenmill_worker.models.rotary import Rotary
+from tokenmill_worker.ops.interface import Heads, LayerCache, Ops, Tensor, Weight
+
+
+class AttentionNames(NamedTuple):
+    """Names in a layer. Projections with one name are stored as one matrix, in this order."""
+
+    query: str = "self_attn.q_proj"
+    key: str = "self_attn.k_proj"
+    value: str = "self_attn.v_proj"
+    output: str = "self_attn.o_proj"
+    query_and_key_norms: tuple[str, ...] = ()
+
+
+ATTENTION = AttentionNames()
+NORMED_ATTENTION = AttentionNames(query_and_key_norms=("self_attn.q_norm", "self_attn.k_norm"))
+
+
+@dataclass(frozen=True)
+class AttentionSpec(MixerSpec):
+    heads: Heads
+    """Those of all ranks together."""
+    rotary: Rotary
+    names: AttentionNames = ATTENTION
+    bias: bool = False
+    """Whether the query, key and value projections have biases."""
+    output_bias: bool = False
+
+    @property
+    def query_heads(self) -> range:
+        return self._split_heads()[0]
+
+    @property
+    def key_heads(self) -> range:
+        return self._split_heads()[1]
+
+    @property
+    def own_heads(self) -> Heads:
+        return replace(self.heads, queries=len(self.query_heads), keys=len(self.key_heads))
+
+    @property
+    def norms(self) -> Mapping[str, int]:
+        return dict.fromkeys(self.names.query_and_key_norms, self.heads.dim)
+
+    @property
+    def max_ranks(self) -> int:
+        return self.heads.queries
+
+    def cache(self, ops: Ops[Any]) -> CacheSpec:
+        return CacheSpec(ops.kv_bytes(self.own_heads), self.heads.window)
+
+    def sublayer(self, projections: Projections) -> Sublayer:
+        heads, names = self.heads, self.names
+        queries = heads.queries * heads.dim, scaled(self.query_heads, heads.dim)
+        keys = heads.keys * heads.dim, scaled(self.key_heads, heads.dim)
+        inputs = [(names.query, *queries), (names.key, *keys), (names.value, *keys)]
+        return Sublayer(
+            projections.column_parallel(inputs, self.bias),
+            projections.row_parallel(names.output, *queries, self.output_bias),
+        )
+
+    def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]:
+        return _Attention(self, loader)
+
+    def bind(
+        self, ops: Ops[Tensor], cache: LayerCache[Tensor] | None, binding: Binding
+    ) -> Mix[Tensor]:
+        """Return attention on fused queries, keys and values. It needs no weights."""
+        assert cache, "Attention keeps keys and values."
+        heads, rotary = self.own_heads, self.rotary
+        kernel = binding.shared(
+            (heads, rotary), lambda: ops.attention(heads, rotary.table(binding.max_len))
+        )
+        return kernel.layer(cache)
+
+    def check(self) -> None:
+        heads = self.heads
+        if min(heads.queries, heads.keys, heads.dim) < 1 or heads.queries % heads.keys:
+            raise ConfigError(
+                "The sizes in config.json must be positive, and num_attention_heads a multiple of "
+                f"num_key_value_heads. {CHECK_CONFIG}"
+            )
+        if heads.dim % 2:
+            raise ConfigError(f"Heads of an odd size, {heads.dim}, are not supported.")
+        if min(heads.soft_cap, heads.window) < 0:
+            raise ConfigError(f"A sliding window or a soft cap is negative. {CHECK_CONFIG}")
+
+    def _split_heads(self) -> tuple[range, range]:
+        """Return this rank's query heads and KV heads.
+
+        With more ranks than KV heads, a KV head is replicated and its query heads are divided.
+        """
+        keys, group = self.heads.keys, self.heads.queries // self.heads.keys
+        number, size = self.rank
+        if size <= keys:
+            own = split_evenly(range(keys), size)[number]
+            return scaled(own, group), own
+        sharers = split_evenly(range(size), keys)
+        key = next(key for key, ranks in enumerate(sharers) if number in ranks)
+        queries = split_evenly(range(key * group, (key + 1) * group), len(sharers[key]))
+        return queries[number - sharers[key].start], range(key, key + 1)
+
+
+class _Attention(Mixer[Tensor]):
+    def __init__(self, spec: AttentionSpec, loader: LayerLoader[Tensor]) -> None:
+        self._spec, self._ops, self._epsilon = spec, loader.ops, loader.norm_epsilon
+        inputs, output = spec.sublayer(loader.projections)
+        qkv = self.project = loader.linear(inputs)
+        if spec.norms:
+            norm = loader.inner_norm(spec.norms, self._head_norm)
+            self.project = lambda x: norm(qkv(x))
+        self.output = loader.linear([output])
+
+    def bind(self, cache: LayerCache[Tensor] | None, binding: Binding) -> Mix[Tensor]:
+        return self._spec.bind(self._ops, cache, binding)
+
+    def _head_norm(self, ops: Ops[Any], gains: Sequence[Weight]) -> Callable[[Any], Any]:
+        queries, keys = gains
+        return ops.head_norm(self._spec.own_heads, queries, keys, self._epsilon)

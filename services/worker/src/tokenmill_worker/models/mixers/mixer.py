@@ -1,0 +1,123 @@
+"""What a mixer must state and do. docs/contributing.md shows how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from tokenmill_worker.cache.layout import CacheSpec
+from tokenmill_worker.models.projections import Projections, Sublayer, TensorRank
+from tokenmill_worker.ops.interface import (
+    Activation,
+    Batch,
+    LayerCache,
+    Linear,
+    Ops,
+    Tensor,
+    Weight,
+)
+from tokenmill_worker.weights.slices import WeightSlice
+
+_Shared = TypeVar("_Shared")
+
+Mix = Callable[[Tensor, Batch[Tensor]], Tensor]
+"""Stores a batch's rows in one layer's cache, and mixes each with its sequence's earlier tokens.
+
+A row's result must be the same bits whatever else is in the batch, and however the sequence was
+cut into chunks. A position may run again, with another token if a draft token was rejected.
+"""
+
+
+@dataclass
+class Binding:
+    """What the mixers of one model are told once the KV cache exists."""
+
+    max_len: int
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
+        """Return one object for all layers that ask with this key, such as a rotary table."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        shared: _Shared = self._shared[key]
+        return shared
+
+
+class Mixer(ABC, Generic[Tensor]):
+    """One layer's mixer on one rank, with its weights loaded.
+
+    The decoder runs `output(mix(project(x), batch))`, where `mix` comes from `bind`.
+    """
+
+    project: Callable[[Tensor], Tensor]
+    output: Linear[Tensor]
+    """Leads back to the residual stream. The decoder sums its results over the ranks."""
+
+    @abstractmethod
+    def bind(self, cache: LayerCache[Tensor] | None, binding: Binding) -> Mix[Tensor]:
+        """Return the mixing on this cache, which is None for a mixer that keeps nothing.
+
+        It may be called again with another cache: on a GPU, a trial step comes before the real one.
+        """
+
+
+class NormBuilder(Protocol):
+    def __call__(self, ops: Ops[Any], gains: Sequence[Weight], /) -> Callable[[Any], Any]: ...
+
+
+class LayerLoader(Protocol[Tensor]):
+    """Loads one layer's weights, with quantisation and LoRA adapters taken care of."""
+
+    @property
+    def ops(self) -> Ops[Tensor]: ...
+
+    @property
+    def projections(self) -> Projections: ...
+
+    @property
+    def norm_epsilon(self) -> float: ...
+
+    def linear(
+        self, parts: Sequence[WeightSlice], activation: Activation | None = None
+    ) -> Linear[Tensor]:
+        """Fuse some projections into one matmul."""
+
+    def inner_norm(
+        self, widths: Mapping[str, int], build: NormBuilder
+    ) -> Callable[[Tensor], Tensor]:
+        """Have `build` make one operation from the gains of some of `MixerSpec.norms`."""
+
+
+@dataclass(frozen=True)
+class MixerSpec(ABC):
+    """The description of one layer's mixer. A family puts one in each `LayerSpec`."""
+
+    rank: TensorRank = field(default=TensorRank(0, 1), kw_only=True)
+    """Whose part of the mixer this describes. `Shard` sets it."""
+
+    @abstractmethod
+    def cache(self, ops: Ops[Any]) -> CacheSpec | None:
+        """Return what this rank keeps of a sequence, or None if it keeps nothing."""
+
+    @abstractmethod
+    def sublayer(self, projections: Projections) -> Sublayer:
+        """Return this rank's slices of the mixer's matrices.
+
+        The memory plan, quantisation and LoRA all follow from them.
+        """
+
+    @abstractmethod
+    def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]: ...
+
+    @property
+    def norms(self) -> Mapping[str, int]:
+        """The widths of the norms inside the mixer, by their names in a layer."""
+        return {}
+
+    @property
+    def max_ranks(self) -> int:
+        """Over how many ranks tensor parallelism can split it."""
+        return 1
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `ConfigError` if config.json gave it sizes that cannot run."""

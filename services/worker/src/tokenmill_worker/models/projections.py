@@ -1,0 +1,72 @@
+"""Cutting a layer's matrices for tensor parallelism."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenmill_worker.weights.slices import WeightSlice
+
+
+class TensorRank(NamedTuple):
+    """One of the ranks that share a layer."""
+
+    number: int
+    size: int
+
+
+class Sublayer(NamedTuple):
+    """The projections of a mixer or of an MLP: those that read the residual, and its output's."""
+
+    inputs: list[WeightSlice]
+    output: WeightSlice
+
+    @property
+    def parameters(self) -> int:
+        return sum(len(part.rows) * len(part.columns) for part in (*self.inputs, self.output))
+
+    @property
+    def input_rows(self) -> int:
+        """How many values the input projections give for one token."""
+        return sum(len(part.rows) for part in self.inputs)
+
+
+class Projections(NamedTuple):
+    """Names the slices of one layer's matrices that a rank holds."""
+
+    width: int
+    """That of the residual stream."""
+    prefix: str = ""
+    """What stands before a module's name in this layer, such as "model.layers.3."."""
+    transposed: bool = False
+
+    def column_parallel(
+        self, projections: Sequence[tuple[str, int, range]], biased: bool = False
+    ) -> list[WeightSlice]:
+        """Split by outputs. A projection is a name, a number of outputs, and the rank's share."""
+        parts = []
+        for index, (name, _, own) in enumerate(projections):
+            together = [outputs if other == name else 0 for other, outputs, _ in projections]
+            before = sum(together[:index])
+            rows = range(before + own.start, before + own.stop)
+            shape = sum(together), self.width
+            parts.append(self._part(name, shape, rows, range(self.width), biased))
+        return parts
+
+    def row_parallel(self, name: str, inputs: int, own: range, biased: bool = False) -> WeightSlice:
+        """Split by inputs, of which the rank has `own`."""
+        return self._part(name, (self.width, inputs), range(self.width), own, biased)
+
+    def _part(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range, biased: bool
+    ) -> WeightSlice:
+        return WeightSlice(self.prefix + name, shape, rows, columns, biased, self.transposed)
+
+
+def split_evenly(whole: range, parts: int) -> list[range]:
+    """The longer parts come first, because the last pipeline stage also computes the logits."""
+    ends = [math.ceil(len(whole) * part / parts) for part in range(parts + 1)]
+    return [whole[ends[part] : ends[part + 1]] for part in range(parts)]
+
+
+def scaled(units: range, size: int) -> range:
+    return range(units.start * size, units.stop * size)

@@ -1,0 +1,31 @@
+"""The memory for the KV cache, on the backends whose tensors are torch's."""
+
+import torch
+from torch import Tensor
+
+from tokenmill_worker.ops.interface import Bytes, Ints
+
+
+class TorchPageMemory:
+    def __init__(self, memory: Tensor) -> None:
+        """`memory` is [plane, page, bytes]."""
+        self._memory = memory
+
+    def view(self, plane: int, start: int, size: int) -> Tensor:
+        return self._memory[plane, :, start : start + size]
+
+    def reset(self, pages: Ints) -> None:
+        """Do nothing: these backends load only what the sequence itself has written."""
+
+    def read(self, pages: Ints) -> Bytes:
+        return self._memory.swapaxes(0, 1)[self._indices(pages)].cpu().numpy()
+
+    def write(self, pages: Ints, contents: Bytes) -> None:
+        uploaded = torch.tensor(contents, device=self._memory.device)
+        self._memory.swapaxes(0, 1)[self._indices(pages)] = uploaded
+
+    def copy(self, sources: Ints, targets: Ints) -> None:
+        self._memory[:, self._indices(targets)] = self._memory[:, self._indices(sources)]
+
+    def _indices(self, pages: Ints) -> Tensor:
+        return torch.tensor(pages, dtype=torch.int64, device=self._memory.device)

@@ -1,0 +1,48 @@
+"""Layers form cache groups, and each layer has bytes of its own in a block's pages."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenmill_protocol.messages import CacheGroup
+from tokenmill_worker.cache.layout import CacheSpec, choose_groups, count_cells, lay_out
+
+FULL, WINDOWED = CacheSpec(1024), CacheSpec(1024, 512)
+
+
+@pytest.mark.parametrize(
+    ("layers", "planes", "groups"),
+    [
+        ([FULL] * 32, 32, [(0, 1)]),
+        ([WINDOWED] * 32, 32, [(512, 1)]),
+        ([*[WINDOWED] * 5, FULL] * 8, 8, [(0, 1), (512, 5)]),
+        ([*[WINDOWED] * 5, FULL] * 4 + [WINDOWED] * 2, 2, [(0, 2), (512, 11)]),
+        ([CacheSpec(512), None, WINDOWED] * 6, 3, [(0, 1), (512, 2)]),
+    ],
+    ids=["llama", "mistral", "gemma 3 12b", "gemma 3 1b", "narrow and stateless layers"],
+)
+def test_groups_leave_no_byte_of_a_page_unused(layers, planes, groups):
+    layout = lay_out(layers, 16)
+    assert (layout.planes, layout.groups) == (planes, tuple(CacheGroup(*g) for g in groups))
+    assert layout.block_bytes == 16 * sum(layer.token_bytes for layer in layers if layer)
+
+
+SPECS = st.none() | st.builds(CacheSpec, st.integers(1, 40), st.sampled_from([0, 5, 9]))
+
+
+@given(st.lists(st.lists(SPECS, min_size=1, max_size=12), min_size=1, max_size=3))
+def test_on_every_rank_layers_lie_apart_in_their_own_groups_pages(ranks):
+    groups = choose_groups([count_cells(specs, 16) for specs in ranks])
+    windows = [group.window for group in groups for _ in range(group.pages)]
+    for specs in ranks:
+        layout = lay_out(specs, 16, groups)
+        assert [at is None for at in layout.places] == [spec is None for spec in specs]
+        for spec, at in zip(specs, layout.places, strict=True):
+            if spec:
+                assert windows[at.table] == spec.window and at.size == 16 * spec.token_bytes
+                assert at.plane < layout.planes and at.start + at.size <= layout.width
+                assert at.start % 64 == 0
+        for at, following in itertools.pairwise(sorted(filter(None, layout.places))):
+            assert at[:2] != following[:2] or at.start + at.size <= following.start
