@@ -48,7 +48,7 @@ def _samples(kind: inspect.Type, name: str) -> list[Any]:
             return _rows([_samples(item, name) for item in kind.item_types])
         case inspect.UnionType():
             return [sample for option in kind.types for sample in _samples(option, name)]
-        case inspect.ListType():
+        case inspect.ListType() | inspect.VarTupleType():
             return [_samples(kind.item_type, name)]
         case inspect.DictType():
             key = _samples(kind.key_type, f"{name} key")[0]

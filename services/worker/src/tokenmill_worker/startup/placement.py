@@ -49,6 +49,10 @@ class Placement:
     adapters: Adapters[Any] | None
     peers: "Peers | None"
 
+    def __post_init__(self) -> None:
+        """All ranks must make theirs together, because they agree on the cache groups."""
+        self._layout = self._lay_out()
+
     def place(self, host: Memory) -> PlacedModel:
         """All ranks must call this together, because they agree on the plan."""
         if gpu := self.backend.gpu:
@@ -71,9 +75,8 @@ class Placement:
         """All that this rank needs memory for."""
         return replace(self.source.shard.spec, draft=self.draft.shard.spec if self.draft else None)
 
-    @cached_property
-    def _layout(self) -> CacheLayout:
-        """The places of the model's layers in the KV cache, and then of the draft model's."""
+    def _lay_out(self) -> CacheLayout:
+        """Place the model's layers in the KV cache, and then the draft model's."""
         ops, block_size = self.backend.ops, self._config.cache.block_size
         specs = [layer.mixer.cache(ops) for layer in self._spec.layer_specs]
         if draft := self._spec.draft:  # It reads a sequence late, when windows have moved on.
