@@ -19,7 +19,7 @@ from tests.support.fleet import Fleet, free_port, wait_until
 from tests.support.processes import alive, descendants
 from tokenmill.launch.in_process import open_in_process
 from tokenmill_config import Config, ConfigError, FleetConfig, with_settings
-from tokenmill_engine.port import Port, listening_address
+from tokenmill_engine.frontend_socket import FrontendSocket, listening_address
 from tokenmill_protocol import sockets
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import Ping
@@ -143,7 +143,7 @@ def test_a_frontend_that_ran_out_of_file_descriptors_finds_its_engine_again(flee
 def test_a_burst_of_requests_is_read_in_turns_and_none_is_lost():
     address = f"tcp://127.0.0.1:{free_port()}"
     with (
-        contextlib.closing(Port(address, None, 60)) as port,
+        contextlib.closing(FrontendSocket(address, None, 60)) as port,
         zmq.Context() as context,
         sockets.connect_dealer(context, address) as frontend,
     ):

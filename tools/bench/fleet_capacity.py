@@ -20,7 +20,7 @@ from tests.support import ROOT
 from tests.support.fleet import Fleet, Service, allow_many_connections, wait_until
 from tokenmill_protocol import sockets
 from tokenmill_protocol.curve import Keys
-from tokenmill_protocol.messages import Beat, Ping
+from tokenmill_protocol.messages import Heartbeat, Ping
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OFFERED = (10_000, 50_000, 100_000)
@@ -57,7 +57,7 @@ def steps_taken(engine: Service, secret: str) -> int:
     with zmq.Context() as context, sockets.connect_dealer(context, address, Keys(secret)) as socket:
         socket.send(sockets.encode(Ping()))
         beat = sockets.to_frontend_decoder().decode(socket.recv_multipart())
-    assert isinstance(beat, Beat)
+    assert isinstance(beat, Heartbeat)
     return beat.steps
 
 

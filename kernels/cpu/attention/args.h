@@ -5,10 +5,10 @@
 
 namespace tokenmill {
 
-// The KV cache is [page][KV head][keys, values], where a page is kPage tokens of a block and
+// A block is [subblock][KV head][keys, values], where a subblock is kSubblock tokens and
 // head_dim is padded to a multiple of kStrip. Keys are [dim pair][token] and values are [token
 // pair][dim], so both are packed matrices.
-constexpr int kPage = kStrip;
+constexpr int kSubblock = kStrip;
 
 // Consecutive rows with the same table are consecutive tokens of one sequence. A table's entries
 // before the window of the sequence's first row may name any block.

@@ -18,58 +18,61 @@ inline size_t kv_tile_scratch_bytes(const Attention& op) {
 
 // Spreads the prefetches for a KV tile evenly over some work. Like Prefetcher, it reads four runs
 // side by side.
-class PagePrefetcher {
+class KvPrefetcher {
  public:
-  PagePrefetcher(const Attention& op, const KvTile& kv_tile, int work)
-      : pages_(kv_tile.pages), page_bytes_(2 * page_pairs(op) * sizeof(Pair)), work_(work) {
+  KvPrefetcher(const Attention& op, const KvTile& kv_tile, int work)
+      : subblocks_(kv_tile.subblocks),
+        subblock_bytes_(2 * subblock_pairs(op) * sizeof(Pair)),
+        work_(work) {
     int count = Prefetcher::kRuns;
-    while (count < kKvTile / kPage && kv_tile.pages[count] != kv_tile.pages[count - 1])
+    while (count < kKvTile / kSubblock && kv_tile.subblocks[count] != kv_tile.subblocks[count - 1])
       count += Prefetcher::kRuns;
-    lines_ = left_ = count / Prefetcher::kRuns * page_bytes_ / kLine;
+    lines_ = left_ = count / Prefetcher::kRuns * subblock_bytes_ / kLine;
   }
 
   TM_INLINE void advance() {
     for (credit_ += lines_; credit_ >= work_ && left_ > 0; credit_ -= work_, --left_) {
-      TM_UNROLL for (int page = 0; page < Prefetcher::kRuns; ++page)
-          prefetch(byte_offset(pages_[page], at_));
-      if ((at_ += kLine) == page_bytes_) at_ = 0, pages_ += Prefetcher::kRuns;
+      TM_UNROLL for (int subblock = 0; subblock < Prefetcher::kRuns; ++subblock)
+          prefetch(byte_offset(subblocks_[subblock], at_));
+      if ((at_ += kLine) == subblock_bytes_) at_ = 0, subblocks_ += Prefetcher::kRuns;
     }
   }
 
  private:
-  const Pair* const* pages_;
-  size_t page_bytes_, at_ = 0;
+  const Pair* const* subblocks_;
+  size_t subblock_bytes_, at_ = 0;
   int work_, lines_, left_, credit_ = 0;
 };
 
-// A tile register of values holds the tokens of two pages, so they are first copied together.
+// A tile register of values holds the tokens of two subblocks, so they are first copied together.
 TM_INLINE void gather_values(const Attention& op, const KvTile& kv_tile, KeyRange keys,
-                             AmxTile* values, PagePrefetcher& prefetcher) {
+                             AmxTile* values, KvPrefetcher& prefetcher) {
   const int strips = padded_dim(op) / kStrip;
-  for (int key = keys.first; key < round_up(keys.end, kChunk); key += kPage) {
-    const Pair* from = kv_tile.pages[key / kPage] + page_pairs(op);
+  for (int key = keys.first; key < round_up(keys.end, kChunk); key += kSubblock) {
+    const Pair* from = kv_tile.subblocks[key / kSubblock] + subblock_pairs(op);
     prefetcher.advance();
     for (int strip = 0; strip < strips; ++strip) {
       auto* to = values[strip * kKvTileChunks + key / kChunk].words + key % kChunk / 2;
-      TM_UNROLL for (int pair = 0; pair < kPage / 2; ++pair) {
+      TM_UNROLL for (int pair = 0; pair < kSubblock / 2; ++pair) {
         std::memcpy(to[pair], from + (pair * strips + strip) * kStrip, kLine);
       }
     }
   }
 }
 
-// If a head ends within a chunk, the page's values are read as keys, and multiplied by the query's
-// zero padding.
+// If a head ends within a chunk, the subblock's values are read as keys, and multiplied by the
+// query's zero padding.
 template <int Down>
 TM_INLINE void score_keys(const Attention& op, const Operand* queries, const KvTile& kv_tile,
-                          KeyRange keys, float (*scores)[kKvTile], PagePrefetcher& prefetcher) {
+                          KeyRange keys, float (*scores)[kKvTile], KvPrefetcher& prefetcher) {
   using Sums = AmxSums<Down, kStrips / Down>;
   const int depth = query_depth(op);
   for (int key = keys.first; key < keys.end; key += kPanel / Down) {
     Sums::clear();
     for (int at = 0; at < depth; at += kChunk) {
-      Sums::add(queries + at, depth * sizeof(Operand),
-                [&](int page) { return kv_tile.pages[key / kPage + page] + at / 2 * kPage; });
+      Sums::add(queries + at, depth * sizeof(Operand), [&](int subblock) {
+        return kv_tile.subblocks[key / kSubblock + subblock] + at / 2 * kSubblock;
+      });
       prefetcher.advance();
     }
     Sums::store(scores[0] + key, kKvTile);
@@ -119,9 +122,10 @@ inline void attend_kv_tile(const Attention& op, const Queries& queries, int firs
   if (all.first >= all.end) return;
   const AmxScope amx;
   const WithoutDenormals mode;
-  const int pages = ceil_div(all.end - all.first, kPage);
-  PagePrefetcher prefetcher(
-      op, next, pages + ceil_div(end - first, kAmxRows) * pages * ceil_div(op.head_dim, kPanel));
+  const int subblocks = ceil_div(all.end - all.first, kSubblock);
+  KvPrefetcher prefetcher(
+      op, next,
+      subblocks + ceil_div(end - first, kAmxRows) * subblocks * ceil_div(op.head_dim, kPanel));
   auto* values = reinterpret_cast<AmxTile*>(scratch);
   gather_values(op, kv_tile, all, values, prefetcher);
 

@@ -14,18 +14,21 @@ template <Format F, int Rows, bool PrefetchValues>
 TM_INLINE void score_keys(const Attention& op, const Operand* queries, const KvTile& kv_tile,
                           KeyRange keys, float (&scores)[Rows][kKvTile]) {
   constexpr int kVectors = tile_vectors(Rows), kWidth = kVectors * kLanes;
-  const size_t to_values = page_pairs(op);
+  const size_t to_values = subblock_pairs(op);
   for (int key = keys.first; key < keys.end; key += kWidth) {
     const Pair* columns[kVectors];
     TM_UNROLL for (int v = 0; v < kVectors; ++v) {
-      columns[v] = kv_tile.pages[(key + v * kLanes) / kPage] + offset_in_line(F, key + v * kLanes);
+      columns[v] =
+          kv_tile.subblocks[(key + v * kLanes) / kSubblock] + offset_in_line(F, key + v * kLanes);
     }
     Vec sums[Rows][kVectors] = {};
-    accumulate<F>(sums, queries, padded_dim(op), columns, kPage, op.head_dim / 2, [&](size_t pair) {
-      for (int page = 0; PrefetchValues && page < ceil_div(kWidth, kPage); ++page) {
-        prefetch(kv_tile.pages[key / kPage + page] + to_values + pair * kPage);
-      }
-    });
+    accumulate<F>(
+        sums, queries, padded_dim(op), columns, kSubblock, op.head_dim / 2, [&](size_t pair) {
+          for (int subblock = 0; PrefetchValues && subblock < ceil_div(kWidth, kSubblock);
+               ++subblock) {
+            prefetch(kv_tile.subblocks[key / kSubblock + subblock] + to_values + pair * kSubblock);
+          }
+        });
     const float scale = op.scale * kLog2E;  // Computed late, because the sums need every register.
     TM_UNROLL for (int r = 0; r < Rows; ++r) {
       TM_UNROLL for (int v = 0; v < kVectors; ++v)
@@ -47,15 +50,15 @@ TM_INLINE void accumulate_values(const Attention& op, const Operand* weights, co
         sums[r][v] = load(outputs + r * dim + first + v * kLanes) * rescales[r];
       }
     }
-    for (int key = keys.first; key < keys.end; key += kPage) {
+    for (int key = keys.first; key < keys.end; key += kSubblock) {
       const Pair* columns[Vectors];
       TM_UNROLL for (int v = 0; v < Vectors; ++v) {
         const int own = first + v * kLanes;
         const int at = F == Format::kBf16 ? own : own / kStrip * kStrip + offset_in_line(F, own);
-        columns[v] = kv_tile.pages[key / kPage] + page_pairs(op) + at;
+        columns[v] = kv_tile.subblocks[key / kSubblock] + subblock_pairs(op) + at;
       }
-      if (next && first == 0) prefetch_page(*next, key / kPage, page_pairs(op));
-      const int pairs = ceil_div(lesser(kPage, keys.end - key), 2);
+      if (next && first == 0) prefetch_subblock(*next, key / kSubblock, subblock_pairs(op));
+      const int pairs = ceil_div(lesser(kSubblock, keys.end - key), 2);
       accumulate<F>(sums, weights + key, kKvTile, columns, dim, pairs, [](size_t) {});
     }
     TM_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -70,8 +73,8 @@ TM_INLINE void accumulate_values(const Attention& op, const Operand* weights, co
   }
 }
 
-// Unless the pages are already `cached`, the values are prefetched while the keys are scored. The
-// keys of `next`, if any, are prefetched while the values are accumulated.
+// Unless the subblocks are already `cached`, the values are prefetched while the keys are scored.
+// The keys of `next`, if any, are prefetched while the values are accumulated.
 template <Format F, int Rows>
 __attribute__((noinline)) void attend_query_tile(const Attention& op, const Queries& queries,
                                                  int first, const KvTile& kv_tile, bool cached,
@@ -97,8 +100,9 @@ __attribute__((noinline)) void attend_query_tile(const Attention& op, const Quer
                                  queries.totals + first + r, weights + r, rescales + r);
   }
   accumulate_values<F, Rows>(op, weights[0], rescales, kv_tile, next, keys, queries.outputs + at);
-  for (int page = ceil_div(keys.end, kPage); next && page < kKvTile / kPage; ++page)
-    prefetch_page(*next, page, page_pairs(op));
+  for (int subblock = ceil_div(keys.end, kSubblock); next && subblock < kKvTile / kSubblock;
+       ++subblock)
+    prefetch_subblock(*next, subblock, subblock_pairs(op));
 }
 
 // The queries from `first` to `end` attend to `kv_tile`, while `next` is prefetched.

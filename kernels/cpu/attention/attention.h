@@ -16,7 +16,7 @@
 
 namespace tokenmill::TM_PATH {
 
-// Whether two rows find the KV tile at `start` in the same pages.
+// Whether two rows find the KV tile at `start` in the same subblocks.
 inline bool share_kv_tile(const Attention& op, int row, int other, int start) {
   if (op.tables[row] == op.tables[other]) return true;
   const int last = start + kKvTile - 1;
@@ -59,8 +59,7 @@ TM_INLINE void for_each_tile_read(const Attention& op, RowGroup row_group, int k
   const auto earlier = [&](int row, int other) { return op.positions[row] < op.positions[other]; };
   const auto [earliest, latest] =
       std::minmax_element(row_group.rows, row_group.rows + row_group.count, earlier);
-  for (int start = first_kv_tile(op, *earliest); start <= op.positions[*latest];
-       start += kKvTile) {
+  for (int start = first_kv_tile(op, *earliest); start <= op.positions[*latest]; start += kKvTile) {
     for (int first = 0, end; first < row_group.count; first = end) {
       for (end = first + 1; end < row_group.count; ++end) {
         if (!share_kv_tile(op, row_group.rows[end - 1], row_group.rows[end], start)) break;
@@ -160,8 +159,8 @@ inline void attention(ThreadPool& pool, const Attention& op, int rows) {
            kv_tile_scratch_bytes(op) + Queries::bytes(op, max_rows * (op.heads / op.kv_heads)),
            [&](int task, std::byte* scratch) {
              const int row = row_groups[(task + 1) % count].rows[0];
-             const KvTile after(op, row, (task + 1) / count % op.kv_heads,
-                                first_kv_tile(op, row), oldest_key(op, row));
+             const KvTile after(op, row, (task + 1) / count % op.kv_heads, first_kv_tile(op, row),
+                                oldest_key(op, row));
              attend_row_group(op, row_groups[task % count], task / count, after, scratch);
            });
 }

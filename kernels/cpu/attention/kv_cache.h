@@ -10,13 +10,14 @@ namespace tokenmill::TM_PATH {
 
 TM_INLINE int padded_dim(const Attention& op) { return round_up(op.head_dim, kStrip); }
 
-// The size in words of one head's keys in a page. Its values follow them.
-TM_INLINE size_t page_pairs(const Attention& op) { return padded_dim(op) * kPage / 2; }
+// The size in words of one head's keys in a subblock. Its values follow them.
+TM_INLINE size_t subblock_pairs(const Attention& op) { return padded_dim(op) * kSubblock / 2; }
 
-TM_INLINE Pair* find_page(const Attention& op, size_t row, int position, int kv_head) {
+TM_INLINE Pair* find_subblock(const Attention& op, size_t row, int position, int kv_head) {
   const size_t block = op.blocks[op.tables[row] + position / op.block_size];
-  const size_t page = position % op.block_size / kPage;
-  return op.cache + block * op.block_stride + (page * op.kv_heads + kv_head) * 2 * page_pairs(op);
+  const size_t subblock = position % op.block_size / kSubblock;
+  return op.cache + block * op.block_stride +
+         (subblock * op.kv_heads + kv_head) * 2 * subblock_pairs(op);
 }
 
 // Heads are numbered through the queries, then the keys, then the values.
@@ -52,9 +53,9 @@ TM_INLINE void write_bf16(const Attention& op, Pair* keys, int slot, const float
                           const float* value) {
   const int dim = op.head_dim;
   for (int i = 0; i < dim / 2; ++i) {
-    keys[i * kPage + slot] = to_bf16(key[2 * i]) | Pair(to_bf16(key[2 * i + 1])) << 16;
+    keys[i * kSubblock + slot] = to_bf16(key[2 * i]) | Pair(to_bf16(key[2 * i + 1])) << 16;
   }
-  auto* values = reinterpret_cast<Bf16*>(keys + page_pairs(op) + slot / 2 * padded_dim(op));
+  auto* values = reinterpret_cast<Bf16*>(keys + subblock_pairs(op) + slot / 2 * padded_dim(op));
   bool spoiled = false;
   for (int i = 0; i < dim; ++i) {
     const Bf16 bits = to_bf16(value[i]);
@@ -66,15 +67,15 @@ TM_INLINE void write_bf16(const Attention& op, Pair* keys, int slot, const float
 }
 
 // A key that overflows becomes NaN too, because a score of -inf would silently hide its token.
-TM_INLINE void write_f16(const Attention& op, Pair* page, int slot, const float* key,
+TM_INLINE void write_f16(const Attention& op, Pair* subblock, int slot, const float* key,
                          const float* value) {
-  auto* keys = reinterpret_cast<F16*>(page) + slot;
-  auto* values = reinterpret_cast<F16*>(page + page_pairs(op) + slot / 2 * padded_dim(op));
+  auto* keys = reinterpret_cast<F16*>(subblock) + slot;
+  auto* values = reinterpret_cast<F16*>(subblock + subblock_pairs(op) + slot / 2 * padded_dim(op));
   bool spoiled = false;
   for (int i = 0; i < op.head_dim; ++i) {
     const F16 key_bits = to_f16(key[i]), bits = to_f16(value[i]);
     spoiled |= !is_finite(key_bits) || !is_finite(bits);
-    keys[i * kPage] = key_bits;
+    keys[i * kSubblock] = key_bits;
     values[(i / kStrip * 2 + slot % 2) * kStrip + i % kStrip] = is_finite(bits) ? bits : 0;
   }
   if (spoiled) keys[0] = 0x7e00;
@@ -83,16 +84,16 @@ TM_INLINE void write_f16(const Attention& op, Pair* page, int slot, const float*
 inline void write_kv(ThreadPool& pool, const Attention& op, int rows) {
   for_each_row(pool, rows, op.head_dim * sizeof(float), [&](size_t row, std::byte* scratch) {
     auto* key = reinterpret_cast<float*>(scratch);
-    const int position = op.positions[row], slot = position % kPage;
+    const int position = op.positions[row], slot = position % kSubblock;
     if (row + 1 < size_t(rows)) prefetch_heads(op, row + 1, op.heads, 2 * op.kv_heads);
     for (int head = 0; head < op.kv_heads; ++head) {
-      Pair* page = find_page(op, row, position, head);
+      Pair* subblock = find_subblock(op, row, position, head);
       rotate(op, row, op.heads + head, key);
       const float* value = find_head(op, row, op.heads + op.kv_heads + head);
       if (op.format == Format::kF16) {
-        write_f16(op, page, slot, key, value);
+        write_f16(op, subblock, slot, key, value);
       } else {
-        write_bf16(op, page, slot, key, value);
+        write_bf16(op, subblock, slot, key, value);
       }
     }
   });

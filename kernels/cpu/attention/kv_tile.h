@@ -10,21 +10,23 @@ namespace tokenmill::TM_PATH {
 struct KvTile {
   KvTile() = default;
   KvTile(const Attention& op, int row, int kv_head, int start, int oldest) : start(start) {
-    for (int position = start; auto& page : pages) {
-      page = find_page(op, row, lesser(greater(position, oldest), op.positions[row]), kv_head);
-      position += kPage;
+    for (int position = start; auto& subblock : subblocks) {
+      subblock =
+          find_subblock(op, row, lesser(greater(position, oldest), op.positions[row]), kv_head);
+      position += kSubblock;
     }
   }
 
   int start;
-  // Before the `oldest` key that a query sees, and past the sequence's end, the nearest page repeats.
-  const Pair* pages[kKvTile / kPage];
+  // Before the `oldest` key that a query sees, and past the sequence's end, the nearest subblock
+  // repeats.
+  const Pair* subblocks[kKvTile / kSubblock];
 };
 
-// Pages are scattered, so the hardware prefetcher cannot predict them.
-TM_INLINE void prefetch_page(const KvTile& kv_tile, int page, size_t pairs) {
-  if (page > 0 && kv_tile.pages[page] == kv_tile.pages[page - 1]) return;
-  for (size_t at = 0; at < pairs; at += kStrip) prefetch(kv_tile.pages[page] + at);
+// Blocks are scattered, so the hardware prefetcher cannot predict them.
+TM_INLINE void prefetch_subblock(const KvTile& kv_tile, int subblock, size_t pairs) {
+  if (subblock > 0 && kv_tile.subblocks[subblock] == kv_tile.subblocks[subblock - 1]) return;
+  for (size_t at = 0; at < pairs; at += kStrip) prefetch(kv_tile.subblocks[subblock] + at);
 }
 
 TM_INLINE int query_depth(const Attention& op) { return round_up(op.head_dim, kChunk); }

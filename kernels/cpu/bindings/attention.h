@@ -55,7 +55,7 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows ro
   require(op.heads > 0 && op.heads % kv_heads == 0 && size(out, 1) == op.heads * head_dim &&
               size(qkv, 1) == (op.heads + 2 * kv_heads) * head_dim,
           "the widths do not fit the heads");
-  require(block_size > 0 && block_size % kPage == 0 &&
+  require(block_size > 0 && block_size % kSubblock == 0 &&
               cache.shape(1) == sizeof(Pair) * block_size * kv_heads * round_up(head_dim, kStrip),
           "the cache's blocks do not fit the heads");
   require(cache.stride(1) == 1 && cache.stride(0) >= size(cache, 1) &&

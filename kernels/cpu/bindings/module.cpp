@@ -18,7 +18,6 @@ NB_MODULE(cpu, m) {
   using bindings::Cpu, bindings::Recording;
   m.attr("STRIP") = kStrip;
   m.attr("PANEL") = kPanel;
-  m.attr("PAGE") = kPage;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& path : runnable_paths()) names.push_back(path.first);

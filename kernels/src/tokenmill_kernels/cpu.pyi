@@ -26,7 +26,6 @@ _SampleParams: TypeAlias = tuple[
 
 STRIP: int
 PANEL: int
-PAGE: int
 
 def instruction_sets() -> list[str]:
     """Return the instruction sets that this processor has, fastest first."""

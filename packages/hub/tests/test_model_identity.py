@@ -76,7 +76,7 @@ def test_one_bit_of_any_part_makes_another_model(folder, name):
     with pytest.raises(ModelChanged, match=f"{folder / name} has other content"):
         model.checked()
     other = resolved(folder)
-    assert other.digest != model.digest and differences(other.marks, model.marks)
+    assert other.digest != model.digest and differences(other.identity, model.identity)
     (folder / name).unlink()
     with pytest.raises(ModelChanged, match=name):
         model.checked()
@@ -172,10 +172,10 @@ def deferred(folder, monkeypatch):
 
 def test_large_weights_can_be_read_after_the_model_is_resolved(folder, deferred):
     whole = resolved(folder)
-    assert whole.marks.items() - deferred.marks.items() == {
-        (mark := "the digest of the weights", whole.marks[mark])
+    assert whole.identity.items() - deferred.identity.items() == {
+        (mark := "the digest of the weights", whole.identity[mark])
     }
-    assert not differences(deferred.checked().marks, whole.marks)
+    assert not differences(deferred.checked().identity, whole.identity)
     assert deferred.with_weights_hashed() == whole
 
 
@@ -199,11 +199,11 @@ def test_dummy_weights_are_known_by_their_seed(folder):
 
 
 def test_a_frontend_compares_the_weights_only_if_it_has_them_all(folder):
-    engine = resolved(folder).marks
+    engine = resolved(folder).identity
     flip_a_bit(folder / SHARDS[0])
 
     def differing():
-        return differences(resolve_for_frontend(configured(folder), weights=True).marks, engine)
+        return differences(resolve_for_frontend(configured(folder), weights=True).identity, engine)
 
     assert "weights" in differing()
     (folder / SHARDS[1]).unlink()

@@ -80,6 +80,8 @@ def values(kind):
         return st.lists(values(*arguments), max_size=2)
     if origin is dict:
         return st.dictionaries(*map(values, arguments), max_size=2)
+    if origin is tuple and arguments[-1] is ...:
+        return values(list[arguments[0]]).map(tuple)
     if origin is tuple:
         return st.tuples(*map(values, arguments))
     if isinstance(kind, msgspec.StructMeta):

@@ -22,7 +22,7 @@ def text(seed, length):
 
 def scheduler_for_two_contexts(groups):
     """Without windows, its cache holds two contexts of 32K tokens."""
-    facts = ModelFacts("", "", 256, 2**15, [], 16, 2 * 2**11, 2048, "", "", 0, 0, None, groups)
+    facts = ModelFacts("", "", 256, 2**15, [], 16, 2 * 2**11, 512, "", "", 0, 0, None, groups)
     return Scheduler(Config(), facts)
 
 
@@ -39,7 +39,7 @@ def run(scheduler, until=lambda: False):
 def test_a_gemma_3_decodes_five_times_as_many_long_contexts_at_once(groups, contexts):
     scheduler = scheduler_for_two_contexts(groups)
     for id in range(12):
-        scheduler.add(id, generate(text(id, 2**15 - 1000), 1000))
+        scheduler.add(id, generate(text(id, 2**15 - 3000), 3000))
     run(scheduler, lambda: scheduler.running and all(r.answered for r in scheduler.running))
     assert len(scheduler.running) == contexts
     run(scheduler, lambda: len(scheduler.waiting) < 12 - contexts)
@@ -88,7 +88,12 @@ def test_a_full_cache_finds_a_text_that_is_asked_another_question():
     assert cached_tokens(full_rig(), *prompts) == [0, 100]
 
 
-def test_a_full_cache_keeps_a_system_prompt_once_two_requests_have_shared_it():
+def test_a_full_cache_finds_a_system_prompt_that_fits_the_window():
+    prompts = [text(0, WINDOW) + text(seed, 80) for seed in (1, 2)]
+    assert cached_tokens(full_rig(), *prompts) == [0, WINDOW]
+
+
+def test_a_full_cache_keeps_a_longer_system_prompt_once_two_requests_have_shared_it():
     prompts = [text(0, 40) + text(seed, 80) for seed in (1, 2, 3, 4)]
     assert cached_tokens(full_rig(), *prompts) == [0, 0, 40, 40]
 

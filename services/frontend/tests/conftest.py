@@ -41,7 +41,7 @@ FACTS = messages.ModelFacts(
     kv_bytes=2**27,
 )
 # Most of the load is other frontends'.
-BEAT = messages.Beat("boot", 1, 30, 40, 0.25, 5, 60, 30, your_running=3, your_waiting=4)
+BEAT = messages.Heartbeat("boot", 1, 30, 40, 0.25, 5, 60, 30, your_running=3, your_waiting=4)
 
 
 def scores(token, top):

@@ -13,7 +13,7 @@ from tokenmill_frontend.fleet.resumable_request import ResumableRequest
 from tokenmill_frontend.lora.catalog import Entry
 from tokenmill_frontend.metrics.exporter import Metrics
 from tokenmill_protocol.adapters import Adapter
-from tokenmill_protocol.messages import Beat, LoraFacts, ModelFacts, Output
+from tokenmill_protocol.messages import Heartbeat, LoraFacts, ModelFacts, Output
 
 # It tries every kind of line end, and closes a JSON string or a metric's label before each.
 FORGERY = "".join(
@@ -68,7 +68,7 @@ def test_an_adapters_name_cannot_forge_a_label_or_pass_for_other_adapters():
     sent[0].output_tokens = sent[1].output_tokens = [1]
     model = ModelFacts("", "", 9, 9, [], 16, 1, 9, "", "", 0, 0, lora=LoraFacts(2, 8, {}, [], []))
     engine = SimpleNamespace(
-        model=model, requests=dict(enumerate(sent)), heartbeat=Beat("", *[0] * 7)
+        model=model, requests=dict(enumerate(sent)), heartbeat=Heartbeat("", *[0] * 7)
     )
     pool = mock.Mock(
         engines={"": engine}, serving=[], waiting=[queued], preemptions=0, resumes=0, dropped=0

@@ -31,7 +31,7 @@ from tokenmill_hub.model_layout import (
 
 # Files are keyed by their part and their name, as in "weights:model.safetensors".
 _MODEL, _TOKENIZER, _WEIGHTS, _DRAFT = "model", "tokenizer", "weights", "draft"
-_HUB_NAME_MARK, _WEIGHTS_MARK = "the name on the hub", "the digest of the weights"
+_HUB_NAME_KEY, _WEIGHTS_KEY = "the name on the hub", "the digest of the weights"
 _WRITTEN_WHILE_LOADING = (
     "{} was written to while the model was loading. "
     "Start again when nothing is changing the model's files."
@@ -69,19 +69,19 @@ class ResolvedModel:
         return digest([self._digests(_MODEL), self._digests(_TOKENIZER), self._weights_digest])
 
     @property
-    def marks(self) -> dict[str, str]:
+    def identity(self) -> dict[str, str]:
         """A digest for each part of the model, by its name in messages.
 
         Services compare these with `differences`, since each may have only some of the files.
         """
-        marks = {
-            f"the tokenizer's {name}": mark for name, mark in self._digests(_TOKENIZER).items()
+        identity = {
+            f"the tokenizer's {name}": value for name, value in self._digests(_TOKENIZER).items()
         }
         if self.tokenizer == self.folder:  # Then it is the model's own config.json.
-            marks.pop("the tokenizer's config.json", None)
-        marks |= self._digests(_MODEL)
-        marks |= {_WEIGHTS_MARK: self._weights_digest, _HUB_NAME_MARK: self.hub_name.lower()}
-        return {key: mark for key, mark in marks.items() if mark}
+            identity.pop("the tokenizer's config.json", None)
+        identity |= self._digests(_MODEL)
+        identity |= {_WEIGHTS_KEY: self._weights_digest, _HUB_NAME_KEY: self.hub_name.lower()}
+        return {key: value for key, value in identity.items() if value}
 
     @property
     def _weights_digest(self) -> str:
@@ -232,13 +232,13 @@ def resolve_for_frontend(config: Config, *, weights: bool) -> ResolvedModel:
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    """Describe how two `ResolvedModel.marks` differ, or return no text if the shared ones agree."""
+    """Describe how two `ResolvedModel.identity` differ. The text is empty if they agree."""
     shared = [key for key in ours if key in theirs]
-    if _WEIGHTS_MARK in shared:  # The name is only compared when the weights cannot be.
-        shared = [key for key in shared if key != _HUB_NAME_MARK]
+    if _WEIGHTS_KEY in shared:  # The name is only compared when the weights cannot be.
+        shared = [key for key in shared if key != _HUB_NAME_KEY]
 
-    def shown(key: str, mark: str) -> str:
-        return mark if key == _HUB_NAME_MARK or " " in mark else mark[:12]
+    def shown(key: str, value: str) -> str:
+        return value if key == _HUB_NAME_KEY or " " in value else value[:12]
 
     return "; ".join(
         f"{key} is {shown(key, ours[key])} here and {shown(key, theirs[key])} there"

@@ -37,7 +37,7 @@ class Change:
 
 
 def fit_adapter(adapter: Adapter, model: LoraFacts | None) -> dict[str, Change]:
-    """Its changes by the keys that `model.target` gives, or else `InvalidAdapter`."""
+    """Return the adapter's changes by the keys of `model.target`, or raise `InvalidAdapter`."""
     if model is None:
         raise InvalidAdapter("the engine runs without --enable-lora")
     changes = _by_key(adapter, model)
@@ -56,7 +56,7 @@ def fit_adapter(adapter: Adapter, model: LoraFacts | None) -> dict[str, Change]:
         raise InvalidAdapter(
             f"its rank is {rank}, and --max-lora-rank is {model.max_rank}. Raise that to {rank}"
         )
-    _check_room(changes, model)
+    _check_memory(changes, model)
     return changes
 
 
@@ -205,18 +205,18 @@ def _check_together(changes: Mapping[str, Change], model: LoraFacts) -> None:
             )
 
 
-def _check_room(changes: Mapping[str, Change], model: LoraFacts) -> None:
+def _check_memory(changes: Mapping[str, Change], model: LoraFacts) -> None:
     tensors = [own for change in changes.values() for own in change.saved.values()]
     weights = sum(math.prod(own.shape) for own in tensors if len(own.shape) > 1)
     for key in changes.keys() & TABLES:
         if own := changes[key].factors:  # They are held three times over, to keep their precision.
             weights += 3 * (len(own.down) + len(own.up)) // VALUE_BYTES[own.dtype]
-    room, file_bytes = model.room, sum(len(own.data) for own in tensors)
-    needed = model.slots * weights * room.weight_bytes + room.copies * file_bytes
-    if needed > room.spare_bytes:
+    memory, file_bytes = model.memory, sum(len(own.data) for own in tensors)
+    needed = model.slots * weights * memory.weight_bytes + memory.copies * file_bytes
+    if needed > memory.spare_bytes:
         raise InvalidAdapter(
             f"with --max-loras {model.slots}, its tables and saved modules need "
-            f"{needed / 2**20:,.1f} MiB, and {room.spare_bytes / 2**20:,.1f} MiB is free beside "
+            f"{needed / 2**20:,.1f} MiB, and {memory.spare_bytes / 2**20:,.1f} MiB is free beside "
             "the model and its KV cache. Lower --max-loras, --gpu-memory-utilization or "
             "--kv-cache-memory-bytes"
         )

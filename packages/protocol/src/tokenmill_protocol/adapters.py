@@ -22,14 +22,14 @@ class InvalidAdapter(ValueError):
 @dataclass(frozen=True, eq=False)
 class Adapter:
     digest: str
-    """Of all that decides its answers, so neither of its name nor of its folder."""
+    """A digest of all that decides its answers, which its name and its folder do not."""
     factors: Sequence[Factors]
     saved: Sequence[SavedTensor] = ()
     # These do not travel, so only the frontend that read the files checks them.
     absent: frozenset[str] = frozenset()
     """Names in modules_to_save that have no tensors."""
     added_tokens: Mapping[str, int] = field(default_factory=dict)
-    """Of the tokenizer in its folder."""
+    """The tokens that were added to the tokenizer in its folder."""
 
     @classmethod
     def of(cls, factors: Sequence[Factors], saved: Sequence[SavedTensor] = ()) -> "Adapter":

@@ -17,12 +17,12 @@ class Keys:
     secret: str
 
     def serve(self, socket: zmq.Socket[Any]) -> None:
-        """Before it binds. Without an `Authenticator`, CURVE would let any client in."""
+        """Call this before the socket binds. It also needs an `Authenticator`, or anyone gets in."""
         socket.setsockopt(zmq.CURVE_SERVER, 1)
         socket.setsockopt(zmq.CURVE_SECRETKEY, self._private("server"))
 
     def call(self, socket: zmq.Socket[Any]) -> None:
-        """Before it connects."""
+        """Call this before the socket connects."""
         socket.setsockopt(zmq.CURVE_SERVERKEY, self.public("server"))
         socket.setsockopt(zmq.CURVE_PUBLICKEY, self.public("client"))
         socket.setsockopt(zmq.CURVE_SECRETKEY, self._private("client"))

@@ -31,21 +31,21 @@ class Versions(_Struct, frozen=True):
         return f"{self.oldest} to {self.newest}"
 
 
-class Room(_Struct, frozen=True):
+class LoraMemory(_Struct, frozen=True):
     """The memory for adapters' tables and saved matrices. Each slot gets an equal share."""
 
     spare_bytes: int = 0
     weight_bytes: int = 2
     """What one weight takes in a slot."""
     copies: int = 0
-    """How often that memory also holds an adapter's file, while it is on its way to a slot."""
+    """How many copies of an adapter's file that memory holds while the adapter is loaded."""
 
 
 class LoraFacts(_Struct, frozen=True):
     """Which adapters a model can take."""
 
     slots: int
-    """How many a step can use."""
+    """How many adapters a step can use."""
     max_rank: int
     targets: dict[str, tuple[int, int]]
     """Outputs and inputs, by names such as "0.self_attn.q_proj"."""
@@ -59,7 +59,7 @@ class LoraFacts(_Struct, frozen=True):
     """The shapes of the tensors that can be replaced, by names such as "0.mlp.up_proj.weight"."""
     together: list[tuple[str, str]] = []
     """Modules of a layer that can be replaced only both at once."""
-    room: Room = Room()
+    memory: LoraMemory = LoraMemory()
 
     def target(self, module: str) -> str | None:
         """The module's key."""
@@ -109,7 +109,7 @@ class ModelFacts(_Struct, frozen=True):
 
 
 class Sampling(_Struct, frozen=True):
-    """How each token is drawn. With the tokens so far, this decides the next one."""
+    """How each token is sampled. With the tokens so far, this decides the next one."""
 
     seed: int = 0
     """From 0 to 2**64 - 1."""
@@ -130,7 +130,7 @@ class Sampling(_Struct, frozen=True):
     min_tokens: int = 0
     """Stop tokens are banned until this many tokens are out."""
     logprobs: int | None = None
-    """How many alternatives to report beside each drawn token; None reports nothing."""
+    """How many alternatives to report beside each sampled token; None reports nothing."""
     prompt_logprobs: int | None = None
     grammar: str | None = None
     """An llguidance grammar. Once it is satisfied, it allows the stop tokens."""
@@ -140,9 +140,9 @@ class Logprobs(_Struct, frozen=True):
     """One position of the model's raw distribution. A logprob can be -inf."""
 
     logprob: float
-    """Of the token that stands at this position."""
+    """The logprob of the token at this position."""
     rank: int
-    """Of that token, from 1."""
+    """That token's rank, from 1."""
     top_tokens: list[int]
     """Likeliest first."""
     top_logprobs: list[float]
@@ -171,7 +171,7 @@ class SavedTensor(_Struct, frozen=True):
     shape: list[int]
     data: bytes
     tokens: list[int] = []
-    """Whose "rows" they are."""
+    """The tokens that the "rows" belong to."""
 
 
 class AdapterPart(_Struct, frozen=True, tag=30):
@@ -195,7 +195,7 @@ class Hello(_Struct, frozen=True, tag=1):
 
     versions: Versions
     boot_id: str
-    marks: dict[str, str] = {}
+    identity: dict[str, str] = {}
     """What the frontend knows of its model. Two peers must agree on the keys that both have."""
 
 
@@ -212,9 +212,9 @@ class Generate(_Struct, frozen=True, tag=2):
     """Lower runs first, under the priority policy."""
     cache_salt: str = ""
     apart_until: int = 0
-    """Until it has this many output tokens, it runs in steps of its own: it may crash engines."""
+    """Until it has this many output tokens, it is isolated, because it may crash engines."""
     adapter: str = ""
-    """The digest of one that this frontend has sent, and not dropped."""
+    """The digest of an adapter that this frontend has sent, and not dropped."""
 
 
 class DropAdapter(_Struct, frozen=True, tag=31):
@@ -230,7 +230,7 @@ class Abort(_Struct, frozen=True, tag=3):
 
 
 class Ping(_Struct, frozen=True, tag=20):
-    """Asks the engine's loop for one `Beat`, without becoming its frontend."""
+    """Asks the engine's loop for one `Heartbeat`, without becoming its frontend."""
 
 
 # Engine to frontend.
@@ -240,7 +240,7 @@ class Welcome(_Struct, frozen=True, tag=4):
     versions: Versions
     boot_id: str
     model: ModelFacts
-    marks: dict[str, str] = {}
+    identity: dict[str, str] = {}
     """As in `Hello`."""
     name: str = ""
     """The same for every frontend, and after a restart."""
@@ -266,21 +266,21 @@ class Output(_Struct, frozen=True):
     finish: Finish | None = None
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs] | None = None
-    """Whole, in an attempt's first output: one for each prompt token after the first."""
+    """Sent in an attempt's first output: one for each prompt token after the first."""
     cached_tokens: int = 0
     """Prompt tokens that the prefix cache held when the request first ran."""
     queued_seconds: float = 0.0
     error: str | None = None
     """The cause, when `finish` is "invalid" or "error"."""
     drafted: int = 0
-    """Guessed tokens that the step checked. All of `tokens` but the last were right guesses."""
+    """Draft tokens that the step verified. All of `tokens` but the last are accepted ones."""
 
 
 class Tokens(_Struct, frozen=True, tag=5):
     outputs: list[Output]
 
 
-class Beat(_Struct, frozen=True, tag=6):
+class Heartbeat(_Struct, frozen=True, tag=6):
     """Sent by the engine's loop when its load changes, and four times a second.
 
     Totals are since boot, and cover the requests of all frontends.
@@ -306,7 +306,7 @@ class Beat(_Struct, frozen=True, tag=6):
     """The engine wants no more requests, and exits when it has none."""
 
 
-class Alone(_Struct, frozen=True, tag=21):
+class Isolated(_Struct, frozen=True, tag=21):
     """Which of this frontend's requests now has the workers to itself, if any."""
 
     id: int | None
@@ -323,7 +323,7 @@ class Farewell(_Struct, frozen=True, tag=22):
 
 
 class Admission(_Struct, frozen=True):
-    """A sequence that the worker keeps, with the tokens that it draws, until it is released."""
+    """A sequence that the worker keeps, with the tokens that it samples, until it is released."""
 
     id: int
     tokens: list[int]
@@ -355,9 +355,9 @@ class Chunk(_Struct, frozen=True):
     sample: bool
     new_blocks: list[NewBlocks] = []
     draft: int = 0
-    """How many guessed tokens the worker may run after these, and so how many more it may draw."""
+    """How many draft tokens the worker may run after these, and so how many more it may sample."""
     slot: int = NO_SLOT
-    """That of the sequence's adapter."""
+    """The slot of the sequence's adapter."""
 
 
 class Step(_Struct, frozen=True, tag=7):
@@ -373,7 +373,7 @@ class Step(_Struct, frozen=True, tag=7):
 # Between workers, through the engine.
 
 
-class Notice(_Struct, frozen=True, tag=10):
+class Broadcast(_Struct, frozen=True, tag=10):
     """The engine passes it on to every worker that has posted one, and to those that do later."""
 
     key: str
@@ -393,8 +393,8 @@ class ChunkResult(_Struct, frozen=True):
     tokens: list[int] = []
     """Can be empty for a chunk that samples: its grammar was not ready, and the step did not wait.
 
-    The sequence's last token must then run again. Whenever fewer tokens are drawn than might have
-    been, a chunk that was already planned past the last one runs that one instead.
+    The sequence's last token must then run again. Whenever fewer tokens are sampled than were
+    planned, a chunk that starts past the last token runs that token instead.
     """
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs] = []
@@ -409,7 +409,7 @@ class StepResult(_Struct, frozen=True, tag=9):
 
 
 ToEngine = Hello | Generate | Abort | Ping | AdapterPart | DropAdapter
-ToFrontend = Welcome | Unavailable | Tokens | Beat | Alone | Farewell
-ToWorker = Notice | Step | AdapterPart
-FromWorker = Notice | WorkerReady | StepResult
+ToFrontend = Welcome | Unavailable | Tokens | Heartbeat | Isolated | Farewell
+ToWorker = Broadcast | Step | AdapterPart
+FromWorker = Broadcast | WorkerReady | StepResult
 Message = ToEngine | ToFrontend | ToWorker | FromWorker

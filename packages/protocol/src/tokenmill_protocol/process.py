@@ -1,8 +1,8 @@
 """Child processes that cannot outlive their parent.
 
-Parent and child share a socket pair, the lifeline. The child's orders travel down it, which keeps
-secrets off command lines, and the reason for a failure travels up. The kernel closes an end when
-its process dies, however it dies, so each side sees the other go.
+Parent and child share a socket pair, the lifeline. The child's `Launch` travels down it, which
+keeps secrets off command lines, and the reason for a failure travels up. The kernel closes an end
+when its process dies, however it dies, so each side sees the other go.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ from typing import NoReturn
 import msgspec
 
 SERVED = b"+"
-"""The pulse of a child that has done work."""
+"""What `Launch.pulse` sends once the child has done work."""
 
 
 class Launch(msgspec.Struct, frozen=True):
-    """A child's orders."""
+    """What a child is told when it starts."""
 
     config: str
     """The whole configuration, as JSON."""
@@ -31,7 +31,7 @@ class Launch(msgspec.Struct, frozen=True):
     """The ZeroMQ address that the child binds or connects to."""
     rank: int = 0
     secret: str | None = None
-    """Keys the connection to `address`, where strangers could reach it."""
+    """Encrypts the connection to `address`, if other machines can reach that."""
     pulse_fd: int | None = None
     """A pipe that the child inherits, for `pulse`."""
     model: str = ""
@@ -58,9 +58,9 @@ class Child:
     def __init__(self, name: str, module: str, launch: Launch) -> None:
         self.name = name
         self._lifeline, theirs = socket.socketpair()
-        orders = msgspec.json.encode(launch) + b"\n"
+        launch_json = msgspec.json.encode(launch) + b"\n"
         # Sent ahead, so that a child that is orphaned at birth still knows what to clean up.
-        sent = self._lifeline.send(orders, socket.MSG_DONTWAIT)
+        sent = self._lifeline.send(launch_json, socket.MSG_DONTWAIT)
         with theirs:
             # -P keeps the working directory off sys.path. In a session of its own the child misses
             # the terminal's Ctrl-C, so the parent decides the order of a shutdown.
@@ -72,7 +72,7 @@ class Child:
                 cwd=_working_directory(),
             )
         with contextlib.suppress(ConnectionError):  # `failure` tells why it died.
-            self._lifeline.sendall(orders[sent:])
+            self._lifeline.sendall(launch_json[sent:])
 
     @property
     def pid(self) -> int:
@@ -110,7 +110,7 @@ class Child:
 
 
 def _working_directory() -> str | None:
-    """None for this process's own. In one that was deleted, torch and Ray fail to start."""
+    """Return None to inherit this process's own, unless it was deleted: torch fails there."""
     try:
         os.getcwd()  # noqa: PTH109
     except FileNotFoundError:
@@ -129,10 +129,10 @@ def run_child(
     with open(os.devnull) as nothing:  # noqa: PTH123
         os.dup2(nothing.fileno(), 0)
     with lifeline.makefile("rb") as reader:
-        orders = reader.readline()
-    if not orders.endswith(b"\n"):
+        launch_json = reader.readline()
+    if not launch_json.endswith(b"\n"):
         sys.exit(1)
-    launch = msgspec.json.decode(orders, type=Launch)
+    launch = msgspec.json.decode(launch_json, type=Launch)
 
     def die_with_parent() -> None:
         try:
@@ -151,7 +151,7 @@ def run_child(
         lifeline.sendall(str(error).encode(errors="replace"))
         sys.exit(1)
     finally:
-        # An orphan's errors come of its own cleaning up, which must not be cut short.
+        # An orphan's errors are caused by its own clean-up, which must not be cut short.
         if select.select([lifeline], [], [], 0)[0]:
             watcher.join()
     sys.exit(0)

@@ -34,7 +34,7 @@ def socket_folder() -> contextlib.AbstractContextManager[str]:
 
 
 def check_private(address: str) -> None:
-    """Once the folder has been removed, anyone can make another of its name."""
+    """Raise unless the folder is this user's alone: once removed, anyone can make it again."""
     if path := _path(address):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = path.parent.lstat()

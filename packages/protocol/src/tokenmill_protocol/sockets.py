@@ -81,12 +81,12 @@ def bind_router(
 ) -> _Socket:
     """A socket whose sends never block, and on which `send_to` can tell a peer that is gone.
 
-    With a `peer_timeout`, so is one that is frozen or cut off for that many seconds.
+    With a `peer_timeout`, a peer that is frozen or cut off for that many seconds counts as gone.
     """
     restore_folder(address)
     socket = _open(context, zmq.ROUTER, address)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
-    # Over the limit, ZeroMQ hangs up without a word. So there is one only where strangers can call.
+    # Over the limit, ZeroMQ disconnects silently. So only sockets on the network have a limit.
     if address.startswith("tcp://"):
         socket.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
     if peer_timeout:
@@ -136,7 +136,7 @@ def monitor(socket: zmq.Socket[bytes], events: int) -> Iterator[zmq.Socket[bytes
 
 
 def send_to(router: zmq.Socket[bytes], route: bytes, frame: bytes, *, copy: bool = True) -> bool:
-    """False if the peer is gone."""
+    """Return False if the peer is gone."""
     try:
         router.send_multipart([route, frame], copy=copy)
     except zmq.ZMQError as error:
@@ -147,7 +147,7 @@ def send_to(router: zmq.Socket[bytes], route: bytes, frame: bytes, *, copy: bool
 
 
 def receive_waiting(socket: zmq.Socket[bytes], most: int = 1024) -> Iterator[list[bytes]]:
-    """The messages that have arrived, but only so many that one busy peer cannot hold the loop."""
+    """Yield at most `most` waiting messages, so that one busy peer cannot hold up the loop."""
     for _ in range(most):
         try:
             yield socket.recv_multipart(zmq.NOBLOCK)

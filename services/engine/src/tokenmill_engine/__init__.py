@@ -1,4 +1,4 @@
-"""tokenmill's engine: the scheduler, the KV blocks and the executors."""
+"""tokenmill's engine: the scheduler, the cache manager and the executors."""
 
 from tokenmill_engine.executors.executor import (
     Executor,

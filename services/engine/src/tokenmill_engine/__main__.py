@@ -6,7 +6,7 @@ from tokenmill_config import ConfigError, from_json, replace
 from tokenmill_config.logs import configure_logging
 from tokenmill_engine.changed_files import wait_for_files
 from tokenmill_engine.executors.gpu_claim import claim_gpus
-from tokenmill_engine.port import Port
+from tokenmill_engine.frontend_socket import FrontendSocket
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine
 from tokenmill_hub.model_identity import ModelChanged, ResolvedModel
@@ -21,7 +21,9 @@ def _serve(launch: Launch) -> None:
     configure_logging(config.log, f"engine {launch.rank}" if several else "engine")
     exit_on_signals()
     with (
-        contextlib.closing(Port(launch.address, None, config.fleet.peer_timeout)) as port,
+        contextlib.closing(
+            FrontendSocket(launch.address, None, config.fleet.peer_timeout)
+        ) as frontend_socket,
         claim_gpus(config) if several else contextlib.nullcontext(False) as on_gpu,
     ):
         if several and not on_gpu and config.parallel.distributed_executor_backend != "ray":
@@ -29,9 +31,11 @@ def _serve(launch: Launch) -> None:
             config = replace(config, cache={"gpu_memory_utilization": share})
         model = ResolvedModel.from_json(launch.model)
         while True:
-            model = wait_for_files(model, port, config.fleet.shutdown_timeout)
+            model = wait_for_files(model, frontend_socket, config.fleet.shutdown_timeout)
             with contextlib.suppress(ModelChanged):  # They changed while the workers loaded.
-                return run_engine(config, port, model, f"{launch.address}-workers", launch.pulse)
+                return run_engine(
+                    config, frontend_socket, model, f"{launch.address}-workers", launch.pulse
+                )
 
 
 def _remove_sockets(launch: Launch) -> None:

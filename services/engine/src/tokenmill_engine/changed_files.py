@@ -5,7 +5,7 @@ import time
 
 import zmq
 
-from tokenmill_engine.port import Port
+from tokenmill_engine.frontend_socket import FrontendSocket
 from tokenmill_hub.model_identity import ModelChanged, ResolvedModel
 from tokenmill_protocol.messages import Hello, Unavailable
 
@@ -14,13 +14,15 @@ _log = logging.getLogger(__name__)
 _RECHECK_MILLISECONDS = 250
 
 
-def wait_for_files(model: ResolvedModel, port: Port, seconds: float) -> ResolvedModel:
+def wait_for_files(
+    model: ResolvedModel, frontend_socket: FrontendSocket, seconds: float
+) -> ResolvedModel:
     """Return the model once its files are as they were. After `seconds`, raise `ModelChanged`.
 
     Meanwhile frontends are told the reason, so that their clients are.
     """
     deadline, poller = None, zmq.Poller()
-    port.watch(poller)
+    frontend_socket.watch(poller)
     while True:
         try:
             return model.checked()
@@ -28,10 +30,10 @@ def wait_for_files(model: ResolvedModel, port: Port, seconds: float) -> Resolved
             if deadline is None:
                 _log.error("%s", change)
                 deadline = time.monotonic() + seconds
-            port.stay_reachable()
+            frontend_socket.stay_reachable()
             poller.poll(_RECHECK_MILLISECONDS)
-            for route, message in port.receive():
+            for route, message in frontend_socket.receive():
                 if isinstance(message, Hello):
-                    port.send(route, Unavailable(str(change)))
+                    frontend_socket.send(route, Unavailable(str(change)))
             if time.monotonic() >= deadline:
                 raise

@@ -15,12 +15,12 @@ from tokenmill_config.logs import configure_logging
 from tokenmill_config.sources.command_line import parse_config
 from tokenmill_config.sources.flag_parser import FlagParser
 from tokenmill_engine.executors.gpu_claim import claim_gpus
-from tokenmill_engine.port import Port, listening_address
+from tokenmill_engine.frontend_socket import FrontendSocket, listening_address
 from tokenmill_engine.shutdown import exit_on_signals
 from tokenmill_engine.startup import run_engine
 from tokenmill_hub.model_identity import resolve_model
 from tokenmill_protocol.curve import Keys
-from tokenmill_protocol.messages import Beat, Ping
+from tokenmill_protocol.messages import Heartbeat, Ping
 from tokenmill_protocol.process import ChildFailed
 from tokenmill_protocol.socket_files import UnusableFolder, socket_folder
 from tokenmill_protocol.sockets import connect_dealer, encode, to_frontend_decoder
@@ -63,12 +63,16 @@ def _serve(config: Config, address: str, keys: Keys | None) -> None:
         _log.info("Serving %s at %s.", config.model.model, address)
 
     with (
-        contextlib.closing(Port(address, keys, config.fleet.peer_timeout)) as port,
+        contextlib.closing(
+            FrontendSocket(address, keys, config.fleet.peer_timeout)
+        ) as frontend_socket,
         claim_gpus(config),
         socket_folder() as folder,
     ):
         model, workers_address = resolve_model(config), f"ipc://{folder}/workers"
-        run_engine(model.applied_to(config), port, model, workers_address, lambda _: announce())
+        run_engine(
+            model.applied_to(config), frontend_socket, model, workers_address, lambda _: announce()
+        )
 
 
 def _answers(address: str, keys: Keys | None, seconds: float) -> bool:
@@ -81,4 +85,4 @@ def _answers(address: str, keys: Keys | None, seconds: float) -> bool:
             socket.send(encode(Ping()), zmq.NOBLOCK)
         if not socket.poll(max(0, round((deadline - time.monotonic()) * 1000))):
             return False
-        return isinstance(to_frontend_decoder().decode(socket.recv_multipart()), Beat)
+        return isinstance(to_frontend_decoder().decode(socket.recv_multipart()), Heartbeat)

@@ -17,11 +17,13 @@ from tokenmill_protocol.messages import ChunkResult, Step, StepResult
 
 class _Part(NamedTuple):
     step: Step
-    alone: int | None
+    isolated: int | None
     last: bool
 
 
 class Dispatcher:
+    """Sends steps in order, some of them in parts, and joins the parts' results again."""
+
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._queued: deque[_Part] = deque()
@@ -35,20 +37,22 @@ class Dispatcher:
         return self._answered if self._sent else None
 
     @property
-    def alone(self) -> int | None:
+    def isolated(self) -> int | None:
         """The request that has the workers to itself."""
-        return self._sent[0].alone if self._sent else None
+        return self._sent[0].isolated if self._sent else None
 
     def in_flight(self) -> set[int]:
-        """The requests that the workers may be working on."""
+        """Return the requests that the workers may be working on."""
         return {chunk.id for part in self._sent for chunk in part.step.chunks}
 
-    def submit(self, step: Step, apart: Collection[int]) -> None:
-        self._queued += _split(step, apart) if apart and step.chunks else [_Part(step, None, True)]
+    def submit(self, step: Step, suspects: Collection[int]) -> None:
+        self._queued += (
+            _split(step, suspects) if suspects and step.chunks else [_Part(step, None, True)]
+        )
         self._send()
 
     def results(self) -> Iterator[StepResult]:
-        """One for each step that was submitted."""
+        """Yield the result of each submitted step whose parts have all been answered."""
         for result in self._workers.results():
             self._answered += 1
             self._gathered += result.chunks
@@ -58,20 +62,22 @@ class Dispatcher:
         self._send()
 
     def _send(self) -> None:
-        while self._queued and self.alone is None:
-            if self._sent and self._queued[0].alone is not None:
+        while self._queued and self.isolated is None:
+            if self._sent and self._queued[0].isolated is not None:
                 return
             self._sent.append(self._queued.popleft())
             self._workers.submit(self._sent[-1].step)
 
 
-def _split(step: Step, apart: Collection[int]) -> Iterator[_Part]:
-    """Chunks keep their order, since one may read blocks that an earlier one fills."""
+def _split(step: Step, suspects: Collection[int]) -> Iterator[_Part]:
+    """Cut out the suspects' chunks. All keep their order, as one may read another's blocks."""
     admissions = {admission.id: admission for admission in step.admitted}
     released, placed = step.released, step.placed
-    for alone, run in itertools.groupby(step.chunks, lambda c: c.id if c.id in apart else None):
+    for isolated, run in itertools.groupby(
+        step.chunks, lambda c: c.id if c.id in suspects else None
+    ):
         chunks = list(run)
         admitted = [admissions[chunk.id] for chunk in chunks if chunk.id in admissions]
         part = replace(step, released=released, admitted=admitted, chunks=chunks, placed=placed)
-        yield _Part(part, alone, last=chunks[-1] is step.chunks[-1])
+        yield _Part(part, isolated, last=chunks[-1] is step.chunks[-1])
         released, placed = [], []

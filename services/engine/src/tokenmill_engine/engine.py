@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from tokenmill_config import FleetConfig
 from tokenmill_engine.adapter_store import AdapterStore
 from tokenmill_engine.dispatch import Dispatcher
-from tokenmill_engine.port import Port
+from tokenmill_engine.frontend_socket import FrontendSocket
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_engine.shutdown import Shutdown
 from tokenmill_engine.watchdog import Watchdog
@@ -25,12 +25,12 @@ from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.messages import (
     Abort,
     AdapterPart,
-    Alone,
-    Beat,
     DropAdapter,
     Farewell,
     Generate,
+    Heartbeat,
     Hello,
+    Isolated,
     Output,
     Ping,
     ToFrontend,
@@ -48,42 +48,51 @@ _TICK_SECONDS = 0.25
 
 @dataclass(slots=True)
 class _Origin:
-    """Whose a request is. Frontends number their requests apart, so the engine has its own ids."""
+    """Where a request came from. Each frontend has its own ids, so the engine gives a new one."""
 
     route: bytes
     their_id: int
     arrived: float
     queued_seconds: float | None = None
     adapter: Adapter | None = None
-    """Held here, so that it outlives its unloading."""
+    """Held here, so that the request can finish after the adapter is unloaded."""
 
 
 class Engine:
+    """Owns the requests of all frontends, from their `Generate` until their last `Output`.
+
+    Its loop never blocks, so heartbeats keep coming while a step runs. Each request's outputs go,
+    in order, to the frontend that sent it, and the requests of a frontend that is gone are aborted.
+    If the engine crashes, it first tells the frontends which requests may be to blame.
+    """
+
     def __init__(
         self,
         config: FleetConfig,
-        port: Port,
+        frontend_socket: FrontendSocket,
         scheduler: Scheduler,
         workers: Workers,
-        marks: dict[str, str],
+        identity: dict[str, str],
         on_tick: Callable[[bool], None],
     ) -> None:
         """`on_tick` is called while the loop runs, with whether a token has been served yet."""
-        self._port = port
+        self._socket = frontend_socket
         self._scheduler = scheduler
         self._workers = workers
         self._adapters = AdapterStore(workers.model.lora)
         self._dispatcher = Dispatcher(workers)
         self._watchdog = Watchdog(workers.handles, config.step_timeout, _TICK_SECONDS)
-        self._welcome = Welcome(Versions(), uuid.uuid4().hex, workers.model, marks, port.name)
+        self._welcome = Welcome(
+            Versions(), uuid.uuid4().hex, workers.model, identity, frontend_socket.name
+        )
         self._on_tick = on_tick
         self._ids = itertools.count()
         # Lower ids run first, and a stream that has begun elsewhere should not queue again.
         self._resumed_ids = itertools.count(-(2**62))
         self._frontends: dict[bytes, dict[int, int]] = {}
         self._origins: dict[int, _Origin] = {}
-        self._apart_until: dict[int, int] = {}
-        self._alone: _Origin | None = None
+        self._isolated_until: dict[int, int] = {}
+        self._isolated: _Origin | None = None
         self._accepting: list[int] = []
         self._steps = 0
         self._served = False
@@ -93,11 +102,11 @@ class Engine:
         self._drain_deadline = math.inf
 
     def run(self, shutdown: Shutdown) -> None:
-        """Until a shutdown has drained the engine."""
+        """Serve until a shutdown has drained the engine."""
         try:
             self._loop(shutdown)
         except ChildKilled:
-            raise  # That comes from outside, so it says no more than the engine's own death.
+            raise  # A kill comes from outside, so no request is to blame.
         except ChildFailed:
             self._say_farewell(self._dispatcher.in_flight())
             raise
@@ -109,7 +118,7 @@ class Engine:
     def _loop(self, shutdown: Shutdown) -> None:
         poller = zmq.Poller()
         poller.register(shutdown.fileno(), zmq.POLLIN)
-        self._port.watch(poller)
+        self._socket.watch(poller)
         watch(poller, self._workers.socket, self._workers.handles)
         while not self._draining or (self._origins and time.monotonic() < self._drain_deadline):
             wait(poller, self._workers.handles, self._next_tick - time.monotonic())
@@ -120,18 +129,18 @@ class Engine:
             self._read_frontends()
             outputs = self._read_results()
             self._submit_steps()
-            # The beat goes first, so that a client that has its answer never sees stale load.
-            self._beat()
+            # The heartbeat goes first, so that a client that has its answer never sees stale load.
+            self._send_heartbeats()
             for route, theirs in outputs.items():
                 self._send(route, Tokens(theirs))
-            self._announce_alone(self._dispatcher.alone)
+            self._announce_isolated(self._dispatcher.isolated)
 
     @property
     def _draining(self) -> bool:
         return self._drain_deadline != math.inf
 
     def _read_frontends(self) -> None:
-        for route, message in self._port.receive():
+        for route, message in self._socket.receive():
             match message:
                 case Generate() if route in self._frontends:
                     self._accept(route, message)
@@ -154,9 +163,9 @@ class Engine:
                 hello.versions,
                 Versions(),
             )
-            self._port.tell_versions(route, self._welcome)
+            self._socket.tell_versions(route, self._welcome)
             return
-        if differing := differences(self._welcome.marks, hello.marks):
+        if differing := differences(self._welcome.identity, hello.identity):
             _log.error("A frontend has another model, so it is not served: %s.", differing)
         else:
             self._frontends.setdefault(route, {})
@@ -170,8 +179,8 @@ class Engine:
         self._frontends[route][generate.id] = id
         self._accepting = [id]
         if generate.apart_until > len(generate.output):
-            self._apart_until[id] = generate.apart_until
-            self._announce_alone(id)
+            self._isolated_until[id] = generate.apart_until
+            self._announce_isolated(id)
         try:
             check_request(generate, self._workers.model)
             if generate.adapter:
@@ -191,19 +200,19 @@ class Engine:
 
     def _forget(self, id: int, origin: _Origin) -> None:
         del self._origins[id], self._frontends[origin.route][origin.their_id]
-        self._apart_until.pop(id, None)
+        self._isolated_until.pop(id, None)
 
     def _read_results(self) -> dict[bytes, list[Output]]:
         by_route = defaultdict(list)
-        apart = self._apart_until
+        isolated = self._isolated_until
         for result in self._dispatcher.results():
             self._steps += 1
             for output in self._scheduler.apply(result):
                 id, origin = output.id, self._origins[output.id]
                 if output.finish:
                     self._forget(id, origin)
-                elif id in apart and output.index + len(output.tokens) >= apart[id]:
-                    del apart[id]
+                elif id in isolated and output.index + len(output.tokens) >= isolated[id]:
+                    del isolated[id]
                 by_route[origin.route].append(
                     replace(output, id=origin.their_id, queued_seconds=origin.queued_seconds or 0.0)
                 )
@@ -213,37 +222,37 @@ class Engine:
     def _submit_steps(self) -> None:
         while step := self._scheduler.plan():
             for _, digest in step.placed:
-                self._workers.send_adapter(self._adapters.by_digest[digest], self._show_life)
-            self._dispatcher.submit(step, self._apart_until)
+                self._workers.send_adapter(self._adapters.by_digest[digest], self._keep_alive)
+            self._dispatcher.submit(step, self._isolated_until)
             for admission in step.admitted:
                 origin = self._origins[admission.id]
                 if origin.queued_seconds is None:
                     origin.queued_seconds = time.monotonic() - origin.arrived
 
-    def _show_life(self) -> None:
-        """In the middle of a turn, where a beat's counts would be wrong."""
+    def _keep_alive(self) -> None:
+        """Send an empty message during slow work, where a heartbeat's counts would be wrong."""
         self._on_tick(self._served)
         for route in self._frontends:
-            self._port.send(route, Tokens([]))
+            self._socket.send(route, Tokens([]))
 
-    def _announce_alone(self, id: int | None) -> None:
-        """Said beforehand, because an engine that is killed can say nothing afterwards."""
-        before, now = self._alone, None if id is None else self._origins.get(id)
+    def _announce_isolated(self, id: int | None) -> None:
+        """Name the request before it runs, because an engine that it kills cannot do so after."""
+        before, now = self._isolated, None if id is None else self._origins.get(id)
         if now is not before:
-            self._alone = now
+            self._isolated = now
             if before:
-                self._port.send(before.route, Alone(None))
+                self._socket.send(before.route, Isolated(None))
             if now:
-                self._port.send(now.route, Alone(now.their_id))
+                self._socket.send(now.route, Isolated(now.their_id))
 
     def _say_farewell(self, suspects: Collection[int]) -> None:
         for route, requests in self._frontends.items():
             theirs = [their_id for their_id, id in requests.items() if id in suspects]
-            self._port.send(route, Farewell(theirs))
+            self._socket.send(route, Farewell(theirs))
 
-    def _load(self) -> Beat:
+    def _load(self) -> Heartbeat:
         scheduler = self._scheduler
-        return Beat(
+        return Heartbeat(
             self._welcome.boot_id,
             self._steps,
             len(scheduler.running),
@@ -255,33 +264,33 @@ class Engine:
             draining=self._draining,
         )
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         scheduler, now = self._scheduler, time.monotonic()
         load = (len(scheduler.running), len(scheduler.waiting))
         if now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
-            self._port.stay_reachable()
-            self._port.count_refusals()
+            self._socket.stay_reachable()
+            self._socket.count_refusals()
             self._watchdog.tick(self._dispatcher.awaited)
             self._on_tick(self._served)
         elif load == self._last_load:
             return
         self._last_load = load
-        whole, dropped = self._load(), self._port.dropped
+        whole, dropped = self._load(), self._socket.dropped
         running = Counter([self._origins[request.id].route for request in scheduler.running])
         for route, requests in list(self._frontends.items()):
-            beat = replace(
+            heartbeat = replace(
                 whole,
                 your_running=running[route],
                 your_waiting=len(requests) - running[route],
                 new_preemptions=whole.preemptions - self._reported_preemptions,
                 new_dropped=dropped - self._reported_dropped,
             )
-            if self._send(route, beat):
+            if self._send(route, heartbeat):
                 self._reported_preemptions, self._reported_dropped = whole.preemptions, dropped
 
     def _send(self, route: bytes, message: ToFrontend) -> bool:
-        sent = self._port.send(route, message)
+        sent = self._socket.send(route, message)
         if not sent and route in self._frontends:
             for their_id in list(self._frontends[route]):
                 self._abort(route, their_id)

@@ -6,7 +6,7 @@ import sys
 
 
 def exit_on_signals() -> None:
-    """By way of every `finally`, so that the workers are stopped."""
+    """Exit by an exception, so that every `finally` runs and the workers are stopped."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
 

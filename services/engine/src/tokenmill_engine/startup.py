@@ -1,4 +1,4 @@
-"""From a configuration and an open port to a running engine."""
+"""From a configuration and an open socket to a running engine."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import zmq
 from tokenmill_config import Config
 from tokenmill_engine.engine import Engine
 from tokenmill_engine.executors.executor import Executor
-from tokenmill_engine.port import Port
+from tokenmill_engine.frontend_socket import FrontendSocket
 from tokenmill_engine.scheduler import Scheduler
 from tokenmill_engine.shutdown import Shutdown
 from tokenmill_engine.workers import start_workers
@@ -16,15 +16,15 @@ from tokenmill_hub.model_identity import ResolvedModel
 
 def run_engine(
     config: Config,
-    port: Port,
+    frontend_socket: FrontendSocket,
     model: ResolvedModel,
     workers_address: str,
     on_tick: Callable[[bool], None],
 ) -> None:
-    """Until it is shut down, or a worker fails. `config` has the folders of `model`."""
+    """Run until it is shut down, or a worker fails. `config` has the folders of `model`."""
     context = zmq.Context()
     executor = Executor.get_class(config)(config)
     with start_workers(executor, context, workers_address, model) as workers:
         scheduler = Scheduler(config, workers.model)
-        engine = Engine(config.fleet, port, scheduler, workers, model.marks, on_tick)
+        engine = Engine(config.fleet, frontend_socket, scheduler, workers, model.identity, on_tick)
         engine.run(Shutdown(config.fleet.shutdown_timeout))

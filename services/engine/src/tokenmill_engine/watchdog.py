@@ -1,4 +1,4 @@
-"""Telling a worker that hangs inside a step from one that is slow: the slow one computes."""
+"""Telling a worker that hangs inside a step from a slow one, which still uses the CPU."""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _BUSY_SHARE = 0.05
 
 
 class Watchdog:
-    """It counts the engine's ticks, so a stall of the whole machine, however long, is one."""
+    """Measures time in the engine's ticks, so a stall of the whole machine counts as one tick."""
 
     def __init__(self, workers: Sequence[Worker], timeout: float, tick_seconds: float) -> None:
         self._workers = workers
@@ -23,7 +23,7 @@ class Watchdog:
         self._age = self._idle = self._cpu_seconds = 0.0
 
     def tick(self, step: int | None) -> None:
-        """Takes the number of the step that is awaited, if any. Raises if that hangs."""
+        """Take the number of the step that is awaited, if any. Raise if that step hangs."""
         if step is None or step != self._step:
             self._step, self._age, self._idle = step, 0.0, 0.0
             return
@@ -44,7 +44,7 @@ class Watchdog:
 
         before, self._cpu_seconds = self._cpu_seconds, 0.0
         for worker in self._workers:
-            if not isinstance(worker, Child):  # On another machine, so it may.
+            if not isinstance(worker, Child):  # It is on another machine, so assume that it does.
                 return True
             with contextlib.suppress(psutil.NoSuchProcess):  # Its handle is about to say why.
                 self._cpu_seconds += sum(psutil.Process(worker.pid).cpu_times()[:2])

@@ -1,4 +1,4 @@
-"""The engine's side of the conversation with its workers."""
+"""Starting the workers, and exchanging messages with them."""
 
 import contextlib
 import secrets
@@ -14,7 +14,14 @@ from tokenmill_hub.model_identity import ResolvedModel
 from tokenmill_protocol.adapters import Adapter
 from tokenmill_protocol.curve import Authenticator, Keys
 from tokenmill_protocol.greetings import other_versions
-from tokenmill_protocol.messages import ModelFacts, Notice, Step, StepResult, Versions, WorkerReady
+from tokenmill_protocol.messages import (
+    Broadcast,
+    ModelFacts,
+    Step,
+    StepResult,
+    Versions,
+    WorkerReady,
+)
 from tokenmill_protocol.process import ChildFailed, Launch
 from tokenmill_protocol.socket_files import keep_bound
 from tokenmill_protocol.sockets import (
@@ -30,7 +37,7 @@ _decoder = from_worker_decoder()
 
 @dataclass(frozen=True)
 class Workers:
-    """Workers that have loaded the model. No call blocks, and only a handle tells of a death."""
+    """Workers that have loaded the model. No call blocks. A death shows on `handles`."""
 
     model: ModelFacts
     socket: zmq.Socket[bytes]
@@ -43,7 +50,7 @@ class Workers:
             send_to(self.socket, route, frame)
 
     def send_adapter(self, adapter: Adapter, meanwhile: Callable[[], None]) -> None:
-        """For a step to place. Nothing answers it. Whole tables can take seconds to encode."""
+        """Send an adapter for the next step to load. That can take seconds, hence `meanwhile`."""
         for part in adapter.parts():
             frame = encode(part)
             for route in self.routes:
@@ -65,7 +72,7 @@ def watch(poller: zmq.Poller, socket: zmq.Socket[bytes], handles: Sequence[Worke
 
 
 def wait(poller: zmq.Poller, handles: Sequence[Worker], seconds: float) -> None:
-    """Until there is something to read. Raises a worker's failure if one has ended."""
+    """Wait until there is something to read. Raises a worker's failure if one has ended."""
     readable = dict(poller.poll(round(max(seconds, 0) * 1000)))
     for handle in handles:
         if handle.fileno() in readable:
@@ -82,7 +89,7 @@ def start_workers(
         secret = None
         if host := executor.engine_host():
             secret = secrets.token_hex()
-            socket = stack.enter_context(_bind_guarded(f"tcp://{host}:*", Keys(secret)))
+            socket = stack.enter_context(_bind_authenticated(f"tcp://{host}:*", Keys(secret)))
             address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
         else:
             socket = stack.enter_context(bind_router(context, address))
@@ -93,19 +100,21 @@ def start_workers(
             handles.append(executor.start_worker(launch))
             stack.callback(handles[-1].stop)
         try:
-            workers = _introduce(socket, address, handles)
+            workers = _wait_until_ready(socket, address, handles)
         except ChildFailed:
-            model.checked()  # A file that is cut short under a worker kills it without a word.
+            model.checked()  # A file that is cut short under a worker kills it with no message.
             raise
         yield workers
 
 
-def _introduce(socket: zmq.Socket[bytes], address: str, handles: Sequence[Worker]) -> Workers:
-    """Pass the workers' notices between them, until all are ready."""
+def _wait_until_ready(
+    socket: zmq.Socket[bytes], address: str, handles: Sequence[Worker]
+) -> Workers:
+    """Pass the workers' broadcasts between them, until all are ready."""
     poller = zmq.Poller()
     watch(poller, socket, handles)
     ready: dict[int, tuple[bytes, ModelFacts]] = {}
-    notices: list[bytes] = []
+    broadcasts: list[bytes] = []
     told: dict[bytes, int] = {}
     while len(ready) < len(handles):
         wait(poller, handles, 1)
@@ -114,17 +123,17 @@ def _introduce(socket: zmq.Socket[bytes], address: str, handles: Sequence[Worker
             if theirs := other_versions(frames, WorkerReady):
                 raise _mismatch(f"speaks protocol versions {theirs}")
             match _decoder.decode(frames):
-                case Notice():
-                    notices += frames
+                case Broadcast():
+                    broadcasts += frames
                     told.setdefault(route, 0)
                 case WorkerReady(_, rank, model):
                     ready[rank] = (route, model)
                 case _:
                     raise _mismatch("sent a message that the engine cannot read")
         for route, count in told.items():
-            for notice in notices[count:]:
-                send_to(socket, route, notice)
-            told[route] = len(notices)
+            for broadcast in broadcasts[count:]:
+                send_to(socket, route, broadcast)
+            told[route] = len(broadcasts)
     return Workers(ready[0][1], socket, handles, [ready[rank][0] for rank in sorted(ready)])
 
 
@@ -136,8 +145,8 @@ def _mismatch(what: str) -> ConfigError:
 
 
 @contextlib.contextmanager
-def _bind_guarded(address: str, keys: Keys) -> Iterator[zmq.Socket[bytes]]:
-    """In a context of its own, since a context has one authenticator and so one key."""
+def _bind_authenticated(address: str, keys: Keys) -> Iterator[zmq.Socket[bytes]]:
+    """Bind in a context of its own, since a context has one authenticator and so one key."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     authenticator = Authenticator(context, keys)
 

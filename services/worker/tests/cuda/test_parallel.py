@@ -12,7 +12,7 @@ from tokenmill_worker.startup.worker import start_rank
 from tokenmill_worker.step.runner import Runner
 
 from ..support.emulated_serving import assert_alike, configure, generate, plan
-from ..support.emulation.ranks import Board, EnqueuedGloo
+from ..support.emulation.ranks import EnqueuedGloo, Rendezvous
 
 SAMPLING = {"count": 2, "seed": 3, "logprobs": 3, "prompt_logprobs": 0}
 
@@ -25,10 +25,10 @@ def test_a_pipeline_of_tensor_parallel_stages_gives_the_bits_of_one_stage(
 ):
     def answer(stages):
         sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": stages}
-        config, board = configure(model, cpu_threads=1 << 10, **sizes), Board()
+        config, rendezvous = configure(model, cpu_threads=1 << 10, **sizes), Rendezvous()
 
         def serve(rank):
-            runner, _ = start_rank(config, World(board, rank, ["here"] * 2 * stages))
+            runner, _ = start_rank(config, World(rendezvous, rank, ["here"] * 2 * stages))
             if isinstance(runner, Runner):
                 return generate(runner, **SAMPLING)
             for step in plan([0, 1, 2], **SAMPLING):
@@ -51,17 +51,17 @@ def test_tensor_parallel_ranks_replay_their_collectives(model, expected, machine
 
     def serve(rank):
         config = configure(model, tensor_parallel_size=2, cpu_threads=1 << 10)
-        runner, _ = start_rank(config, World(board, rank, ["here"] * 2))
+        runner, _ = start_rank(config, World(rendezvous, rank, ["here"] * 2))
         if rank == 0:
             return generate(runner, seed=3, logprobs=3)
         return [runner.run(step) for step in plan([0, 1, 2], 3)]
 
     monkeypatch.setattr(cuda.CudaOps, "connect", connect)
     with ThreadPoolExecutor(2) as pool:
-        board = Board()
+        rendezvous = Rendezvous()
         with pytest.raises(ConfigError, match="needs a GPU of its own, but they have 1"):
             list(pool.map(serve, range(2)))
-        machine.count, board = 2, Board()
+        machine.count, rendezvous = 2, Rendezvous()
         answers, _ = pool.map(serve, range(2))
     assert_alike(answers, expected, 0.1)
     assert [gpu.replays for gpu in machine.gpus[2:]] == [2, 2]

@@ -20,7 +20,7 @@ from tokenmill_worker.startup import peers
 from tokenmill_worker.weights.checkpoint import RandomWeights
 from tokenmill_worker.weights.reader import Weights
 
-from ..support.emulation.ranks import Board
+from ..support.emulation.ranks import Rendezvous
 
 
 @pytest.fixture(scope="module")
@@ -97,9 +97,9 @@ def test_neighbours_get_disjoint_cores_where_there_are_enough(monkeypatch):
 
 @pytest.fixture(scope="module")
 def on_three_ranks():
-    board, ranks = Board(), range(3)
+    rendezvous, ranks = Rendezvous(), range(3)
     with ThreadPoolExecutor(3) as pool:
-        worlds = [World(board, rank, ["here"] * 3) for rank in ranks]
+        worlds = [World(rendezvous, rank, ["here"] * 3) for rank in ranks]
         groups = list(pool.map(lambda world: GlooCommunicator(world, "all", ranks), worlds))
         yield lambda work: list(pool.map(work, groups))
 

@@ -232,9 +232,9 @@ def test_what_cannot_be_served_is_refused_by_name(saved, tmp_path):
 
     adapter, _ = tune(saved("llama"), tmp_path, modules_to_save=["lm_head"])
     needed = 211 * 48 * (2 * 2 + 4 * 4)  # In two slots as bf16, and four copies of the file.
-    assert fit_adapter(adapter, replace(facts, room=replace(facts.room, spare_bytes=needed)))
+    assert fit_adapter(adapter, replace(facts, memory=replace(facts.memory, spare_bytes=needed)))
     with pytest.raises(InvalidAdapter, match=r"need 0.2 MiB, .* Lower --max-loras"):
-        fit_adapter(adapter, replace(facts, room=replace(facts.room, spare_bytes=needed - 1)))
+        fit_adapter(adapter, replace(facts, memory=replace(facts.memory, spare_bytes=needed - 1)))
 
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     for name in ("embed_tokens", "input_layernorm"):

@@ -8,7 +8,7 @@ from tokenmill_worker.distributed.world import World
 from tokenmill_worker.startup import worker as startup
 
 from . import tiny_checkpoints as tiny
-from .emulation.ranks import Board
+from .emulation.ranks import Rendezvous
 from .tiny_checkpoints import configure
 
 
@@ -18,14 +18,14 @@ def on_workers(folder, ranks, stages, run=tiny.run, **settings):
     config = configure(
         folder, tensor_parallel_size=ranks, pipeline_parallel_size=stages, **settings
     )
-    board, loading, open_model = Board(), threading.Lock(), startup.open_model
+    rendezvous, loading, open_model = Rendezvous(), threading.Lock(), startup.open_model
 
     def open_in_turn(*arguments):
         with loading:  # transformers patches torch while it loads.
             return open_model(*arguments)
 
     def serve(rank):
-        runner, facts = startup.start_rank(config, World(board, rank, ["127.0.0.1"] * size))
+        runner, facts = startup.start_rank(config, World(rendezvous, rank, ["127.0.0.1"] * size))
         return run(runner), facts.weight_bytes
 
     with mock.patch.object(startup, "open_model", open_in_turn), ThreadPoolExecutor(size) as pool:

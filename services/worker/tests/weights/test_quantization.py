@@ -22,8 +22,8 @@ from tokenmill_worker.weights.formats.stored import Levels
 from tokenmill_worker.weights.reader import Weights
 from tokenmill_worker.weights.regrouping import common_layout, dequantize
 
-from ..support.emulation.ranks import Board
 from ..support.marks import slow_except
+from ..support.emulation.ranks import Rendezvous
 from ..support.quantized_files import (
     PRECISE,
     SIZES,
@@ -74,10 +74,10 @@ def facts(folder, **flags):
 
 
 def our_logprobs(folder, ranks=1, **flags):
-    board, config = Board(), configure(folder, tensor_parallel_size=ranks, **flags)
+    rendezvous, config = Rendezvous(), configure(folder, tensor_parallel_size=ranks, **flags)
 
     def serve(rank):
-        world = World(board, rank, ["here"] * ranks)
+        world = World(rendezvous, rank, ["here"] * ranks)
         runner, _ = start_rank(config, world) if ranks > 1 else start_runner(config)
         admission = Admission(0, TOKENS.copy(), 30, Sampling(prompt_logprobs=0))
         return runner.run(

@@ -54,8 +54,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   for (int at = threadIdx.x * pack; at < heads * half; at += blockDim.x * pack) {
     const int head = at / half, cached = head - query_heads;
     Half* to = cached < 0 ? queries + (row * query_heads + head) * dim
-                          : (cached < kv_heads ? keys : values) +
-                                block * block_stride +
+                          : (cached < kv_heads ? keys : values) + block * block_stride +
                                 (cached % kv_heads * block_size + position % block_size) * dim;
     const Half* from = qkv + (row * heads + head) * dim;
     const float* angles = rotary + i64(position) * 2 * rotary_pairs;

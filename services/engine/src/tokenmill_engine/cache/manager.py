@@ -211,12 +211,15 @@ class CacheManager:
     def _is_valuable(self, request: Request, group: CacheGroup, index: int) -> bool:
         """Return whether a block that has left the window lies before a likely prefix hit.
 
-        Those are where other requests branch off, and within a window of the prompt's end, where
-        another question about the same text would begin. Most of a long context is neither.
+        Those are in the first window, where a short system prompt ends; within a window of the
+        prompt's end, where another question about the same text would begin; and where other
+        requests branch off. Most of a long context is none of these.
         """
         size = self._block_size
         near_end = group.first_block(request.prompt_len - group.window - size, size)
-        return near_end <= index < request.prompt_len // size or any(
+        if index * size < group.window or near_end <= index < request.prompt_len // size:
+            return True
+        return any(
             group.first_block(branch * size, size) <= index < branch
             for branch in self._allocations[request].branches
         )

@@ -23,7 +23,7 @@ class Worker(Protocol):
         """Becomes readable when the worker ends."""
 
     def failure(self) -> Exception:
-        """Why it ended."""
+        """Return why it ended."""
 
     def stop(self) -> None: ...
 
@@ -57,7 +57,7 @@ class Executor(ABC):
 
 
 def start_local_worker(launch: Launch) -> Worker:
-    """A worker on this machine. It ends when this process does."""
+    """Start a worker on this machine. It ends when this process does."""
     return Child(f"worker of rank {launch.rank}", "tokenmill_worker", launch)
 
 

@@ -22,7 +22,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @contextlib.contextmanager
 def claim_gpus(config: Config) -> Iterator[bool]:
-    """Workers that start inside see only the claimed GPUs. Gives whether there are any to use."""
+    """Workers that start inside see only the claimed GPUs. Yields whether there are any."""
     # Ray hands out GPUs itself.
     unwanted = (
         config.device.backend == "cpu" or config.parallel.distributed_executor_backend == "ray"
@@ -48,7 +48,7 @@ def claim_gpus(config: Config) -> Iterator[bool]:
 
 
 def _visible_gpus() -> dict[str, str]:
-    """Each one's name for CUDA, by its UUID, which alone is the same in every container."""
+    """Map each GPU's UUID, which is the same in every container, to its name for CUDA."""
     if not (program := shutil.which("nvidia-smi")):
         return {}
     query = [program, "--query-gpu=uuid", "--format=csv,noheader"]
@@ -63,7 +63,7 @@ def _visible_gpus() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _lock_free(folder: Path, uuids: list[str], count: int) -> Iterator[list[str]]:
-    """Hold `count` of them, or none if too few are free."""
+    """Lock `count` of the GPUs, or none if too few are free."""
     with contextlib.ExitStack() as held:
         claimed: list[str] = []
         try:

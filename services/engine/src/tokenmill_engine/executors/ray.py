@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _QUIET_WAIT_SECONDS = 5.0
 
 
-class _Seat(NamedTuple):
+class _Location(NamedTuple):
     """Where Ray put an actor."""
 
     ip: str
@@ -37,9 +37,9 @@ class _Seat(NamedTuple):
 class _Host:
     """The actor. Its worker is a child process, which ends when the actor does."""
 
-    def seat(self) -> _Seat:
+    def location(self) -> _Location:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-        return _Seat(_node_ip(), ray.get_runtime_context().get_node_id(), gpus)
+        return _Location(_node_ip(), ray.get_runtime_context().get_node_id(), gpus)
 
     def run(self, launch: Launch, gpus: list[str], folder: str) -> Exception:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -84,11 +84,11 @@ class RayExecutor(Executor):
             stack.pop_all()
 
     def start_worker(self, launch: Launch) -> Worker:
-        seat, actor = self._ranks[launch.rank]
+        location, actor = self._ranks[launch.rank]
         # As under `mp`, a worker sees its neighbours' GPUs too, which NCCL reaches directly.
-        gpus = [gpu for other, _ in self._ranks if other.ip == seat.ip for gpu in other.gpus]
+        gpus = [gpu for other, _ in self._ranks if other.ip == location.ip for gpu in other.gpus]
         outcome = actor.run.remote(launch, gpus, os.getcwd())  # noqa: PTH109
-        return _RemoteWorker(f"worker of rank {launch.rank} on {seat.ip}", actor, outcome)
+        return _RemoteWorker(f"worker of rank {launch.rank} on {location.ip}", actor, outcome)
 
     def engine_host(self) -> str | None:
         return None if self._own_cluster else _node_ip()
@@ -102,7 +102,7 @@ def _node_ip() -> str:
 
 
 def _connect(config: Config) -> bool:
-    """To the cluster of `RAY_ADDRESS` or `ray start`, or else to a new one. Whether it is new."""
+    """Join the cluster of `RAY_ADDRESS` or `ray start`, or else start one and return True."""
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
@@ -190,8 +190,8 @@ def _reserve(config: Config, own_cluster: bool) -> PlacementGroup:
     )
 
 
-def _start_actors(group: PlacementGroup) -> list[tuple[_Seat, Any]]:
-    """In the order of their ranks: machine by machine, so that a stage spans as few as it can."""
+def _start_actors(group: PlacementGroup) -> list[tuple[_Location, Any]]:
+    """Return the actors by rank, machine by machine, so that a stage spans few machines."""
     host: Any = ray.remote(_Host)
     actors = [
         host.options(
@@ -202,9 +202,9 @@ def _start_actors(group: PlacementGroup) -> list[tuple[_Seat, Any]]:
         for index, bundle in enumerate(group.bundle_specs)
     ]
     try:
-        seats: list[_Seat] = ray.get([actor.seat.remote() for actor in actors])
+        locations: list[_Location] = ray.get([actor.location.remote() for actor in actors])
     except RayError as error:
         raise ConfigError(
             f"Ray could not start an actor. Every node needs this release of tokenmill. {error}"
         ) from None
-    return sorted(zip(seats, actors, strict=True), key=lambda rank: rank[0])
+    return sorted(zip(locations, actors, strict=True), key=lambda rank: rank[0])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tokenmill_frontend.fleet.adapter_sender import AdapterSender
 from tokenmill_frontend.fleet.connection import Connection
 from tokenmill_frontend.fleet.resumable_request import ResumableRequest
-from tokenmill_protocol.messages import Abort, Beat, Output, Welcome
+from tokenmill_protocol.messages import Abort, Heartbeat, Output, Welcome
 
 
 class EngineClient:
@@ -15,7 +15,7 @@ class EngineClient:
         self.boot_id = welcome.boot_id
         self.name = welcome.name or welcome.boot_id
         self.model = welcome.model
-        self.heartbeat = Beat(welcome.boot_id, 0, 0, 0, 0.0, 0, 0, 0)
+        self.heartbeat = Heartbeat(welcome.boot_id, 0, 0, 0, 0.0, 0, 0, 0)
         """The engine's latest report of its load."""
         self.requests: dict[int, ResumableRequest] = {}
         """By attempt id, so that late tokens of an earlier attempt match nothing."""

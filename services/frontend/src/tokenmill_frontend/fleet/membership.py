@@ -19,10 +19,10 @@ from tokenmill_frontend.fleet.pool import Pool
 from tokenmill_hub.model_identity import differences
 from tokenmill_protocol.curve import Keys
 from tokenmill_protocol.messages import (
-    Alone,
-    Beat,
     Farewell,
+    Heartbeat,
     Hello,
+    Isolated,
     ToFrontend,
     Tokens,
     Unavailable,
@@ -195,14 +195,14 @@ class _Membership:
             raise _LacksModel(answer.reason.rstrip("."), answer.reason)
         if not isinstance(answer, Welcome):
             return None
-        if differing := differences(self._hello.marks, answer.marks):
+        if differing := differences(self._hello.identity, answer.identity):
             raise _LacksModel(
                 f"it has another model ({differing})",
                 f"Every engine has another model than this frontend ({differing}). If the model's "
                 "files changed on purpose, restart the frontend.",
             )
         # The first engine supplies the digests that the frontend lacks, such as the weights'.
-        self._hello = replace(self._hello, marks=answer.marks | self._hello.marks)
+        self._hello = replace(self._hello, identity=answer.identity | self._hello.identity)
         return answer
 
     async def _relay(
@@ -217,9 +217,9 @@ class _Membership:
             match message:
                 case Tokens():
                     engine.deliver(message.outputs)
-                case Beat():
+                case Heartbeat():
                     self.pool.record_heartbeat(engine, message)
-                case Alone():
+                case Isolated():
                     isolated_id = message.id
                 case Farewell():
                     return message, isolated_id

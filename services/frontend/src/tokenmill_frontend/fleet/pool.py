@@ -9,7 +9,7 @@ from tokenmill_frontend.failures import CrashesEngines, GenerationFailed, NoEngi
 from tokenmill_frontend.fleet.engine_client import EngineClient
 from tokenmill_frontend.fleet.resumable_request import ResumableRequest
 from tokenmill_frontend.fleet.routing import choose_engine
-from tokenmill_protocol.messages import Beat, Farewell, ModelFacts
+from tokenmill_protocol.messages import Farewell, Heartbeat, ModelFacts
 
 _EXPIRY_CHECK_SECONDS = 0.25
 _CLOSED = "The frontend has disconnected from its engines."
@@ -70,7 +70,7 @@ class Pool:
             if other.heartbeat.draining:
                 self._drain(other)
 
-    def record_heartbeat(self, engine: EngineClient, heartbeat: Beat) -> None:
+    def record_heartbeat(self, engine: EngineClient, heartbeat: Heartbeat) -> None:
         began_draining = heartbeat.draining and not engine.heartbeat.draining
         engine.heartbeat = heartbeat
         self.preemptions += heartbeat.new_preemptions

@@ -145,7 +145,7 @@ def load_text_assets(config: Config, engines: Sequence[str]) -> TextAssets:
         )
         defaults = load_generation_config(Path(files.folder), config)
         grammars = GrammarCompiler(tokenizer.backend)
-    return TextAssets(tokenizer, defaults, grammars, files.marks)
+    return TextAssets(tokenizer, defaults, grammars, files.identity)
 
 
 @contextlib.asynccontextmanager

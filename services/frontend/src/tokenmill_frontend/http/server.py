@@ -129,7 +129,7 @@ def _announce(generator: Generator, url: str, *, can_chat: bool) -> None:
     model, name = generator.model, generator.model_names[0]
     _log.info(
         "Serving %s (%s, %s, %.2f GiB of weights) on %s. The KV cache holds %d tokens "
-        "(%.2f GiB), and a request up to %d.",
+        "(%.2f GiB)%s, and a request up to %d.",
         name,
         model.architecture,
         model.dtype,
@@ -137,6 +137,7 @@ def _announce(generator: Generator, url: str, *, can_chat: bool) -> None:
         model.backend,
         model.num_blocks * model.block_size,
         model.kv_bytes / 2**30,
+        " or more in long contexts" if any(group.window for group in model.cache_groups) else "",
         model.max_model_len,
     )
     needs_key = bool(generator.config.http.api_key)

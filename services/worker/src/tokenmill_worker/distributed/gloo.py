@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store
 
 from tokenmill_worker.distributed.communicator import PeerLost, Reduction
-from tokenmill_worker.distributed.world import Board, World
+from tokenmill_worker.distributed.world import Rendezvous, World
 
 # Only the engine can tell a slow step from a hung one, so gloo must never give up first.
 _TIMEOUT = timedelta(days=7)
@@ -27,7 +27,7 @@ class GlooCommunicator:
         options._devices = [gloo.create_device(hostname=world.host, lazy_init=False)]
         options._timeout, options._threads = _TIMEOUT, 1
         # The group does not keep the store's Python half alive.
-        self._store = _BoardStore(world.board, name)
+        self._store = _BoardStore(world.rendezvous, name)
         self._group = _guarded(gloo, self._store, self.rank, self.size, options)
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction = Reduction.SUM) -> None:
@@ -73,9 +73,9 @@ def _guarded(call: Callable[..., Any], *arguments: object) -> Any:
 class _BoardStore(Store):
     """The part of torch's `Store` that gloo needs to publish its addresses."""
 
-    def __init__(self, board: Board, name: str) -> None:
+    def __init__(self, rendezvous: Rendezvous, name: str) -> None:
         super().__init__()
-        self._board = board
+        self._board = rendezvous
         self._name = name
 
     def set(self, key: str, value: Any) -> None:

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 import zmq
 
-from tokenmill_protocol.messages import Notice
+from tokenmill_protocol.messages import Broadcast
 from tokenmill_protocol.sockets import encode, to_worker_decoder
 
 _Value = TypeVar("_Value")
@@ -22,8 +22,8 @@ _Value = TypeVar("_Value")
 LOOPBACK = "127.0.0.1"
 
 
-class Board:
-    """A key-value store that all ranks share. The engine relays each entry as a `Notice`."""
+class Rendezvous:
+    """A key-value store that all ranks share. The engine relays each entry as a `Broadcast`."""
 
     def __init__(self, engine: zmq.Socket[bytes]) -> None:
         self._engine = engine
@@ -31,13 +31,13 @@ class Board:
         self._notices: dict[str, bytes] = {}
 
     def post(self, key: str, value: bytes) -> None:
-        self._engine.send(encode(Notice(key, value)))
+        self._engine.send(encode(Broadcast(key, value)))
 
     def read(self, key: str) -> bytes:
         """Wait for the key's value. If the rank that should post it dies, the engine ends this."""
         while key not in self._notices:
             notice = self._decoder.decode(self._engine.recv_multipart())
-            if not isinstance(notice, Notice):
+            if not isinstance(notice, Broadcast):
                 raise RuntimeError("The engine sent something other than a notice.")
             self._notices[notice.key] = notice.value
         return self._notices[key]
@@ -47,7 +47,7 @@ class Board:
 class World:
     """All the ranks of one engine, as one of them sees them."""
 
-    board: Board
+    rendezvous: Rendezvous
     rank: int
     machines: list[str]
     """Each rank's address, as the engine would see it."""
@@ -69,21 +69,25 @@ class World:
 
     def gather(self, topic: str, value: _Value) -> list[_Value]:
         """Return every rank's value, once all have given theirs."""
-        return _gather(self.board, self.rank, len(self.machines), topic, value)
+        return _gather(self.rendezvous, self.rank, len(self.machines), topic, value)
 
 
 def join_world(engine: zmq.Socket[bytes], address: str, rank: int, size: int) -> World:
-    board = Board(engine)
-    world = World(board, rank, _gather(board, rank, size, "machine", _own_address(address)))
+    rendezvous = Rendezvous(engine)
+    world = World(
+        rendezvous, rank, _gather(rendezvous, rank, size, "machine", _own_address(address))
+    )
     if world.host == LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Or NCCL listens on the network.
     return world
 
 
-def _gather(board: Board, rank: int, size: int, topic: str, value: _Value) -> list[_Value]:
-    board.post(f"{topic}/{rank}", msgspec.msgpack.encode(value))
+def _gather(
+    rendezvous: Rendezvous, rank: int, size: int, topic: str, value: _Value
+) -> list[_Value]:
+    rendezvous.post(f"{topic}/{rank}", msgspec.msgpack.encode(value))
     decode: Callable[[bytes], _Value] = msgspec.msgpack.Decoder(type(value)).decode
-    return [decode(board.read(f"{topic}/{other}")) for other in range(size)]
+    return [decode(rendezvous.read(f"{topic}/{other}")) for other in range(size)]
 
 
 def _own_address(engine_address: str) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenmill_protocol.adapter_fit import Change, fit_adapter
 from tokenmill_protocol.adapters import Adapter, Assembler
-from tokenmill_protocol.messages import AdapterPart, LoraFacts, Room, Step
+from tokenmill_protocol.messages import AdapterPart, LoraFacts, LoraMemory, Step
 from tokenmill_worker.lora.changes import update_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
@@ -88,7 +88,7 @@ class Adapters(Generic[Tensor]):
     def set_spare_memory(self, spare_bytes: int, on_host: bool) -> None:
         """Record in `facts` how much memory is left for adapters' whole matrices."""
         size, copies = np.dtype(self._ops.dtype).itemsize, HOST_COPIES if on_host else 0
-        self.facts = replace(self.facts, room=Room(spare_bytes, size, copies))
+        self.facts = replace(self.facts, memory=LoraMemory(spare_bytes, size, copies))
 
     def receive(self, part: AdapterPart) -> None:
         if adapter := self._assembler.add(part):

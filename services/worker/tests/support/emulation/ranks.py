@@ -4,7 +4,7 @@ import threading
 from functools import partial
 
 
-class Board:
+class Rendezvous:
     def __init__(self):
         self._notices, self._changed = {}, threading.Condition()
 

@@ -29,7 +29,7 @@ from tokenmill_protocol.sockets import (
 
 _log = logging.getLogger(__name__)
 
-_LAST_WORDS_MILLISECONDS = 1000
+_LINGER_MILLISECONDS = 1000
 _HANDSHAKE_SECONDS = 2.0
 _TURN_SECONDS = 0.02
 
@@ -50,8 +50,8 @@ def listening_address(fleet: FleetConfig, keys: Keys | None) -> str:
     return tcp_address(host, fleet.engine_port)
 
 
-class Port:
-    """No call blocks but `close`, which gives the last messages a moment to leave."""
+class FrontendSocket:
+    """Only `close` blocks, to give the last messages a moment to leave."""
 
     def __init__(self, address: str, keys: Keys | None, peer_timeout: float) -> None:
         self.name = f"{socket.gethostname()} {address}"
@@ -79,7 +79,7 @@ class Port:
         return self._refused + self._decoder.dropped
 
     def watch(self, poller: zmq.Poller) -> None:
-        # No handshake was answered while the model loaded, so those that failed are no strangers'.
+        # No handshake was answered while the model loaded, so those that failed are not refusals.
         while list(receive_waiting(self._arrivals)):
             pass
         poller.register(self._socket, zmq.POLLIN)
@@ -87,7 +87,7 @@ class Port:
             poller.register(self._authenticator.socket, zmq.POLLIN)
 
     def receive(self) -> Iterator[tuple[bytes, ToEngine]]:
-        """For one short turn, so that a burst of large requests holds up no beat and no token."""
+        """Yield messages for a short time only, so that a burst delays no heartbeat or token."""
         if self._authenticator and self._authenticator.socket.get(zmq.EVENTS) == zmq.POLLIN:
             self._authenticator.answer()
         deadline = time.monotonic() + _TURN_SECONDS
@@ -98,11 +98,11 @@ class Port:
                 return
 
     def stay_reachable(self) -> None:
-        """Call this now and then."""
+        """Bind again if the socket's file was removed. Call this now and then."""
         keep_bound(self._socket, self._address)
 
     def count_refusals(self) -> None:
-        """As connections that finish no handshake, since ZeroMQ reports no failure for garbage."""
+        """Count connections that finish no handshake. ZeroMQ reports no failure for garbage."""
         deadlines, now = self._handshake_deadlines, time.monotonic()
         for event, _ in receive_waiting(self._arrivals):
             if int.from_bytes(event[:2], sys.byteorder) == zmq.EVENT_ACCEPTED:
@@ -121,14 +121,14 @@ class Port:
                 )
 
     def send(self, route: bytes, message: ToFrontend) -> bool:
-        """False if the peer is gone."""
+        """Return False if the peer is gone."""
         return send_to(self._socket, route, encode(message))
 
     def tell_versions(self, route: bytes, welcome: Welcome) -> None:
-        """To a frontend that speaks none of them."""
+        """Send this engine's protocol versions to a frontend that speaks none of them."""
         send_to(self._socket, route, encode_for_any_version(welcome))
 
     def close(self) -> None:
         self._monitoring.close()
-        self._socket.close(linger=_LAST_WORDS_MILLISECONDS)
+        self._socket.close(linger=_LINGER_MILLISECONDS)
         self._context.destroy(linger=0)
