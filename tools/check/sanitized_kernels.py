@@ -81,7 +81,7 @@ def main(sanitizer: str, path: str, job: str) -> int:
     if sanitizer == "address":
         expose_overruns(kernels)
         # Arrays are now zeroed by writing, so all their pages are resident from the start.
-        selected += " and not claims_the_blocks"
+        selected += " and not only_the_blocks_that_steps_write"
     if job == "fault":
         (overrun if sanitizer == "address" else race)(kernels)
         return 0

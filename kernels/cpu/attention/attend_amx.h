@@ -25,7 +25,8 @@ class KvPrefetcher {
         subblock_bytes_(2 * subblock_pairs(op) * sizeof(Pair)),
         work_(work) {
     int count = Prefetcher::kRuns;
-    while (count < kKvTile / kSubblock && kv_tile.subblocks[count] != kv_tile.subblocks[count - 1])
+    constexpr int kAll = kKvTile / kSubblock;
+    while (count < kAll && kv_tile.subblocks[count - 1] != kv_tile.subblocks[kAll - 1])
       count += Prefetcher::kRuns;
     lines_ = left_ = count / Prefetcher::kRuns * subblock_bytes_ / kLine;
   }

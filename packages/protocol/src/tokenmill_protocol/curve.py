@@ -17,7 +17,7 @@ class Keys:
     secret: str
 
     def serve(self, socket: zmq.Socket[Any]) -> None:
-        """Call this before the socket binds. It also needs an `Authenticator`, or anyone gets in."""
+        """Call this before the socket binds. Without an `Authenticator`, anyone gets in."""
         socket.setsockopt(zmq.CURVE_SERVER, 1)
         socket.setsockopt(zmq.CURVE_SECRETKEY, self._private("server"))
 

@@ -22,8 +22,8 @@ from tokenmill_worker.weights.formats.stored import Levels
 from tokenmill_worker.weights.reader import Weights
 from tokenmill_worker.weights.regrouping import common_layout, dequantize
 
-from ..support.marks import slow_except
 from ..support.emulation.ranks import Rendezvous
+from ..support.marks import slow_except
 from ..support.quantized_files import (
     PRECISE,
     SIZES,
