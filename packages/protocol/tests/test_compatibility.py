@@ -54,7 +54,8 @@ def test_the_greeting_of_a_retired_version_still_gives_its_versions(version, kin
         assert named(greetings.other_versions(frames, kind)) == fixture["fields"]["versions"]
         assert greetings.other_versions(frames, messages.Tokens) is None
         if kind is messages.Hello:  # An engine reads it whole.
-            assert_readable(fixture, messages.ToEngine)
+            hello = msgspec.msgpack.decode(frames[0], type=messages.ToEngine)
+            assert list(named(hello).values()) == list(fixture["fields"].values())
 
 
 @pytest.mark.parametrize("version", range(1, messages.MAX_VERSION + 1))

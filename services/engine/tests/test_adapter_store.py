@@ -57,6 +57,6 @@ def test_an_adapter_that_does_not_fit_never_reaches_a_worker(model, factors, rea
 def test_a_step_that_is_cut_up_places_its_adapters_once_and_first():
     workers = mock.Mock(results=lambda: [StepResult([])])
     dispatcher, chunks = Dispatcher(workers), [Chunk(id, 0, 1, True) for id in (1, 2)]
-    dispatcher.submit(Step([], [], chunks, [(0, "a")]), apart={2})
+    dispatcher.submit(Step([], [], chunks, [(0, "a")]), suspects={2})
     list(dispatcher.results())
     assert [call.args[0].placed for call in workers.submit.call_args_list] == [[(0, "a")], []]

@@ -1,5 +1,6 @@
 """The scheduler's promises, under any order of arrivals, steps and aborts."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -79,6 +80,7 @@ def test_every_request_gets_its_solo_answer_and_every_block_comes_back(rig, acti
             assert positions == list(range(len(request.prompt) - 1))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(rigs(), st.lists(requests(), min_size=1, max_size=6), requests())
 def test_no_request_starves_behind_later_arrivals(rig, early, later):

@@ -95,7 +95,7 @@ def test_a_full_cache_finds_a_system_prompt_that_fits_the_window():
 
 def test_a_full_cache_keeps_a_longer_system_prompt_once_two_requests_have_shared_it():
     prompts = [text(0, 40) + text(seed, 80) for seed in (1, 2, 3, 4)]
-    assert cached_tokens(full_rig(), *prompts) == [0, 0, 40, 40]
+    assert cached_tokens(full_rig(), *prompts) == [0, WINDOW, 40, 40]
 
 
 def test_requests_that_arrive_together_compute_a_prefix_far_from_their_ends_once():

@@ -1,6 +1,7 @@
 """An event loop on a thread of its own, for callers that block or already run a loop."""
 
 import asyncio
+import contextlib
 import copy
 import queue
 import threading
@@ -39,6 +40,17 @@ class LoopThread:
             self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return future
+
+    def cancel(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Cancel work whose future was lost, because Ctrl-C interrupted `submit`."""
+
+        def find_and_cancel() -> None:
+            for task in asyncio.all_tasks():
+                if task.get_coro() is work:
+                    task.cancel()
+
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and cancelled everything.
+            self.loop.call_soon_threadsafe(find_and_cancel)
 
     def result(self, future: Future[_T]) -> _T:
         """Wait for the future's result. If `end` interrupted the work, raise the reason."""
@@ -92,8 +104,12 @@ class Tasks(Generic[_T]):
         return len(self._running)
 
     def start(self, key: int, work: Coroutine[Any, Any, _T]) -> None:
-        future = self._thread.submit(work)
-        self._running[future] = key
+        try:
+            future = self._thread.submit(work)
+            self._running[future] = key
+        except BaseException:
+            self._thread.cancel(work)
+            raise
         future.add_done_callback(self._finished.put)
 
     def take(self) -> tuple[int, _T]:
