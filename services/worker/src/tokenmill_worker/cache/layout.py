@@ -28,6 +28,13 @@ class CacheSpec(NamedTuple):
     """Unless 0, a token needs only this many tokens' bytes, its own being the last."""
 
 
+class StateSpec(NamedTuple):
+    """What a recurrent mixer keeps of a sequence: one state, however long the sequence is."""
+
+    pieces: tuple[int, ...]
+    """The bytes of each part that must lie in one run of memory, such as a head's matrix."""
+
+
 class Place(NamedTuple):
     """Where one layer finds its part of a block."""
 

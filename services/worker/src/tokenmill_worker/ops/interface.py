@@ -71,6 +71,38 @@ class LayerCache(NamedTuple, Generic[Tensor]):
     block_size: int
 
 
+# What a row's entry in a `LayerState`'s tables holds in place of a state.
+NO_STATE = -1
+PREVIOUS_ROW = -2
+
+
+class LayerState(NamedTuple, Generic[Tensor]):
+    """A recurrent layer's view of the KV cache, which holds whole states, cut into pieces.
+
+    A state is named by where its list of pages starts in `batch.blocks`. Three consecutive rows of
+    `batch.tables` name states for each row of the batch:
+
+    - `table`: the one that the row starts from. That is `PREVIOUS_ROW` for all but the first row of
+      a sequence, and `NO_STATE` for one that starts from zeros.
+    - `table + 1` and `table + 2`: two to which the state after the row is written, or `NO_STATE`.
+
+    A sequence may write the state that it read. No other sequence of the batch reads what it
+    writes. With `entry, offset = pieces[i]`, piece `i` of state `s` starts at byte
+    `offset + batch.blocks[s + entry] * page_bytes` of `memory`, which is a multiple of 64.
+    """
+
+    memory: Tensor
+    """The whole cache, as one row of uint8."""
+    page_bytes: int
+    pieces: NDArray[np.int64]
+    """[piece, 2], in the order of the layer's `StateSpec`."""
+    table: int
+
+    def some(self, first: int, count: int) -> "LayerState[Tensor]":
+        """Return the view of some of the pieces, for one of the layer's operations."""
+        return self._replace(pieces=self.pieces[first : first + count])
+
+
 class PageMemory(Protocol[_View]):
     """The device's memory behind a `KVCache`, as [plane, page, bytes]."""
 
