@@ -50,7 +50,7 @@ def our_logprobs(config, chunks):
     before = psutil.Process().memory_info().rss
     decoder = load_decoder(shard, weights, ops)
     grown = psutil.Process().memory_info().rss - before
-    specs = [layer.mixer.cache(ops) for layer in shard.spec.layer_specs]
+    specs = [layer.cache(ops) for layer in shard.spec.layer_specs]
     cache = KVCache(ops, lay_out(specs, CHUNK), 1)
     mixes = decoder.bind(cache.layers, CHUNK)
     positions = np.arange(CHUNK, dtype=np.int32)

@@ -58,11 +58,14 @@ class Collectives(Generic[Tensor]):
             return part
 
         def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = part(x, residual if self._stage.rank == 0 else None)
-            self._ops.with_torch(lambda partial: add_in_rank_order(self._stage, partial), out)
-            return out
+            return self.sum_in_place(part(x, residual if self._stage.rank == 0 else None))
 
         return linear
+
+    def sum_in_place(self, x: Tensor) -> Tensor:
+        if self._stage.size > 1:
+            self._ops.with_torch(lambda partial: add_in_rank_order(self._stage, partial), x)
+        return x
 
     def logits(self, part: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """Gather the logits on the stage's first rank, which samples. Others get only their own."""

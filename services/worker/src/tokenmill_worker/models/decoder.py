@@ -1,17 +1,18 @@
 """The decoder that every family shares. `loader` builds its parts from a backend's operations."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol
 
-from tokenmill_worker.models.mixers.mixer import Binding, Mix, Mixer
-from tokenmill_worker.ops.interface import Batch, LayerCache, Linear, Tensor
+from tokenmill_worker.models.mixers.mixer import Binding, CacheView, Mix, Mixer
+from tokenmill_worker.ops.interface import Batch, Linear, Tensor
 
 
 class Network(Protocol[Tensor]):
     """A model's weights and forward pass: a `Decoder`, or the transformers backend's model."""
 
-    def bind(self, caches: Sequence[LayerCache[Tensor] | None], max_len: int) -> list[Mix[Tensor]]:
+    def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
         """Give each layer its KV cache, which on a GPU is sized after the weights are loaded."""
 
     def forward(self, mixes: Sequence[Mix[Tensor]], batch: Batch[Tensor]) -> Tensor:
@@ -22,15 +23,25 @@ class Network(Protocol[Tensor]):
 
 
 @dataclass(frozen=True)
-class Layer(Generic[Tensor]):
-    """A mixer and a feed-forward part, each behind a norm and added to the residual stream."""
-
-    mixer_norm: Callable[[Tensor], Tensor]
+class MixerBlock(Generic[Tensor]):
+    norm: Callable[[Tensor], Tensor]
     mixer: Mixer[Tensor]
-    mixer_output: Linear[Tensor]
+    output: Linear[Tensor]
     """`mixer.output`, summed over the ranks."""
-    mlp_norm: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class FeedForwardBlock(Generic[Tensor]):
+    norm: Callable[[Tensor], Tensor]
     mlp: Linear[Tensor]
+
+
+@dataclass(frozen=True)
+class Layer(Generic[Tensor]):
+    """A mixer, a feed-forward part or both, each behind a norm and added to the residual stream."""
+
+    mixing: MixerBlock[Tensor] | None
+    feed_forward: FeedForwardBlock[Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -42,20 +53,23 @@ class Decoder(Generic[Tensor]):
     logits: Callable[[Tensor], Tensor] | None
     """None on all but the last pipeline stage."""
 
-    def bind(self, caches: Sequence[LayerCache[Tensor] | None], max_len: int) -> list[Mix[Tensor]]:
+    def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
+        """Return a `Mix` for each layer that has a mixer."""
         binding = Binding(max_len)
         pairs = zip(self.layers, caches, strict=True)
-        return [layer.mixer.bind(cache, binding) for layer, cache in pairs]
+        return [layer.mixing.mixer.bind(cache, binding) for layer, cache in pairs if layer.mixing]
 
     def forward(
         self, mixes: Sequence[Mix[Tensor]], batch: Batch[Tensor], outputs: bool = True
     ) -> Tensor:
         """Without `outputs` it stops once the cache is filled, and the result means nothing."""
-        x = self.enter(batch)
-        for layer, mix in zip(self.layers, mixes, strict=True):
-            mixed = mix(layer.mixer.project(layer.mixer_norm(x)), batch)
-            if not outputs and layer is self.layers[-1]:
-                return mixed
-            x = layer.mixer_output(mixed, residual=x)
-            x = layer.mlp(layer.mlp_norm(x), residual=x)
+        x, left = self.enter(batch), deque(mixes)
+        for layer in self.layers:
+            if mixing := layer.mixing:
+                mixed = left.popleft()(mixing.mixer.project(mixing.norm(x)), batch)
+                if not outputs and not left:
+                    return mixed
+                x = mixing.output(mixed, residual=x)
+            if block := layer.feed_forward:
+                x = block.mlp(block.norm(x), residual=x)
         return self.leave(x)

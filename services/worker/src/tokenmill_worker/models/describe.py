@@ -55,8 +55,12 @@ def _check_sizes(spec: DecoderSpec) -> None:
     experts = spec.experts
     if min(spec.vocab_size, spec.width, spec.mlp_width, spec.layers, spec.max_positions) < 1:
         raise ConfigError(f"The sizes in config.json must be positive. {CHECK_CONFIG}")
-    for layer in spec.layer_specs:
-        layer.mixer.check()
+    if not spec.mixers:
+        raise ConfigError(f"No layer of the model looks at earlier tokens. {CHECK_CONFIG}")
+    for mixer in spec.mixers:
+        mixer.check()
+    if not spec.logit_divisor > 0:
+        raise ConfigError(f"The divisor of the logits must be positive. {CHECK_CONFIG}")
     if spec.logit_cap < 0:
         raise ConfigError(f"The soft cap on the logits is negative. {CHECK_CONFIG}")
     if experts and not (experts.width > 0 and 0 < experts.routing.chosen <= experts.count):

@@ -12,7 +12,7 @@ import numpy as np
 from tokenmill_protocol.adapter_fit import EMBEDDING, POSITIONS
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.modules import Saved
-from tokenmill_worker.models.decoder import Decoder, Layer
+from tokenmill_worker.models.decoder import Decoder, FeedForwardBlock, Layer, MixerBlock
 from tokenmill_worker.models.mixers.mixer import NormBuilder
 from tokenmill_worker.models.projections import Projections
 from tokenmill_worker.models.shard import Shard
@@ -131,19 +131,17 @@ class _Loader(Generic[Tensor]):
         spec, names = self._spec, self._names
         at = names.layer.format(index)
         after_mixer, after_mlp = [at + n for n in names.output_norms or ()] or (None, None)
-        experts = spec.experts if spec.layer_specs[index].sparse else None
-        mixer_norm = self._norm(at + names.mixer_norm)
-        loader = _LayerLoader(self, self._ops, self._slices.projections(index), spec.norm_epsilon)
-        mixer = self._shard.mixer(index).load(loader)
-        return Layer(
-            mixer_norm=mixer_norm,
-            mixer=mixer,
-            mixer_output=self._to_residual(mixer.output, after_mixer),
-            mlp_norm=self._norm(at + names.mlp_norm),
-            mlp=self._to_residual(
-                self._experts(index, experts) if experts else self._mlp(index), after_mlp
-            ),
-        )
+        own, mixing, feed_forward = spec.layer_specs[index], None, None
+        if mixer_spec := self._shard.mixer(index):
+            norm, projections = self._norm(at + names.mixer_norm), self._slices.projections(index)
+            loader = _LayerLoader(self, self._ops, projections, spec.norm_epsilon, index)
+            mixer = mixer_spec.load(loader)
+            mixing = MixerBlock(norm, mixer, self._to_residual(mixer.output, after_mixer))
+        if own.feed_forward:
+            norm, experts = self._norm(at + names.mlp_norm), own.sparse and spec.experts
+            mlp = self._experts(index, experts) if experts else self._mlp(index)
+            feed_forward = FeedForwardBlock(norm, self._to_residual(mlp, after_mlp))
+        return Layer(mixing, feed_forward)
 
     def logits(self, embedding: Embedding[Tensor] | None) -> Callable[[Tensor], Tensor]:
         ops, cap, adapters = self._ops, self._spec.logit_cap, self._adapters
@@ -157,7 +155,9 @@ class _Loader(Generic[Tensor]):
             raw = output(final_norm(hidden))
             return ops.soft_cap(raw, cap) if cap else raw
 
-        return self._collectives.logits(logits) if self._collectives else logits
+        factor = 1 / self._spec.logit_divisor
+        own = logits if factor == 1 else lambda hidden: ops.scale(logits(hidden), factor)
+        return self._collectives.logits(own) if self._collectives else own
 
     def _output_layer(self) -> tuple[Callable[[Tensor], Tensor] | None, Linear[Tensor]]:
         """Also returns a look-up of the layer's rows, if an adapter's copy must be compared."""
@@ -173,6 +173,12 @@ class _Loader(Generic[Tensor]):
         if not self._adapters:
             return table.lookup
         return self._adapters.tables.lookup(key, table.lookup, rows, self._spec.width)
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        return self._weights.tensor(name, *shape)
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        return self._collectives.sum_in_place(x) if self._collectives else x
 
     def linear(
         self, parts: Sequence[WeightSlice], activation: Activation | None = None
@@ -211,16 +217,19 @@ class _Loader(Generic[Tensor]):
         return self._ops.experts(router, experts, spec.routing, self._spec.activation)
 
     def _to_residual(self, own: Linear[Tensor], norm_name: str | None) -> Linear[Tensor]:
-        """Wrap a sublayer's last matmul: sum over the ranks, apply any norm, add the residual."""
+        """Wrap a sublayer's last matmul: sum over the ranks, norm or scale, add the residual."""
         whole = self._collectives.summed(own) if self._collectives else own
-        if not norm_name:
+        ops, factor = self._ops, self._spec.residual_scale
+        if not norm_name and factor == 1:
             return whole
-        norm, ops = self._norm(norm_name), self._ops
+        norm = self._norm(norm_name) if norm_name else None
 
-        def normed(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            return norm(whole(x)) if residual is None else ops.add(norm(whole(x)), residual)
+        def adjusted(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            out = norm(whole(x)) if norm else whole(x)
+            out = out if factor == 1 else ops.scale(out, factor)
+            return out if residual is None else ops.add(out, residual)
 
-        return normed
+        return adjusted
 
     def _norm(self, module: str) -> Callable[[Tensor], Tensor]:
         spec = self._spec
@@ -263,6 +272,13 @@ class _LayerLoader(Generic[Tensor]):
     ops: Ops[Tensor]
     projections: Projections
     norm_epsilon: float
+    index: int
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        return self.loader.tensor(self.projections.prefix + name, *shape)
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        return self.loader.sum_over_ranks(x)
 
     def linear(
         self, parts: Sequence[WeightSlice], activation: Activation | None = None

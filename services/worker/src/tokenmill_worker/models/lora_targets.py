@@ -12,7 +12,7 @@ from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.lora.adapters import HOST_COPIES
 from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.models.shard_slices import ShardSlices
-from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.models.spec import DecoderSpec, LayerSpec
 from tokenmill_worker.weights.slices import WeightSlice
 
 _FINAL_NORM = "final norm"
@@ -55,9 +55,8 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
     """Estimate how many weights the slots hold."""
     if not config.enable_lora:
         return 0
-    mixers = (part for own in spec.mixer_matrices for part in (*own.inputs, own.output))
-    sides = sum(len(part.rows) + len(part.columns) for part in mixers)
-    sides += 3 * (spec.width + spec.mlp_width) * sum(not own.sparse for own in spec.layer_specs)
+    sides = sum(len(part.rows) + len(part.columns) for part in spec.mixer_matrices)
+    sides += 3 * (spec.width + spec.mlp_width) * sum(own.dense for own in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
 
 
@@ -90,16 +89,23 @@ def _replaceable(
         yield f"{key}.weight", _stored_shape(part)
         if part.biased:
             yield f"{key}.bias", [part.shape[0]]
-    norms = [names.mixer_norm, names.mlp_norm, *(names.output_norms or ())]
     in_layers = {
         f"{index}.{name}": width
         for index, layer in enumerate(spec.layer_specs)
-        for name, width in {**dict.fromkeys(norms, spec.width), **layer.mixer.norms}.items()
+        for name, width in _norms(spec, layer).items()
     }
     for key, width in {_FINAL_NORM: spec.width, **in_layers}.items():
         yield f"{key}.weight", [width]
         if spec.norm == "layer":
             yield f"{key}.bias", [width]
+
+
+def _norms(spec: DecoderSpec, layer: LayerSpec) -> dict[str, int]:
+    names = spec.layouts[0]
+    norms = dict.fromkeys(names.output_norms or (), spec.width)
+    if layer.mixer:
+        norms |= {names.mixer_norm: spec.width, **layer.mixer.norms}
+    return norms | {names.mlp_norm: spec.width} if layer.feed_forward else norms
 
 
 def _stored_shape(part: WeightSlice) -> list[int]:
@@ -109,5 +115,8 @@ def _stored_shape(part: WeightSlice) -> list[int]:
 def _parts(shard: Shard) -> Iterator[WeightSlice]:
     parts = ShardSlices(shard, shard.whole.layouts[0])
     for index, layer in enumerate(shard.whole.layer_specs):
-        for sublayer in (parts.mixer(index), *([] if layer.sparse else [parts.mlp(index)])):
-            yield from (*sublayer.inputs, sublayer.output)
+        if layer.mixer:
+            yield from layer.mixer.slices(parts.projections(index))
+        if layer.dense:
+            inputs, output = parts.mlp(index)
+            yield from (*inputs, output)

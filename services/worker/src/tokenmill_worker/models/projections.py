@@ -20,15 +20,6 @@ class Sublayer(NamedTuple):
     inputs: list[WeightSlice]
     output: WeightSlice
 
-    @property
-    def parameters(self) -> int:
-        return sum(len(part.rows) * len(part.columns) for part in (*self.inputs, self.output))
-
-    @property
-    def input_rows(self) -> int:
-        """How many values the input projections give for one token."""
-        return sum(len(part.rows) for part in self.inputs)
-
 
 class Projections(NamedTuple):
     """Names the slices of one layer's matrices that a rank holds."""
@@ -51,6 +42,13 @@ class Projections(NamedTuple):
             shape = sum(together), self.width
             parts.append(self._part(name, shape, rows, range(self.width), biased))
         return parts
+
+    def row_ranges(
+        self, name: str, outputs: int, ranges: Sequence[range], biased: bool = False
+    ) -> list[WeightSlice]:
+        """Take some ranges of one matrix's outputs, in this order."""
+        shape = outputs, self.width
+        return [self._part(name, shape, rows, range(self.width), biased) for rows in ranges]
 
     def row_parallel(self, name: str, inputs: int, own: range, biased: bool = False) -> WeightSlice:
         """Split by inputs, of which the rank has `own`."""

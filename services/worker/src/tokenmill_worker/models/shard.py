@@ -37,10 +37,11 @@ class Shard:
     def last(self) -> bool:
         return self.layers.stop == self.whole.layers
 
-    def mixer(self, layer: int) -> MixerSpec:
+    def mixer(self, layer: int) -> MixerSpec | None:
         """Return this rank's part of a layer's mixer."""
         rank = TensorRank(self.tensor_rank, self.tensor_size)
-        return replace(self.whole.layer_specs[layer].mixer, rank=rank)
+        mixer = self.whole.layer_specs[layer].mixer
+        return mixer and replace(mixer, rank=rank)
 
     def share(self, width: int) -> range:
         """Return this rank's part of `range(width)`, in proportion to its attention heads."""
@@ -70,7 +71,7 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
     """Return each rank's shard."""
     ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     expert_width = spec.experts.width if spec.experts else spec.mlp_width
-    heads = min(layer.mixer.max_ranks for layer in spec.layer_specs)
+    heads = min(mixer.max_ranks for mixer in spec.mixers)
     most = min(heads, spec.mlp_width, expert_width, spec.vocab_size)
     if ranks > most:
         raise ConfigError(

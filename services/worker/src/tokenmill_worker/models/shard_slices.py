@@ -21,9 +21,6 @@ class ShardSlices:
         names = self._names
         return Projections(self._spec.width, names.layer.format(layer), names.transposed)
 
-    def mixer(self, layer: int) -> Sublayer:
-        return self._shard.mixer(layer).sublayer(self.projections(layer))
-
     def mlp(self, layer: int) -> Sublayer:
         return self._mlp(layer, self._names.mlp, 0, self._spec.mlp_width, self._shard.mlp)
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from tokenmill_worker.cache.layout import CacheSpec, StateSpec
 from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.mixers.mixer import MixerSpec
-from tokenmill_worker.models.projections import Projections, Sublayer
-from tokenmill_worker.ops.interface import Activation, Routing
+from tokenmill_worker.models.projections import Projections
+from tokenmill_worker.ops.interface import Activation, Ops, Routing
 from tokenmill_worker.ops.quantized import row_bytes
+from tokenmill_worker.weights.slices import WeightSlice
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,18 @@ class WeightNames:
 class LayerSpec:
     """What may differ from one layer to the next."""
 
-    mixer: MixerSpec
+    mixer: MixerSpec | None
     sparse: bool = False
     """Whether experts take the place of the MLP."""
+    feed_forward: bool = field(default=True, kw_only=True)
+    """False for a layer that is only a mixer."""
+
+    @property
+    def dense(self) -> bool:
+        return self.feed_forward and not self.sparse
+
+    def cache(self, ops: Ops[Any]) -> CacheSpec | StateSpec | None:
+        return self.mixer.cache(ops) if self.mixer else None
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,10 @@ class DecoderSpec:
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
     mlp_bias: bool = False
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Multiplies what each mixer and feed-forward part adds to the residual stream."""
     logit_cap: float = 0.0
+    logit_divisor: float = 1.0
     experts: ExpertsSpec | None = None
     packings: tuple[tuple[Packing, int], ...] = ()
     """Each quantised format, with its number of matrices. Only a shard's spec has them."""
@@ -124,9 +138,13 @@ class DecoderSpec:
         return [own.mixer for own in self.layer_specs if isinstance(own.mixer, AttentionSpec)]
 
     @property
-    def mixer_matrices(self) -> list[Sublayer]:
-        """Each layer's, for their sizes. Their names lack the layer's prefix."""
-        return [own.mixer.sublayer(Projections(self.width)) for own in self.layer_specs]
+    def mixers(self) -> list[MixerSpec]:
+        return [own.mixer for own in self.layer_specs if own.mixer]
+
+    @property
+    def mixer_matrices(self) -> list[WeightSlice]:
+        """Those of all layers, for their sizes. Their names lack the layer's prefix."""
+        return [part for own in self.mixers for part in own.slices(Projections(self.width))]
 
     def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "DecoderSpec":
         """Return a spec in which each attention layer's mixer is changed."""
@@ -153,10 +171,12 @@ class DecoderSpec:
         names, experts = self.layouts[0], self.experts
         dense = (3 if names.mlp.gate else 2) * self.mlp_width
         sparse = experts.count * (3 * experts.width + 1) if experts else 0
-        mlps = sum(sparse if layer.sparse else dense for layer in self.layer_specs)
+        mlps = sum(sparse * layer.sparse + dense * layer.dense for layer in self.layer_specs)
         tables = self.vocab_size * (1 if self.tied_output else 2)
         tables += self.max_positions if names.positions else 0
-        return self.width * (tables + mlps) + sum(own.parameters for own in self.mixer_matrices)
+        mixers = sum(len(part.rows) * len(part.columns) for part in self.mixer_matrices)
+        mixers += sum(own.plain_parameters for own in self.mixers)
+        return self.width * (tables + mlps) + mixers
 
     def packed_bytes(self, plain_bytes: int) -> int:
         """Return the matrices' size, where a weight that is not quantised takes `plain_bytes`."""
@@ -169,9 +189,12 @@ class DecoderSpec:
     @property
     def activations_per_token(self) -> int:
         """An upper bound on the values that a step holds at once for each of its rows."""
-        mixer = max(
-            3 * (own.input_rows + len(own.output.columns)) // 2 for own in self.mixer_matrices
-        )
+        mixer = max((_mixer_activations(own, self.width) for own in self.mixers), default=0)
         experts = self.experts
         sparse = 2 * experts.routing.chosen * (experts.width + self.width) if experts else 0
         return 4 * self.width + mixer + 3 * self.mlp_width + sparse
+
+
+def _mixer_activations(mixer: MixerSpec, width: int) -> int:
+    *others, output = mixer.slices(Projections(width))
+    return 3 * (sum(len(part.rows) for part in others) + len(output.columns)) // 2

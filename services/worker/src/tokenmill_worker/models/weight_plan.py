@@ -31,7 +31,7 @@ class _Fused(NamedTuple):
     @property
     def sensitive(self) -> bool:
         """Whether it keeps 8 bits under int4. docs/quantization.md has the measurements."""
-        return self.role in ("qkv", "embedding", "logits", "copy")
+        return self.role in ("qkv", "inner", "embedding", "logits", "copy")
 
 
 def open_weights(
@@ -118,9 +118,12 @@ def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:
         # A stored copy of a tied embedding is planned for in case it differs, but is not counted.
         yield _Fused("copy" if spec.tied_output else "logits", [parts.table(names.output)])
     for layer in shard.layers:
-        yield from both(parts.mixer(layer), "qkv", "attention output")
+        if mixer := shard.mixer(layer):
+            projections = parts.projections(layer)
+            yield from both(mixer.sublayer(projections), "qkv", "attention output")
+            yield from (_Fused("inner", own) for own in mixer.inner_matmuls(projections))
         if spec.experts and spec.layer_specs[layer].sparse:
             for expert in range(spec.experts.count):
                 yield from both(parts.expert(layer, expert), "expert gate and up", "expert down")
-        else:
+        elif spec.layer_specs[layer].dense:
             yield from both(parts.mlp(layer), "gate and up", "down")

@@ -78,9 +78,9 @@ class Placement:
     def _lay_out(self) -> CacheLayout:
         """Place the model's layers in the KV cache, and then the draft model's."""
         ops, block_size = self.backend.ops, self._config.cache.block_size
-        specs = [layer.mixer.cache(ops) for layer in self._spec.layer_specs]
+        specs = [layer.cache(ops) for layer in self._spec.layer_specs]
         if draft := self._spec.draft:  # It reads a sequence late, when windows have moved on.
-            drafts = (layer.mixer.cache(ops) for layer in draft.layer_specs)
+            drafts = (layer.cache(ops) for layer in draft.layer_specs)
             specs += [spec and spec._replace(window=0) for spec in drafts]
         cells = count_cells(specs, block_size)
         return lay_out(specs, block_size, self.peers.agree_on_groups(cells) if self.peers else None)

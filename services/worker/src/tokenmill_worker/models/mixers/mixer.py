@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from itertools import chain
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from tokenmill_worker.cache.layout import CacheSpec
+from tokenmill_worker.cache.layout import CacheSpec, StateSpec
 from tokenmill_worker.models.projections import Projections, Sublayer, TensorRank
 from tokenmill_worker.ops.interface import (
     Activation,
     Batch,
     LayerCache,
+    LayerState,
     Linear,
     Ops,
     Tensor,
@@ -19,6 +21,9 @@ from tokenmill_worker.ops.interface import (
 from tokenmill_worker.weights.slices import WeightSlice
 
 _Shared = TypeVar("_Shared")
+
+CacheView: TypeAlias = LayerCache[Tensor] | LayerState[Tensor] | None
+"""What a mixer is bound to, if its `cache` returned a `CacheSpec`, a `StateSpec` or None."""
 
 Mix = Callable[[Tensor, Batch[Tensor]], Tensor]
 """Stores a batch's rows in one layer's cache, and mixes each with its sequence's earlier tokens.
@@ -54,7 +59,7 @@ class Mixer(ABC, Generic[Tensor]):
     """Leads back to the residual stream. The decoder sums its results over the ranks."""
 
     @abstractmethod
-    def bind(self, cache: LayerCache[Tensor] | None, binding: Binding) -> Mix[Tensor]:
+    def bind(self, cache: CacheView[Tensor], binding: Binding) -> Mix[Tensor]:
         """Return the mixing on this cache, which is None for a mixer that keeps nothing.
 
         It may be called again with another cache: on a GPU, a trial step comes before the real one.
@@ -77,6 +82,16 @@ class LayerLoader(Protocol[Tensor]):
     @property
     def norm_epsilon(self) -> float: ...
 
+    @property
+    def index(self) -> int:
+        """The layer's number in the whole model."""
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        """Read a whole tensor by its name in the layer. It is not quantised or adapted."""
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        """Add up the tensor-parallel ranks' `x` in place, as a part of the forward pass."""
+
     def linear(
         self, parts: Sequence[WeightSlice], activation: Activation | None = None
     ) -> Linear[Tensor]:
@@ -96,7 +111,7 @@ class MixerSpec(ABC):
     """Whose part of the mixer this describes. `Shard` sets it."""
 
     @abstractmethod
-    def cache(self, ops: Ops[Any]) -> CacheSpec | None:
+    def cache(self, ops: Ops[Any]) -> CacheSpec | StateSpec | None:
         """Return what this rank keeps of a sequence, or None if it keeps nothing."""
 
     @abstractmethod
@@ -105,6 +120,20 @@ class MixerSpec(ABC):
 
         The memory plan, quantisation and LoRA all follow from them.
         """
+
+    def inner_matmuls(self, projections: Projections) -> list[list[WeightSlice]]:
+        """Return the slices of any matmuls besides those of `sublayer`, a list for each."""
+        return []
+
+    def slices(self, projections: Projections) -> list[WeightSlice]:
+        """Return every slice that goes through `LayerLoader.linear`."""
+        inputs, output = self.sublayer(projections)
+        return [*inputs, *chain.from_iterable(self.inner_matmuls(projections)), output]
+
+    @property
+    def plain_parameters(self) -> int:
+        """How many weights this rank holds in matrices that come from `LayerLoader.tensor`."""
+        return 0
 
     @abstractmethod
     def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]: ...

@@ -105,8 +105,8 @@ def _as_packed(shapes: Shapes, shard: Shard) -> Shapes:
         found = formats(matrix, role)
         matrices += [*found, matrix] if found.total() < count else found
     for own, _ in shard.packings:
-        if own.role == "linear":  # The transformers backend's matrices have this role.
-            matrices.append(_in_format(Matrix("linear", own.outputs, own.inputs), own))
+        if own.role in ("linear", "inner"):  # The transformers backend's, and those in a mixer.
+            matrices.append(_in_format(Matrix(own.role, own.outputs, own.inputs), own))
     table = formats(Matrix("embedding", shapes.vocab, shapes.width), "embedding")
     return shapes._replace(matrices=tuple(matrices), table=next(iter(table), None))
 

@@ -60,7 +60,8 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
     for heads in {replace(a.own_heads, scale=1, window=0) for a in spec.attention if a.norms}:
         qkv = _normal(3, (heads.queries + 2 * heads.keys) * heads.dim)
         yield rowwise("head_norm", qkv, partial(_head_norm, heads))
-    if spec.embedding_scale != 1 or (names and (names.positions or names.output_norms)):
+    scales = {spec.embedding_scale, spec.residual_scale, spec.logit_divisor}
+    if scales != {1} or (names and (names.positions or names.output_norms)):
         yield rowwise(
             "pointwise", x, lambda ops: lambda x: ops.soft_cap(ops.add(ops.scale(x, 2), x), 4)
         )
