@@ -5,6 +5,7 @@
 #include "matmul/experts.h"
 #include "matmul/linear.h"
 #include "matmul/quantize.h"
+#include "recurrent/conv.h"
 #include "rowwise/norm.h"
 #include "rowwise/pointwise.h"
 #include "sampling/sample.h"
@@ -12,6 +13,7 @@
 namespace tokenmill::TM_PATH {
 
 extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
-                       norm,   head_norm,       attention, sample,  score};
+                       norm,   head_norm,       attention, sample,  score,
+                       causal_conv};
 
 }  // namespace tokenmill::TM_PATH

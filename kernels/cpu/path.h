@@ -9,6 +9,7 @@
 // A file includes only from its own folder and those below it in this list:
 //   bindings/   the Python module
 //   ./          this table, and the choice of a path at run time
+//   recurrent/  layers that keep a state of fixed size
 //   sampling/   sampling and logprobs
 //   attention/  paged attention and the KV cache
 //   matmul/     weight layouts, linear layers, LoRA and experts
@@ -19,6 +20,7 @@
 
 #include "attention/args.h"
 #include "matmul/args.h"
+#include "recurrent/conv_args.h"
 #include "rowwise/args.h"
 #include "sampling/args.h"
 
@@ -39,6 +41,7 @@ struct Path {
   void (*attention)(ThreadPool&, const Attention&, int);
   void (*sample)(ThreadPool&, const Sample&, int);
   void (*score)(ThreadPool&, const Score&, int);
+  void (*causal_conv)(ThreadPool&, const CausalConv&, int);
 };
 
 }  // namespace tokenmill

@@ -2,6 +2,7 @@
 // src/tokenmill_kernels/cpu.pyi documents the calls. The bindings are headers, so that nanobind's
 // own are compiled only once.
 #include "bindings/attention.h"
+#include "bindings/conv.h"
 #include "bindings/matmul.h"
 #include "bindings/packing.h"
 #include "bindings/rowwise.h"
@@ -50,6 +51,8 @@ NB_MODULE(cpu, m) {
       .def("experts", bindings::experts, exact("out"), exact("x"), exact("logits"),
            exact("weights"), exact("residual").none(), "mlp_width"_a, "chosen"_a, "normalized"_a,
            "activation"_a)
+      .def("causal_conv", bindings::causal_conv, exact("out"), exact("x"), exact("states"),
+           exact("weights"), exact("bias"), "piece_channels"_a, "silu"_a, "gated"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
            "head_dim"_a, "scale"_a, "soft_cap"_a, "window"_a, "format"_a)

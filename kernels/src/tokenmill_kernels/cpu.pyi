@@ -19,6 +19,9 @@ _Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 _Matrix: TypeAlias = tuple[_Words, str, int, _Ints | None]
 # Each row's slot, the highest rank, and each projection's down, up, ranks and first panel.
 _Lora: TypeAlias = tuple[_Ints, int, Sequence[tuple[_Words, _Words, _Ints, int]]]
+# The cache, the bytes in a page, each piece's entry and offset, the state that each row reads and
+# the two that it writes, and the states' lists of pages. See recurrent/states_args.h.
+_States: TypeAlias = tuple[_Bytes, int, NDArray[np.int64], _Ints, _Ints]
 # Seed, position, temperature, top-k, top-p, min-p, edited tokens, their edits, allowed bits.
 _SampleParams: TypeAlias = tuple[
     int, int, float, int, float, float, _Ints | None, _Floats | None, _Words | None
@@ -125,6 +128,19 @@ class Cpu:
         activation: _Activation,
     ) -> None:
         """Each expert has a gated matrix and a plain one. `logits` are the router's."""
+
+    def causal_conv(
+        self,
+        out: _Floats,
+        x: _Floats,
+        states: _States,
+        weights: _Floats,
+        bias: _Floats,
+        piece_channels: int,
+        silu: bool,
+        gated: bool,
+    ) -> None:
+        """A depthwise convolution of the first columns. `weights` is [taps, channels]."""
 
     def attention(
         self,

@@ -103,6 +103,35 @@ class LayerState(NamedTuple, Generic[Tensor]):
         return self._replace(pieces=self.pieces[first : first + count])
 
 
+Recurrence = Callable[[LayerState[Tensor]], Callable[[Tensor, Batch[Tensor]], Tensor]]
+"""An operation that keeps a state. Given its pieces of the cache, it returns the call on rows."""
+
+MAX_TAPS = 8
+CONV_PIECE_CHANNELS = 256
+
+
+class Convolution(NamedTuple):
+    """A depthwise causal convolution of a row's first columns. The others pass through."""
+
+    weight: Weight
+    """[channels, taps], with from 2 to `MAX_TAPS` taps. The last is for the row itself."""
+    bias: Weight | None = None
+    silu: bool = False
+    gated: bool = False
+    """Whether a row is [x, b, c], each as wide as the channels, and the result c * conv(b * x)."""
+
+    def by_tap(self) -> tuple[Floats, Floats]:
+        """Return the weight as [taps, channels], and the bias or zeros."""
+        bias = np.zeros(len(self.weight)) if self.bias is None else self.bias
+        return np.array(self.weight.T, np.float32, order="C"), np.array(bias, np.float32)
+
+
+def conv_pieces(channels: int, taps: int) -> tuple[int, ...]:
+    """Return the bytes of each piece of a convolution's state: its last inputs, in float32."""
+    starts = range(0, channels, CONV_PIECE_CHANNELS)
+    return tuple(4 * (taps - 1) * min(CONV_PIECE_CHANNELS, channels - at) for at in starts)
+
+
 class PageMemory(Protocol[_View]):
     """The device's memory behind a `KVCache`, as [plane, page, bytes]."""
 
@@ -346,6 +375,9 @@ class Ops(Protocol[Tensor]):
 
     def attention(self, heads: Heads, rotary: Floats) -> Attention[Tensor]:
         """`rotary` is [position, cosines then sines], for as many of a head's first dimensions."""
+
+    def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
+        """Its state has the pieces that `conv_pieces` gives."""
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

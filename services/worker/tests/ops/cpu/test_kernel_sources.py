@@ -6,7 +6,17 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parents[5] / "kernels/cpu"
 # From the lowest to the highest. "." is the files that are in no folder.
-FOLDERS = ["isa", "runtime", "rowwise", "matmul", "attention", "sampling", ".", "bindings"]
+FOLDERS = [
+    "isa",
+    "runtime",
+    "rowwise",
+    "matmul",
+    "attention",
+    "sampling",
+    "recurrent",
+    ".",
+    "bindings",
+]
 FILES = {
     path.relative_to(SOURCES): path.read_text() for path in SOURCES.rglob("*") if path.is_file()
 }

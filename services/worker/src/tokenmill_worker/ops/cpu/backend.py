@@ -18,19 +18,23 @@ from tokenmill_worker.ops.cpu.packing import Packed, pack_gated, pack_side_by_si
 from tokenmill_worker.ops.cpu.page_memory import CpuPageMemory
 from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
 from tokenmill_worker.ops.interface import (
+    CONV_PIECE_CHANNELS,
     Activation,
     Batch,
     BatchLimits,
+    Convolution,
     Embedding,
     Expert,
     Floats,
     Heads,
     Ints,
     LayerCache,
+    LayerState,
     Linear,
     Matrix,
     Projection,
     ReadyTokens,
+    Recurrence,
     Routing,
     SampleParams,
     Weight,
@@ -140,6 +144,11 @@ class CpuOps:
     def attention(self, heads: Heads, rotary: Floats) -> "_Attention":
         return _Attention(partial(self._attend, heads, rotary))
 
+    def causal_conv(self, conv: Convolution) -> Recurrence[_Array]:
+        settings = *conv.by_tap(), CONV_PIECE_CHANNELS, conv.silu, conv.gated
+        width = len(conv.weight) if conv.gated else None
+        return self._recurrence(self._cpu.causal_conv, width, *settings)
+
     def record(
         self, forward: Callable[[Batch[_Array]], _Array], limits: BatchLimits
     ) -> Callable[[Batch[Ints]], _Array]:
@@ -222,6 +231,20 @@ class CpuOps:
             *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
         )
         return out
+
+    def _recurrence(
+        self, kernel: Callable[..., None], width: int | None, *arguments: object
+    ) -> Recurrence[_Array]:
+        """The result has `width` columns, or as many as the input if that is None."""
+
+        def run(state: LayerState[_Array], x: _Array, batch: Batch[_Array]) -> _Array:
+            out = self._new_rows(len(x), width or x.shape[1])
+            tables = batch.tables[state.table : state.table + 3]
+            states = state.memory, state.page_bytes, state.pieces, tables, batch.blocks
+            self._submit(kernel, out, x, states, *arguments)
+            return out
+
+        return lambda state: partial(run, state)
 
     def _fuse(
         self, activation: Activation | None, parts: Sequence[Projection], lora: object = None

@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenmill_config import DeviceConfig
 from tokenmill_kernels.cuda import packed, sampling
 from tokenmill_kernels.cuda import rows as row_kernels
+from tokenmill_kernels.cuda.conv import causal_conv
 from tokenmill_kernels.cuda.experts import Experts
 from tokenmill_kernels.cuda.gpu import Event, Gpu
 from tokenmill_kernels.cuda.matmul import Matmul, VendorMatmul
@@ -23,10 +24,13 @@ from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_param
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda.graphs import StepGraphs
 from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
+from tokenmill_worker.ops.cuda.states import recurrence
 from tokenmill_worker.ops.interface import (
+    CONV_PIECE_CHANNELS,
     Activation,
     Batch,
     BatchLimits,
+    Convolution,
     Embedding,
     Expert,
     Floats,
@@ -35,6 +39,7 @@ from tokenmill_worker.ops.interface import (
     Linear,
     Matrix,
     Projection,
+    Recurrence,
     Routing,
     SampledTokens,
     SampleParams,
@@ -140,6 +145,11 @@ class CudaOps:
 
     def attention(self, heads: Heads, rotary: Floats) -> CudaAttention:
         return CudaAttention(self._gpu, heads, self._upload_float32(rotary))
+
+    def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
+        weights, bias = map(self._upload_float32, conv.by_tap())
+        settings = weights, bias, CONV_PIECE_CHANNELS, conv.silu, conv.gated
+        return recurrence(self._gpu, partial(causal_conv, self._gpu, *settings))
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

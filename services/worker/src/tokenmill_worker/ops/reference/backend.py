@@ -14,6 +14,7 @@ from tokenmill_worker.ops.interface import (
     Activation,
     Batch,
     BatchLimits,
+    Convolution,
     Embedding,
     Expert,
     Floats,
@@ -24,6 +25,7 @@ from tokenmill_worker.ops.interface import (
     Matrix,
     Projection,
     ReadyTokens,
+    Recurrence,
     Routing,
     SampleParams,
     Weight,
@@ -31,6 +33,7 @@ from tokenmill_worker.ops.interface import (
 )
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads
+from tokenmill_worker.ops.reference.conv import causal_conv
 from tokenmill_worker.ops.reference.linear import ReferenceLoraSlots, apply_activated, apply_linear
 from tokenmill_worker.ops.reference.sampling import sample_row, score_row
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
@@ -138,6 +141,9 @@ class ReferenceOps:
 
     def attention(self, heads: Heads, rotary: Floats) -> ReferenceAttention:
         return ReferenceAttention(heads, torch.from_numpy(rotary).to(self._device), self._dtype)
+
+    def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
+        return causal_conv(conv, self._device)
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

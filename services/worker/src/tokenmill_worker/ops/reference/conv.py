@@ -1,0 +1,28 @@
+"""The causal convolution, in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill_worker.ops.interface import CONV_PIECE_CHANNELS, Convolution, Recurrence
+from tokenmill_worker.ops.reference.states import recurrence
+
+
+def causal_conv(conv: Convolution, device: torch.device | str) -> Recurrence[Tensor]:
+    weights, bias = (torch.from_numpy(array).to(device) for array in conv.by_tap())
+    channels = len(bias)
+
+    def step(row: Tensor, pieces: list[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        values, rest = row[:channels], row[channels:]
+        if conv.gated:
+            values = values * rest[:channels]
+        window = torch.cat([torch.cat(pieces, dim=1), values[None]])
+        out = (window * weights).sum(0) + bias
+        if conv.silu:
+            out = functional.silu(out)
+        out = out * rest[channels:] if conv.gated else torch.cat([out, rest])
+        return out, window[1:].split(CONV_PIECE_CHANNELS, dim=1)
+
+    return recurrence([piece.shape for piece in weights[1:].split(CONV_PIECE_CHANNELS, 1)], step)
