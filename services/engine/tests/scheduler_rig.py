@@ -18,6 +18,7 @@ from tokenmill_protocol.messages import (
     Sampling,
     StepResult,
 )
+from tokenmill_worker.cache.states import SequenceStates
 
 BLOCK = 4
 STOP = 0
@@ -40,8 +41,10 @@ def solo_answer(request):
 class FakeWorker:
     """A cache entry holds the layer, adapter, salt and prefix that it was computed from."""
 
-    def __init__(self, requests, loras, groups):
-        self.requests, self.groups = requests, groups
+    def __init__(self, requests, loras, facts):
+        self.requests, self.groups = requests, facts.cache_groups
+        self.block_size, self.state_pages = facts.block_size, facts.state_pages
+        self.states = {}
         self.adapters = dict.fromkeys(range(loras)) | {NO_SLOT: ""}
         self.entries = {}
         self.sequences = {}
@@ -55,6 +58,8 @@ class FakeWorker:
             assert new.id not in self.sequences
             self.sequences[new.id], self.scored[new.id] = new, new.scored
             self.tables[new.id] = {}
+            if self.state_pages:
+                self.states[new.id] = SequenceStates(new, self.state_pages)
         for slot, adapter in step.placed:
             assert slot in self.adapters and adapter not in self.adapters.values()
             self.adapters[slot] = adapter
@@ -74,13 +79,40 @@ class FakeWorker:
             self.entries.update(self.keys(sequence, spans[-1]))
             drafted = range(spans[-1].stop, spans[-1].stop + chunk.draft)
             self.entries.update(dict.fromkeys(self.keys(sequence, drafted), "a rejected token"))
-        return StepResult(
-            [self.finish(*pair, late) for pair in zip(step.chunks, spans, strict=True)]
-        )
+        pairs = list(zip(step.chunks, spans, strict=True))
+        plans = [self.read_state(*pair) for pair in pairs if self.state_pages]
+        for (chunk, _), plan in zip(pairs, plans, strict=False):
+            self.write_states(chunk, plan, "being written")
+        result = StepResult([self.finish(*pair, late) for pair in pairs])
+        for (chunk, span), plan in zip(pairs, plans, strict=False):
+            valid = max(span.stop, len(self.sequences[chunk.id].tokens) - 1)
+            self.write_states(chunk, plan, "after a rejected token", valid)
+        return result
+
+    def state(self, id, pages, tokens):
+        """A state's pages are filled to their ends with the tokens that it has taken in."""
+        request, entries = self.requests[id], range(self.block_size)
+        source = request.cache_salt, request.adapter, self.sequences[id].tokens[:tokens]
+        return {
+            (int(page), at): (index, source) for index, page in enumerate(pages) for at in entries
+        }
+
+    def read_state(self, chunk, span):
+        self.states[chunk.id].expect(chunk.snapshots)
+        plan = self.states[chunk.id].advance(span.start, span.stop, chunk.draft)
+        assert (plan.source is None) == (span.start == 0)
+        if span.start:
+            assert self.state(chunk.id, plan.source, span.start).items() <= self.entries.items()
+        return plan
+
+    def write_states(self, chunk, plan, otherwise, valid=0):
+        for tokens, pages in [*plan.working.items(), *plan.snapshots.items()]:
+            state = self.state(chunk.id, pages, tokens)
+            self.entries.update(state if tokens <= valid else dict.fromkeys(state, otherwise))
 
     def keys(self, sequence, positions, *, with_context=False):
         request, table = self.requests[sequence.id], self.tables[sequence.id]
-        keys = {}
+        keys, size = {}, self.block_size
         for number, group in enumerate(self.groups):
             first = positions.start
             if with_context:
@@ -88,7 +120,7 @@ class FakeWorker:
             for p in range(first, positions.stop):
                 source = request.cache_salt, request.adapter, sequence.tokens[: p + 1]
                 for layer in range(group.pages):
-                    keys[table[number, layer, p // BLOCK], p % BLOCK] = number, layer, source
+                    keys[table[number, layer, p // size], p % size] = number, layer, source
         return keys
 
     def finish(self, chunk, span, late):
@@ -115,15 +147,20 @@ class FakeWorker:
 class Rig:
     """The cache has room for `blocks` blocks in each of the `groups`."""
 
-    def __init__(self, blocks=100, budget=16, loras=1, groups=FULL, **flags):
+    def __init__(
+        self, blocks=100, budget=16, loras=1, groups=FULL, block_size=BLOCK, state_pages=0, **flags
+    ):
         self.config = with_settings(Config(), flags)
         self.budget = budget
-        facts = ModelFacts("", "", 11, blocks * BLOCK, [], BLOCK, blocks, budget, "", "", 0, 0)
+        facts = ModelFacts(
+            "", "", 11, blocks * block_size, [], block_size, blocks, budget, "", "", 0, 0
+        )
         lora = LoraFacts(loras, 1, {}, [], [])
-        self.scheduler = Scheduler(self.config, replace(facts, lora=lora, cache_groups=groups))
+        facts = replace(facts, lora=lora, cache_groups=groups, state_pages=state_pages)
+        self.scheduler = Scheduler(self.config, facts)
         self.pool = self.scheduler.cache.pool
         self.requests, self.answers, self.firsts = [], [], {}
-        self.worker = FakeWorker(self.requests, loras, groups)
+        self.worker = FakeWorker(self.requests, loras, facts)
         self.in_flight = deque()
         self.steps, self.finished, self.live = [], [], set()
 
@@ -149,6 +186,10 @@ class Rig:
         assert len(self.in_flight) <= stages + self.config.scheduler.async_scheduling
         tables = [t for each in self.scheduler.cache._allocations.values() for t in each.tables]
         held = {block for table in tables for block in table.blocks if block}
+        if states := self.scheduler.cache._states:
+            held |= {
+                b for own in states._requests.values() for b in (*own.working, *own.held.values())
+            }
         pages = [page for block in held for page in block.pages]
         assert len(set(pages)) == len(pages) == self.pool.size - self.pool.free
         assert all(page < self.pool.size for page in pages)

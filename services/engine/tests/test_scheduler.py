@@ -5,9 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tokenmill_protocol.messages import CacheGroup, Generate, Sampling
+from tokenmill_engine.cache import states
+from tokenmill_protocol.messages import CacheGroup, Generate, Sampling, working_states
 
 from .scheduler_rig import BLOCK, FULL, STOP, Rig, drafts, generate, solo_answer
+
+
+@pytest.fixture(autouse=True, scope="module")
+def snapshots_in_short_sequences():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(states, "_INTERVAL", BLOCK)
+        patch.setattr(states, "_PROMPT_MARGIN", 2)
+        yield
 
 
 @st.composite
@@ -41,6 +50,10 @@ def rigs(draw):
     # The smallest cache holds the longest request, of 8 blocks, and no more.
     needs = [min(8, g.most_blocks(1, BLOCK)) if g.window and chunked else 8 for g in groups]
     pages = sum(need * group.pages for need, group in zip(needs, groups, strict=True))
+    speculation = draw(st.sampled_from([None, drafts(1), drafts(6)]))
+    state_pages = draw(st.sampled_from([0, 0, 1, 2]))
+    longest_draft = speculation["num_speculative_tokens"] if speculation else 0
+    pages += state_pages * (working_states(longest_draft, grammar=True) + 1)
     least = -(-pages // sum(group.pages for group in groups))
     return Rig(
         blocks=draw(st.integers(least, 2 * least)),
@@ -53,7 +66,8 @@ def rigs(draw):
         async_scheduling=draw(st.booleans()),
         pipeline_parallel_size=draw(st.sampled_from([1, 1, 2, 4])),
         scheduling_policy=draw(st.sampled_from(["fcfs", "priority"])),
-        speculative_config=draw(st.sampled_from([None, drafts(1), drafts(6)])),
+        speculative_config=speculation,
+        state_pages=state_pages,
     )
 
 

@@ -106,6 +106,16 @@ class ModelFacts(_Struct, frozen=True):
     kv_bytes: int
     lora: LoraFacts | None = None
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    state_pages: int = 0
+    """How many of those pages one state of all recurrent layers takes, if the model has any."""
+
+
+def working_states(longest_draft: int, *, grammar: bool) -> int:
+    """Return how many recurrent states a running sequence holds.
+
+    It needs one for each token from which the next step might go on.
+    """
+    return 1 + longest_draft + grammar
 
 
 class Sampling(_Struct, frozen=True):
@@ -331,6 +341,18 @@ class Admission(_Struct, frozen=True):
     sampling: Sampling
     scored: int = 0
     """How many prompt logprobs the engine already has."""
+    states: list[int] = []
+    """The pages of its `working_states`, one state after another."""
+    snapshot: list[int] = []
+    """The pages of the state that its first chunk starts from, unless that starts at 0."""
+
+
+class Snapshot(_Struct, frozen=True):
+    """Asks for a copy of a sequence's recurrent state, whenever a chunk gets that far."""
+
+    tokens: int
+    """The copy is of the state after this many tokens."""
+    pages: list[int]
 
 
 class NewBlocks(_Struct, frozen=True):
@@ -358,6 +380,7 @@ class Chunk(_Struct, frozen=True):
     """How many draft tokens the worker may run after these, and so how many more it may sample."""
     slot: int = NO_SLOT
     """The slot of the sequence's adapter."""
+    snapshots: list[Snapshot] = []
 
 
 class Step(_Struct, frozen=True, tag=7):

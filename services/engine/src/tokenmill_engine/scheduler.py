@@ -47,7 +47,8 @@ class Scheduler:
         self._block_size = model.block_size
         self._longest_draft = config.scheduler.longest_draft
 
-        self.cache = CacheManager(model, prefix_caching=config.cache.enable_prefix_caching)
+        caching = config.cache.enable_prefix_caching
+        self.cache = CacheManager(model, prefix_caching=caching, longest_draft=self._longest_draft)
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.preemptions = 0
@@ -115,7 +116,7 @@ class Scheduler:
 
         Returns False if that has to wait for the steps in flight.
         """
-        self.cache.slide_windows()
+        self.cache.release_passed()
         full = [r for r in self.running if r.computed == r.capacity and r.uncomputed]
         full = [request for request in full if request not in step.resting]
         while full and not self.cache.can_grow(full):
@@ -178,6 +179,7 @@ class Scheduler:
                 self.cache.grow(request, wanted, spare_blocks=len(self.running))
                 step.drafts[request] = min(draft, request.capacity - computed)
                 left -= step.drafts[request]
+                self.cache.plan_snapshots(request, computed + step.drafts[request])
 
     def _build(self, step: StepBuilder) -> Step | None:
         if not step.counts and not self._released:
@@ -186,7 +188,10 @@ class Scheduler:
         for request, count in step.counts.items():
             start, sample = request.computed - count, request.samples_next
             draft, new_blocks = step.drafts.get(request, 0), self.cache.take_new_blocks(request)
-            chunks.append(Chunk(request.id, start, count, sample, new_blocks, draft, request.slot))
+            slot, snapshots = request.slot, self.cache.take_snapshots(request)
+            chunks.append(
+                Chunk(request.id, start, count, sample, new_blocks, draft, slot, snapshots)
+            )
             request.computed += draft
             request.pending += sample + draft
         built = Step(self._released, step.admitted, chunks, self._slots.take_placed())
@@ -205,6 +210,7 @@ class Scheduler:
         if end > request.computed:
             step.add(request, end - request.computed)
             self.cache.publish(request)
+            self.cache.plan_snapshots(request, end)
 
     def _gets_slot(self, request: Request, *, overtaking: bool) -> bool:
         return self._slots.has_room(request.adapter) and (
@@ -219,8 +225,9 @@ class Scheduler:
             request.slot = self._slots.acquire(request.adapter, self._newest_id)
         bisect.insort(self.running, request)
         tokens, scored = request.tokens.copy(), len(request.prompt_logprobs)
+        states = self.cache.admit_states(request)
         step.admitted.append(
-            Admission(request.id, tokens, request.prompt_len, request.sampling, scored)
+            Admission(request.id, tokens, request.prompt_len, request.sampling, scored, *states)
         )
         return True
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill_protocol.messages import CacheGroup
-from tokenmill_worker.cache.layout import CacheSpec, choose_groups, count_cells, lay_out
+from tokenmill_worker.cache.layout import CacheSpec, StateSpec, choose_groups, count_cells, lay_out
 
 FULL, WINDOWED = CacheSpec(1024), CacheSpec(1024, 512)
 
@@ -30,19 +30,25 @@ def test_groups_leave_no_byte_of_a_page_unused(layers, planes, groups):
 
 
 SPECS = st.none() | st.builds(CacheSpec, st.integers(1, 40), st.sampled_from([0, 5, 9]))
+SPECS |= st.builds(StateSpec, st.lists(st.integers(1, 900), min_size=1, max_size=5).map(tuple))
 
 
 @given(st.lists(st.lists(SPECS, min_size=1, max_size=12), min_size=1, max_size=3))
 def test_on_every_rank_layers_lie_apart_in_their_own_groups_pages(ranks):
-    groups = choose_groups([count_cells(specs, 16) for specs in ranks])
-    windows = [group.window for group in groups for _ in range(group.pages)]
+    agreed = choose_groups([count_cells(specs, 16) for specs in ranks])
+    windows = [group.window for group in agreed.groups for _ in range(group.pages)]
     for specs in ranks:
-        layout = lay_out(specs, 16, groups)
-        assert [at is None for at in layout.places] == [spec is None for spec in specs]
-        for spec, at in zip(specs, layout.places, strict=True):
-            if spec:
+        layout = lay_out(specs, 16, agreed)
+        for spec, at, pieces in zip(specs, layout.places, layout.pieces, strict=True):
+            assert bool(at) == isinstance(spec, CacheSpec)
+            if at:
                 assert windows[at.table] == spec.window and at.size == 16 * spec.token_bytes
+            assert tuple(piece.size for piece in pieces) == getattr(spec, "pieces", ())
+            assert all(piece.table < agreed.state_pages for piece in pieces)
+        for places in filter(None, layout.places), itertools.chain(*layout.pieces):
+            places = sorted(places)
+            for at in places:
                 assert at.plane < layout.planes and at.start + at.size <= layout.width
                 assert at.start % 64 == 0
-        for at, following in itertools.pairwise(sorted(filter(None, layout.places))):
-            assert at[:2] != following[:2] or at.start + at.size <= following.start
+            for at, following in itertools.pairwise(places):
+                assert at[:2] != following[:2] or at.start + at.size <= following.start

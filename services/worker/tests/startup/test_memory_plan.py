@@ -129,7 +129,7 @@ def test_in_a_small_container_the_context_is_cut_with_a_warning(caplog):
         (2 * GIB, {}, r"2.30 GiB of bfloat16 weights\), but 2.00 GiB is free"),
         (60 * GIB, {"gpu_memory_utilization": 0.03}, "raise --gpu-memory-utilization"),
         (8 * GIB, {"kv_cache_memory_bytes": 7 * GIB}, "7.00 GiB, but must be from 0.50 MiB"),
-        (8 * GIB, {"kv_cache_memory_bytes": 1000}, "one block"),
+        (8 * GIB, {"kv_cache_memory_bytes": 1000}, "the shortest sequence"),
         (60 * GIB, {"max_model_len": 200000}, "more than the model's 131072 positions"),
         (
             8 * GIB,

@@ -83,6 +83,11 @@ class BlockPool:
             else:
                 self._empty += block.pages
 
+    def discard(self, group: int, block_hash: bytes) -> None:
+        """Evict a block that is no longer worth keeping, unless a request holds it."""
+        if (block := self.find(group, block_hash)) and not block.holders:
+            self._evict(block)
+
     def _evict(self, block: Block) -> None:
         """This is the only way in which a block's contents leave the prefix cache."""
         assert block.hash, "Only published blocks wait for eviction."

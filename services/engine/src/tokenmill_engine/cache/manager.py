@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill_engine.cache.block_pool import Block, BlockPool
+from tokenmill_engine.cache.states import States
 from tokenmill_engine.request import Request
-from tokenmill_protocol.messages import CacheGroup, ModelFacts, NewBlocks
+from tokenmill_protocol.messages import CacheGroup, ModelFacts, NewBlocks, Snapshot
 
 
 class PrefixHit(NamedTuple):
@@ -50,21 +51,25 @@ class CacheManager:
 
     A running request has a block table in each cache group, and all tables draw on one pool of
     pages. A group with a sliding window holds only the blocks that the request's next tokens can
-    see. The manager keeps `Request.capacity` up to date; who may run is the scheduler's choice.
+    see. Recurrent layers have states in place of blocks, which `States` looks after.
+    The manager keeps `Request.capacity` up to date; who may run is the scheduler's choice.
 
     Steps run in the order in which they are planned, and each stores a layer's keys before it
     attends. So a block can be shared as soon as its tokens are planned, and reused as soon as it is
     released. In a pipeline that holds for each layer, since every stage takes the steps in order.
     """
 
-    def __init__(self, model: ModelFacts, *, prefix_caching: bool) -> None:
+    def __init__(self, model: ModelFacts, *, prefix_caching: bool, longest_draft: int) -> None:
         self._groups = model.cache_groups
         self._block_size = model.block_size
         self._prefix_caching = prefix_caching
         self._windowed = any(group.window for group in self._groups)
         sizes = [group.pages for group in self._groups]
         self._pages_per_block = sum(sizes)
-        self.pool = BlockPool(model.num_blocks * self._pages_per_block, sizes)
+        self.pool = BlockPool(model.num_blocks * self._pages_per_block, [*sizes, model.state_pages])
+        self._states = None
+        if pages := model.state_pages:
+            self._states = States(self.pool, len(sizes), pages, model.block_size, longest_draft)
         self.prefix_queries = self.prefix_hits = 0
         self._allocations: dict[Request, _Allocation] = {}
 
@@ -94,6 +99,8 @@ class CacheManager:
         wanted, index = request.reusable_hashes() if self._prefix_caching else [], hit.length
         if index == len(wanted):
             return False
+        if self._states:
+            return self._expect_snapshot(self._states, wanted, index)
         for other, allocation in self._allocations.items():
             if allocation.published <= index:
                 theirs = other.block_hashes()
@@ -121,8 +128,12 @@ class CacheManager:
             pages += (unheld + end - hit.length) * group.pages
             tables.append(_BlockTable(group, [None] * first + found, first, sent=first))
             ends.append(end)
+        if self._states:
+            pages += self._states.pages_to_admit(request, hit.length)
         if pages > self.pool.free:
             return False
+        if self._states:
+            self._states.hold_prefix(request, hit.length)
         for table in tables:
             for block in filter(None, table.blocks):
                 self.pool.hold(block)
@@ -135,6 +146,18 @@ class CacheManager:
                 self.prefix_queries += request.prompt_len
                 self.prefix_hits += request.cached_tokens
         return True
+
+    def admit_states(self, request: Request) -> tuple[list[int], list[int]]:
+        """Return `Admission.states` and `Admission.snapshot`. Call it right after `admit`."""
+        return self._states.admit(request) if self._states else ([], [])
+
+    def plan_snapshots(self, request: Request, end: int) -> None:
+        """Allocate the snapshots of recurrent state that are due in the tokens up to `end`."""
+        if self._states and self._prefix_caching:
+            self._states.plan_snapshots(request, end, self._allocations[request].branches)
+
+    def take_snapshots(self, request: Request) -> list[Snapshot]:
+        return self._states.take_snapshots(request) if self._states else []
 
     def can_grow(self, requests: Sequence[Request]) -> bool:
         """Return whether all of these requests can get room for one more block of tokens."""
@@ -162,8 +185,10 @@ class CacheManager:
                     self.pool.publish(block, block_hash)
             allocation.published = full
 
-    def slide_windows(self) -> None:
-        """Release the blocks that no step from now on can see. Call it between steps."""
+    def release_passed(self) -> None:
+        """Release the blocks and snapshots that no later step needs. Call it between steps."""
+        if self._states:
+            self._states.publish()
         if not self._windowed:
             return
         size = self._block_size
@@ -191,6 +216,8 @@ class CacheManager:
         return new
 
     def release(self, request: Request) -> None:
+        if self._states:  # First, because a snapshot is of no use once a block before it is gone.
+            self._states.release(request)
         tables = [table.blocks for table in self._allocations.pop(request).tables]
         in_order = list(itertools.chain.from_iterable(itertools.zip_longest(*tables)))
         # In reverse, so that a sequence's tail is evicted before the prefix that others may share.
@@ -206,7 +233,20 @@ class CacheManager:
                 if not self.pool.find(number, hashes[index]):
                     length = index
                 index -= 1
-        return length
+        return self._states.last_snapshot(hashes, length) if self._states else length
+
+    def _expect_snapshot(self, states: States, wanted: list[bytes], cached: int) -> bool:
+        """Return whether a running request will take a snapshot of more than `cached` blocks."""
+        for other, allocation in self._allocations.items():
+            theirs = other.block_hashes()
+            if theirs[cached : cached + 1] == [wanted[cached]]:
+                common = _common_length(wanted, theirs)
+                if states.is_coming(other, range(cached + 1, common + 1)):
+                    return True
+                if states.can_still_take(other, common):
+                    allocation.branches.add(common)
+                    return True
+        return False
 
     def _is_valuable(self, request: Request, group: CacheGroup, index: int) -> bool:
         """Return whether a block that has left the window lies before a likely prefix hit.

@@ -6,7 +6,8 @@ import numpy as np
 
 from tokenmill_protocol.messages import CacheGroup
 from tokenmill_worker.cache.block_table import BlockTable
-from tokenmill_worker.ops.interface import Batch, Ints
+from tokenmill_worker.cache.states import ChunkStates
+from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, Batch, Ints
 
 
 class BatchBuilder:
@@ -18,12 +19,15 @@ class BatchBuilder:
         self._tokens: list[int] = []
         self._positions: list[int] = []
         self._groups = [_GroupTables(group) for group in groups]
+        self._states = _StateTables()
 
     def __len__(self) -> int:
         """The number of rows so far."""
         return len(self._tokens)
 
-    def add(self, tokens: list[int], start: int, table: BlockTable) -> None:
+    def add(
+        self, tokens: list[int], start: int, table: BlockTable, states: ChunkStates | None = None
+    ) -> None:
         """Add a row for each of one sequence's tokens. The first is at position `start`."""
         end, size = start + len(tokens), self._block_size
         self._tokens += tokens
@@ -31,6 +35,8 @@ class BatchBuilder:
         for own, pages in zip(self._groups, table.pages, strict=False):
             first = own.group.first_block(start, size)
             own.add(pages[:, first : -(-end // size)], first, len(tokens))
+        if states:
+            self._states.add(states, start, end)
 
     def build(self) -> Batch[Ints]:
         # A table that leaves out its first entries starts before its own part of the array.
@@ -42,6 +48,10 @@ class BatchBuilder:
             tables.append(each[:, None] + np.array(own.starts, np.int32))
             blocks.append(pages.ravel())
             used += pages.size
+        if self._states.pages:
+            named = np.array(self._states.columns, np.int32)
+            tables.append(np.where(named < 0, named, named + used))
+            blocks += self._states.pages
         tokens, positions = np.array(self._tokens, np.int32), np.array(self._positions, np.int32)
         return Batch(tokens, positions, np.concatenate(tables), np.concatenate(blocks))
 
@@ -59,6 +69,35 @@ def most_entries(
             own = min(own, seen) + sequences * sequences // 2  # The most that `add` repeats.
         entries += group.pages * own
     return entries
+
+
+def most_state_entries(state_pages: int, block_size: int, sequences: int, rows: int) -> int:
+    """Return a bound on what recurrent states add to the length of `Batch.blocks`."""
+    return state_pages * (2 * sequences + rows + rows // block_size)
+
+
+class _StateTables:
+    """The three tables that `LayerState` describes, and the pages of the states that they name."""
+
+    def __init__(self) -> None:
+        self.columns: tuple[list[int], ...] = [], [], []
+        self.pages: list[Ints] = []
+
+    def add(self, states: ChunkStates, start: int, end: int) -> None:
+        sources, *targets = self.columns
+        sources += [self._name(states.source), *[PREVIOUS_ROW] * (end - start - 1)]
+        for column, written in zip(targets, (states.working, states.snapshots), strict=True):
+            column += [NO_STATE] * (end - start)
+            for tokens, pages in written.items():
+                column[tokens - end - 1] = self._name(pages)
+
+    def _name(self, pages: Ints | None) -> int:
+        if pages is None:
+            return NO_STATE
+        # In place, a sequence's first target is its source, and must have the same name.
+        if not self.pages or self.pages[-1] is not pages:
+            self.pages.append(pages)
+        return (len(self.pages) - 1) * len(pages)
 
 
 class _GroupTables:

@@ -4,8 +4,18 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from tokenmill_worker.cache.layout import CacheLayout
-from tokenmill_worker.ops.interface import Batch, Bytes, Ints, LayerCache, Ops, Tensor
+from tokenmill_worker.cache.layout import CacheLayout, Place
+from tokenmill_worker.ops.interface import (
+    NO_STATE,
+    PREVIOUS_ROW,
+    Batch,
+    Bytes,
+    Ints,
+    LayerCache,
+    LayerState,
+    Ops,
+    Tensor,
+)
 
 
 class Blocks(NamedTuple):
@@ -29,23 +39,24 @@ class KVCache(Generic[Tensor]):
         self.num_blocks = num_blocks
         self.num_pages = num_blocks * layout.tables
         self._memory = ops.page_memory(layout.planes, self.num_pages, layout.width)
-        self.layers = [
-            LayerCache(self._memory.view(at.plane, at.start, at.size), at.table, layout.block_size)
-            if at
-            else None
-            for at in layout.places
-        ]
+        self.layers = list(map(self._view, layout.places, layout.pieces))
         self.tags = np.zeros(self.num_pages, np.int64)
         """A client's note on what each page holds. It is reset when the page changes tables."""
-        # One more than the table that each page was last written through, or 0.
+        # One more than the table that each page was last written through, or else 0.
         self._owners = np.zeros(self.num_pages, np.int32)
 
     def prepare(self, batch: Batch[Ints]) -> None:
         """Make the pages of the blocks that a batch begins ready for their layers."""
+        tables = batch.tables[: self.layout.tables]
+        if len(batch.tables) > len(tables):
+            targets = batch.tables[-2:]
+            entries = targets[targets >= 0, None] + np.arange(self.layout.state_pages)
+            states = batch.blocks.take(entries, mode="clip").clip(0, self.num_pages - 1)
+            self._owners[states], self.tags[states] = 0, 0
         rows = np.flatnonzero(batch.positions % self.layout.block_size == 0)
         if len(rows):
             # A wrong index is clipped here, so that the kernel's own check can name it.
-            entries = batch.tables[:, rows] + batch.positions[rows] // self.layout.block_size
+            entries = tables[:, rows] + batch.positions[rows] // self.layout.block_size
             pages = batch.blocks.take(entries, mode="clip").clip(0, self.num_pages - 1)
             if len(taken := self._take_over(0, pages)):
                 self._memory.reset(taken)
@@ -74,12 +85,30 @@ class KVCache(Generic[Tensor]):
     def trial_batch(self, tokens: Ints, positions: Ints, tables: int | None = None) -> Batch[Ints]:
         """Return a batch of one sequence, for use before any request has blocks.
 
-        It overwrites the first blocks of the cache. `tables` leaves out all but the first tables.
+        It overwrites the first blocks of the cache. `tables` leaves out all but the first tables,
+        and the states.
         """
         count = int(positions.max()) // self.layout.block_size + 1
         each = np.arange(tables or self.layout.tables, dtype=np.int32)[:, None]
         blocks = each * self.num_blocks + np.arange(count, dtype=np.int32) % self.num_blocks
-        return Batch(tokens, positions, each * count + np.zeros_like(positions), blocks.ravel())
+        starts = each * count + np.zeros_like(positions)
+        if self.layout.state_pages and not tables:
+            states = np.full((3, len(positions)), NO_STATE, np.int32)
+            states[0, 1:] = PREVIOUS_ROW
+            starts = np.concatenate([starts, states])
+        return Batch(tokens, positions, starts, blocks.ravel())
+
+    def _view(
+        self, at: Place | None, pieces: tuple[Place, ...]
+    ) -> LayerCache[Tensor] | LayerState[Tensor] | None:
+        layout, memory = self.layout, self._memory
+        if at:
+            return LayerCache(memory.view(at.plane, at.start, at.size), at.table, layout.block_size)
+        if not pieces:
+            return None
+        plane_bytes = self.num_pages * layout.width
+        places = [(piece.table, piece.plane * plane_bytes + piece.start) for piece in pieces]
+        return LayerState(memory.flat(), layout.width, np.array(places, np.int64), layout.tables)
 
     def _checked(self, blocks: Blocks) -> Ints:
         """Return the pages block by block."""

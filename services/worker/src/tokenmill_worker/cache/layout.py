@@ -6,6 +6,8 @@ several pages, and the group has a block table for each of them.
 
 A Llama of 32 layers has one group, 32 planes and one page to a block. A Gemma 3 with 40 windowed
 and 8 full layers has 8 planes: a windowed block takes 5 pages, and a full one takes 1.
+
+The state of all recurrent layers is like one more block, in which each piece has a place.
 """
 
 import itertools
@@ -18,6 +20,8 @@ from typing import NamedTuple
 from tokenmill_protocol.messages import CacheGroup
 
 _ALIGNMENT = 64
+# Stands for the recurrent layers, where a window stands for a cache group.
+_STATES = -1
 
 
 class CacheSpec(NamedTuple):
@@ -39,10 +43,17 @@ class Place(NamedTuple):
     """Where one layer finds its part of a block."""
 
     table: int
-    """The row of `Batch.tables` that leads to the page."""
+    """The row of `Batch.tables` that leads to the page. For a piece, which page of a state."""
     plane: int
     start: int
     size: int
+
+
+class Grouping(NamedTuple):
+    """What all ranks must agree on."""
+
+    groups: tuple[CacheGroup, ...]
+    state_pages: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,10 @@ class CacheLayout:
     width: int
     """The bytes of one page in one plane."""
     places: tuple[Place | None, ...]
-    """For each layer, or None if it keeps nothing."""
+    """For each layer, or None if it keeps nothing for each token."""
+    state_pages: int
+    pieces: tuple[tuple[Place, ...], ...]
+    """For each layer, the places of its state's pieces."""
 
     @property
     def tables(self) -> int:
@@ -70,66 +84,80 @@ class CacheLayout:
         return sum(earlier.pages for earlier in self.groups[:group])
 
 
-def count_cells(specs: Sequence[CacheSpec | None], block_size: int) -> Counter[int]:
+LayerSpecs = Sequence[CacheSpec | StateSpec | None]
+
+
+def count_cells(specs: LayerSpecs, block_size: int) -> Counter[int]:
     """Return how many cells (one plane of one page) a block of these layers fills, by window."""
-    counts: Counter[int] = Counter()
-    for spec, cell in zip(specs, _pack(specs, block_size), strict=True):
-        if spec and cell:
-            counts[spec.window] = cell.number + 1
-    return counts
+    cells = itertools.chain.from_iterable(_pack(specs, block_size))
+    return Counter({cell.window: cell.number + 1 for cell in cells})
 
 
-def choose_groups(cells_by_rank: Sequence[Counter[int]]) -> tuple[CacheGroup, ...]:
+def choose_groups(cells_by_rank: Sequence[Counter[int]]) -> Grouping:
     """Choose the largest page that leaves no cell empty, given each rank's `count_cells`."""
     windows = sorted(set(itertools.chain.from_iterable(cells_by_rank)))
     most = {window: max(cells[window] for cells in cells_by_rank) for window in windows}
-    planes = math.gcd(*most.values())
+    state_cells = most.pop(_STATES, 0)  # A state has so many that a few empty ones do not matter.
+    planes = math.gcd(*most.values()) or 1
     groups = tuple(CacheGroup(window, cells // planes) for window, cells in most.items())
-    return groups or (CacheGroup(),)
+    return Grouping(groups or (CacheGroup(),), math.ceil(state_cells / planes))
 
 
-def lay_out(
-    specs: Sequence[CacheSpec | None], block_size: int, groups: tuple[CacheGroup, ...] | None = None
-) -> CacheLayout:
-    """Place one rank's layers. With several ranks, pass the `groups` that they have agreed on."""
-    cells = count_cells(specs, block_size)
-    groups = groups or choose_groups([cells])
-    planes = max(1, *(math.ceil(cells[group.window] / group.pages) for group in groups))
+def lay_out(specs: LayerSpecs, block_size: int, agreed: Grouping | None = None) -> CacheLayout:
+    """Place one rank's layers. With several ranks, pass what they have `agreed` on."""
+    counts = count_cells(specs, block_size)
+    groups, state_pages = agreed or choose_groups([counts])
+    pages = {group.window: group.pages for group in groups} | {_STATES: state_pages}
+    planes = max((math.ceil(count / pages[window]) for window, count in counts.items()), default=1)
     firsts = itertools.accumulate((group.pages for group in groups), initial=0)
-    first_table = dict(zip((group.window for group in groups), firsts, strict=False))
-    places: list[Place | None] = [None] * len(specs)
-    for layer, (spec, cell) in enumerate(zip(specs, _pack(specs, block_size), strict=True)):
-        if spec and cell:
-            page, plane = divmod(cell.number, planes)
-            size = spec.token_bytes * block_size
-            places[layer] = Place(first_table[spec.window] + page, plane, cell.start, size)
-    return CacheLayout(block_size, groups, planes, _width(specs, block_size), tuple(places))
+    first_table = dict(zip(pages, firsts, strict=True)) | {_STATES: 0}
+
+    def place(cell: _Cell) -> Place:
+        page, plane = divmod(cell.number, planes)
+        return Place(first_table[cell.window] + page, plane, cell.start, cell.size)
+
+    placed = list(zip(specs, _pack(specs, block_size), strict=True))
+    places = (place(own[0]) if isinstance(spec, CacheSpec) else None for spec, own in placed)
+    pieces = (tuple(map(place, own if isinstance(spec, StateSpec) else ())) for spec, own in placed)
+    width = _width(specs, block_size)
+    return CacheLayout(block_size, groups, planes, width, tuple(places), state_pages, tuple(pieces))
 
 
 class _Cell(NamedTuple):
+    """Some bytes of a cell."""
+
+    window: int
     number: int
-    """Among those of the layer's group."""
+    """Among the cells of that group."""
     start: int
+    size: int
 
 
-def _pack(specs: Sequence[CacheSpec | None], block_size: int) -> list[_Cell | None]:
-    """A cell is as wide as the widest layer's block. Narrower layers of a group share cells."""
+def _pack(specs: LayerSpecs, block_size: int) -> list[list[_Cell]]:
+    """A cell is as wide as the widest layer's block or piece. Narrower ones share cells."""
     width = _width(specs, block_size)
-    following: dict[int, _Cell] = {}
-    cells: list[_Cell | None] = [None] * len(specs)
-    for layer, spec in enumerate(specs):
-        if spec:
-            size = _aligned(spec.token_bytes * block_size)
-            number, start = following.get(spec.window, (0, 0))
-            cells[layer] = cell = (
-                _Cell(number, start) if start + size <= width else _Cell(number + 1, 0)
-            )
-            following[spec.window] = cell._replace(start=cell.start + size)
-    return cells
+    following: dict[int, tuple[int, int]] = {}
+    layers: list[list[_Cell]] = []
+    for spec in specs:
+        window = spec.window if isinstance(spec, CacheSpec) else _STATES
+        layers.append([])
+        for size in _sizes(spec, block_size):
+            number, start = following.get(window, (0, 0))
+            if start + size > width:
+                number, start = number + 1, 0
+            layers[-1].append(_Cell(window, number, start, size))
+            following[window] = number, start + _aligned(size)
+    return layers
 
 
-def _width(specs: Sequence[CacheSpec | None], block_size: int) -> int:
-    return _aligned(max((spec.token_bytes * block_size for spec in specs if spec), default=1))
+def _sizes(spec: CacheSpec | StateSpec | None, block_size: int) -> tuple[int, ...]:
+    if isinstance(spec, CacheSpec):
+        return (spec.token_bytes * block_size,)
+    return spec.pieces if spec else ()
+
+
+def _width(specs: LayerSpecs, block_size: int) -> int:
+    return _aligned(max((size for spec in specs for size in _sizes(spec, block_size)), default=1))
 
 
 def _aligned(size: int) -> int:

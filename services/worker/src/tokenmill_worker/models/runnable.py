@@ -38,6 +38,7 @@ class RunnableModel(Generic[Tensor]):
     bounds: StepBounds | None = None
     """Set on a GPU, whose kernels do not check their indices."""
     adapters: Adapters[Tensor] | None = None
+    is_draft: bool = False
 
     @property
     def has_logits(self) -> bool:
@@ -49,7 +50,7 @@ class RunnableModel(Generic[Tensor]):
 
     def trial_batch(self, positions: Ints) -> Batch[Ints]:
         """Return a batch to measure a step with, before any request has blocks."""
-        tables = sum(group.pages for group in self.groups)
+        tables = self.groups[0].pages if self.is_draft else None
         return self.cache.trial_batch(np.zeros_like(positions), positions, tables)
 
     def forward(self, batch: Batch[Ints], outputs: bool = True) -> Tensor:

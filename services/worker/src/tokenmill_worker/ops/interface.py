@@ -138,6 +138,9 @@ class PageMemory(Protocol[_View]):
     def view(self, plane: int, start: int, size: int) -> _View:
         """Return [page, bytes] for some of one plane's bytes."""
 
+    def flat(self) -> _View:
+        """Return all of it, as one row of bytes."""
+
     def reset(self, pages: Ints) -> None:
         """Make pages fit for new use: they are unused, or hold the bytes of other layers."""
 

@@ -14,6 +14,9 @@ class TorchPageMemory:
     def view(self, plane: int, start: int, size: int) -> Tensor:
         return self._memory[plane, :, start : start + size]
 
+    def flat(self) -> Tensor:
+        return self._memory.view(-1)
+
     def reset(self, pages: Ints) -> None:
         """Do nothing: these backends load only what the sequence itself has written."""
 

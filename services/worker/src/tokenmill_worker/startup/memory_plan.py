@@ -5,9 +5,11 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenmill_config import Config, ConfigError
+from tokenmill_protocol.messages import working_states
 from tokenmill_worker.cache.layout import CacheLayout
 from tokenmill_worker.host import Memory
 from tokenmill_worker.models.lora_targets import slot_values, table_bytes
@@ -102,7 +104,7 @@ def _slot_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
     return slot_values(config.lora, spec) * ops.lora_terms * (4 if ops.dtype == "float32" else 2)
 
 
-def _blocks_for(tokens: int, step: int, layout: CacheLayout) -> int:
+def _blocks_for(tokens: int, step: int, longest_draft: int, layout: CacheLayout) -> int:
     """Return the `num_blocks` at which one sequence fits, if it is read `step` tokens at a time."""
     size = layout.block_size
     whole = math.ceil(tokens / size)
@@ -110,6 +112,8 @@ def _blocks_for(tokens: int, step: int, layout: CacheLayout) -> int:
         group.pages * (min(whole, group.most_blocks(step, size)) if group.window else whole)
         for group in layout.groups
     )
+    # Beside its working states, it holds the snapshot that it starts from.
+    pages += layout.state_pages * (working_states(longest_draft, grammar=True) + 1)
     return math.ceil(pages / layout.tables)
 
 
@@ -127,7 +131,8 @@ def _room(
     # As in vLLM, a KV size that is spelled out overrides the share.
     usable = memory.free if config.cache.kv_cache_memory_bytes else min(memory.free, share)
     more = "free more memory" if usable == memory.free else "raise --gpu-memory-utilization"
-    needed = taken + _HEADROOM_BYTES + layout.block_bytes
+    least = _blocks_for(1, 1, config.scheduler.longest_draft, layout)
+    needed = taken + _HEADROOM_BYTES + least * layout.block_bytes
     if usable < needed:
         kind = "quantised" if spec.packings else ops.dtype
         if slots := _slot_bytes(config, spec, ops):
@@ -153,19 +158,24 @@ def _plan(
     asked_len, max_len = config.model.max_model_len, _length(config, spec)
     room, more = _room(config, spec, layout, ops, memory, taken, remedy)
     rows, weights = step_tokens(config, spec, ops), _weight_bytes(spec, ops)
-    one_sequence = _blocks_for(max_len, rows, layout) * block_bytes
+    blocks_for = partial(
+        _blocks_for, step=rows, longest_draft=config.scheduler.longest_draft, layout=layout
+    )
+    least, one_sequence = (blocks_for(n) * block_bytes for n in (block_size, max_len))
     # Windows free nothing in short contexts, so the default is not made smaller for them.
-    unasked = min(room, max(default_bytes(room), math.ceil(max_len / block_size) * block_bytes))
+    unasked = min(
+        room, max(default_bytes(room), one_sequence, math.ceil(max_len / block_size) * block_bytes)
+    )
     kv_bytes = config.cache.kv_cache_memory_bytes or unasked
-    if not block_bytes <= kv_bytes <= room:
+    if not least <= kv_bytes <= room:
         raise ConfigError(
-            f"--kv-cache-memory-bytes is {_size(kv_bytes)}, but must be from {_size(block_bytes)} "
-            f"(one block) to {_size(room)} (what is free beside the weights)."
+            f"--kv-cache-memory-bytes is {_size(kv_bytes)}, but must be from {_size(least)} "
+            f"(the shortest sequence) to {_size(room)} (what is free beside the weights)."
         )
     num_blocks = kv_bytes // block_bytes
     if kv_bytes < one_sequence:
         lengths = range(max_len)
-        fits = bisect.bisect(lengths, num_blocks, key=lambda n: _blocks_for(n, rows, layout)) - 1
+        fits = bisect.bisect(lengths, num_blocks, key=blocks_for) - 1
         if config.cache.kv_cache_memory_bytes:
             more = "raise --kv-cache-memory-bytes"
         shortage = f"needs {_size(one_sequence)} of KV cache, but {_size(kv_bytes)} is free"

@@ -5,8 +5,7 @@ import sys
 from collections import Counter
 
 from tokenmill_config import Config, ConfigError, digest, replace
-from tokenmill_protocol.messages import CacheGroup
-from tokenmill_worker.cache.layout import choose_groups
+from tokenmill_worker.cache.layout import Grouping, choose_groups
 from tokenmill_worker.distributed.gloo import GlooCommunicator
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.host import Memory, allowed_cores, usable_cores
@@ -56,7 +55,7 @@ class Peers:
         together = sum(self._shards[rank].spec.parameters for rank in self._world.local_ranks)
         return Memory(host.total * own // together, host.free * own // together)
 
-    def agree_on_groups(self, cells: Counter[int]) -> tuple[CacheGroup, ...]:
+    def agree_on_groups(self, cells: Counter[int]) -> Grouping:
         """Return the cache groups that suit every rank, given this one's `count_cells`."""
         theirs = self._world.gather("cache groups", dict(cells))
         return choose_groups([Counter(own) for own in theirs])

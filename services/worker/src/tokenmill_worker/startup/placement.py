@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tokenmill_config import Config
-from tokenmill_worker.cache.batch_builder import most_entries
+from tokenmill_config import Config, ConfigError
+from tokenmill_worker.cache.batch_builder import most_entries, most_state_entries
 from tokenmill_worker.cache.kv_cache import KVCache
-from tokenmill_worker.cache.layout import CacheLayout, count_cells, lay_out
+from tokenmill_worker.cache.layout import CacheLayout, CacheSpec, StateSpec, count_cells, lay_out
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Decoder, Network
@@ -80,8 +80,7 @@ class Placement:
         ops, block_size = self.backend.ops, self._config.cache.block_size
         specs = [layer.cache(ops) for layer in self._spec.layer_specs]
         if draft := self._spec.draft:  # It reads a sequence late, when windows have moved on.
-            drafts = (layer.cache(ops) for layer in draft.layer_specs)
-            specs += [spec and spec._replace(window=0) for spec in drafts]
+            specs += [_for_draft(layer.cache(ops)) for layer in draft.layer_specs]
         cells = count_cells(specs, block_size)
         return lay_out(specs, block_size, self.peers.agree_on_groups(cells) if self.peers else None)
 
@@ -141,18 +140,23 @@ class Placement:
         config, (ops, gpu), block_size = self._config, self.backend, cache.layout.block_size
         max_len, max_rows, count = plan.max_model_len, plan.max_step_tokens, self._spec.layers
         groups, layers = cache.layout.groups, cache.layers[:count]
+        state_pages = cache.layout.state_pages
         if source is self.draft:
-            groups, layers = groups[:1], cache.layers[count:]
+            groups, layers, state_pages = groups[:1], cache.layers[count:], 0
         mixes = network.bind(layers, max_len)
         forward = partial(network.forward, mixes)
         model = RunnableModel(ops, network, cache, groups, max_len, max_rows, eager(ops, forward))
-        model.adapters = adapters
+        model.adapters, model.is_draft = adapters, source is self.draft
         if gpu:
-            model.bounds = StepBounds(source.spec.vocab_size, max_len, cache.num_pages, block_size)
+            model.bounds = StepBounds(
+                source.spec.vocab_size, max_len, cache.num_pages, block_size, state_pages
+            )
         if not config.device.enforce_eager:
             sequences = min(config.scheduler.max_num_seqs, max_rows)
             entries = most_entries(groups, block_size, sequences, max_rows, max_len)
-            limits = BatchLimits(max_rows, entries, sum(group.pages for group in groups))
+            entries += most_state_entries(state_pages, block_size, sequences, max_rows)
+            tables = sum(group.pages for group in groups) + 3 * bool(state_pages)
+            limits = BatchLimits(max_rows, entries, tables)
             model.recorded = ops.record(forward, limits)
             # Only the runner of a single rank can use this: with several, the others would wait
             # for the collective operations that it leaves out.
@@ -175,3 +179,12 @@ class Placement:
             # A step copies the logits like this when some of its grammars are late.
             ops.sample(ops.take(logits, rows), [SampleParams(0, 0, 0.0)] * len(rows)).tokens()
         return placed
+
+
+def _for_draft(spec: CacheSpec | StateSpec | None) -> CacheSpec | None:
+    if isinstance(spec, StateSpec):
+        raise ConfigError(
+            "A draft model cannot have recurrent layers. Give --speculative-config a model whose "
+            'layers all attend, or {"method": "ngram"}.'
+        )
+    return spec and spec._replace(window=0)

@@ -103,4 +103,5 @@ def _model_facts(source: ModelSource, placed: PlacedModel, kernel_paths: list[st
         kv_bytes=plan.kv_bytes,
         lora=adapters.facts if adapters else None,
         cache_groups=placed.model.groups,
+        state_pages=placed.model.cache.layout.state_pages,
     )

@@ -33,7 +33,7 @@ class Follower(Generic[Tensor]):
 
     def run(self, step: Step) -> None:
         self._receive_tokens({*step.released, *(chunk.id for chunk in step.chunks)})
-        release_and_admit(step, self._sequences, self._model.groups)
+        release_and_admit(step, self._sequences, self._model.cache.layout)
         if not step.chunks:
             return
 

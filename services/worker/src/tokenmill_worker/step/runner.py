@@ -165,7 +165,7 @@ class Runner(Generic[Tensor]):
         return _LaunchedStep(runs, self._model.forward(batch, outputs))
 
     def _release_and_admit(self, step: Step) -> None:
-        release_and_admit(step, self._sequences, self._model.groups)
+        release_and_admit(step, self._sequences, self._model.cache.layout)
         for released in step.released:
             del self._samplers[released]
             if self._speculator:

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from tokenmill_protocol.messages import CacheGroup, Chunk, Step
+from tokenmill_protocol.messages import Chunk, Step
 from tokenmill_worker.cache.batch_builder import BatchBuilder
 from tokenmill_worker.cache.block_table import BlockTable
+from tokenmill_worker.cache.layout import CacheLayout
+from tokenmill_worker.cache.states import SequenceStates
 from tokenmill_worker.ops.interface import Batch, Ints
 
 _Item = TypeVar("_Item")
@@ -18,6 +20,8 @@ class SequenceState:
 
     tokens: list[int]
     blocks: BlockTable
+    states: SequenceStates | None
+    """None unless the model has recurrent layers."""
     unscored: range
     """The prompt positions whose logits are still needed for `prompt_logprobs`."""
     draft: list[int] = field(default_factory=list)
@@ -42,14 +46,14 @@ class ChunkRows(NamedTuple):
         return self.chunk.count + len(self.draft)
 
 
-def release_and_admit(
-    step: Step, sequences: dict[int, SequenceState], groups: tuple[CacheGroup, ...]
-) -> None:
+def release_and_admit(step: Step, sequences: dict[int, SequenceState], layout: CacheLayout) -> None:
     for released in step.released:
         del sequences[released]
     for new in step.admitted:
         end = 0 if new.sampling.prompt_logprobs is None else new.prompt_len - 1
-        sequences[new.id] = SequenceState(new.tokens, BlockTable(groups), range(new.scored, end))
+        blocks = BlockTable(layout.groups)
+        states = SequenceStates(new, layout.state_pages) if layout.state_pages else None
+        sequences[new.id] = SequenceState(new.tokens, blocks, states, range(new.scored, end))
 
 
 def build_batch(
@@ -67,7 +71,11 @@ def build_batch(
         end = start + chunk.count
         to_row = len(builder) - start
         draft, sequence.draft = sequence.draft[: chunk.draft], []
-        builder.add(tokens[start:end] + draft, start, sequence.blocks)
+        states = None
+        if sequence.states:
+            sequence.states.expect(chunk.snapshots)
+            states = sequence.states.advance(start, end, len(draft))
+        builder.add(tokens[start:end] + draft, start, sequence.blocks, states)
         first = stop = 0
         if sequence.unscored:
             first, stop = sequence.unscored.start, min(end, sequence.unscored.stop)

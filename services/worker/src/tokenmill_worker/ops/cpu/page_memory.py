@@ -15,6 +15,9 @@ class CpuPageMemory:
     def view(self, plane: int, start: int, size: int) -> Bytes:
         return self._memory[plane, :, start : start + size]
 
+    def flat(self) -> Bytes:
+        return self._memory.reshape(-1)
+
     def reset(self, pages: Ints) -> None:
         """Attention multiplies the values that it masks by zero, so they must be finite.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill_worker.ops.interface import Batch, Ints, SampleParams
+from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, Batch, Ints, SampleParams
 
 TOKEN_RING_SIZE = 1 << 17
 """The size of the GPU's ring of sampled tokens, into which a placeholder (a negative token) points.
@@ -33,6 +33,8 @@ class StepBounds(NamedTuple):
     positions: int
     pages: int
     block_size: int
+    state_pages: int = 0
+    """Unless 0, the last three tables name recurrent states."""
 
     def check(self, batch: Batch[Ints]) -> None:
         tokens, positions, tables, blocks = batch
@@ -42,6 +44,11 @@ class StepBounds(NamedTuple):
             tokens, -TOKEN_RING_SIZE, self.vocab_size, "a token is outside the vocabulary"
         )
         require_within(positions, 0, self.positions, "a position is past the rotary table")
+        if self.state_pages:
+            tables, states = tables[:-3], tables[-3:]
+            last = max(len(blocks) - self.state_pages, NO_STATE)
+            require_within(states, PREVIOUS_ROW, last + 1, "a state's pages are out of range")
+            require_within(states[0, :1], NO_STATE, last + 1, "the first row has no row before it")
         require_within(tables, 0, len(blocks), "a block table starts out of range")
         lasts = tables + positions // self.block_size
         require_within(lasts, 0, len(blocks), "a block table is too short")
