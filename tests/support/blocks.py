@@ -15,4 +15,13 @@ def whole_table(blocks, groups=None):
 
 
 def groups_of(runner):
-    return runner._model.groups
+    return runner._model.groups if runner else None
+
+
+def state_of(runner, id):
+    """The pages of a sequence's one working state, at the far end of the cache from its blocks."""
+    if not runner:
+        return []
+    cache = runner._model.cache
+    end = cache.num_pages - id * cache.layout.state_pages
+    return list(range(end - cache.layout.state_pages, end))

@@ -6,7 +6,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from tests.support.blocks import groups_of, whole_table
+from tests.support.blocks import groups_of, state_of, whole_table
 from tokenmill_frontend.lora.files import read_adapter
 from tokenmill_protocol.messages import NO_SLOT, Admission, Chunk, Sampling, Step
 from tokenmill_worker.startup.worker import start_runner
@@ -84,7 +84,7 @@ def generate(runner, slots, placed=(), steps=6, ahead=True):
         for part in adapter.parts():
             runner.adapters.receive(part)
     ids, sampling = range(len(slots)), Sampling(seed=5)
-    admitted = [Admission(id, TOKENS[:9], 9, sampling) for id in ids]
+    admitted = [Admission(id, TOKENS[:9], 9, sampling, 0, state_of(runner, id)) for id in ids]
     first = [
         Chunk(id, 0, 9, True, whole_table([id], groups_of(runner)), slot=slots[id]) for id in ids
     ]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.support.blocks import groups_of, whole_table
+from tests.support.blocks import groups_of, state_of, whole_table
 from tokenmill_config import Config, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.startup.worker import start_runner
@@ -24,10 +24,14 @@ def start(model, **settings):
     return start_runner(configure(model, **settings))
 
 
-def plan(ids, count, groups=None, **sampling):
+def plan(ids, count, runner=None, **sampling):
     """The first prompt comes in two chunks, and the others join its second."""
+    groups = groups_of(runner)
     admitted = [
-        Admission(id, PROMPTS[id].copy(), len(PROMPTS[id]), Sampling(**sampling)) for id in ids
+        Admission(
+            id, PROMPTS[id].copy(), len(PROMPTS[id]), Sampling(**sampling), 0, state_of(runner, id)
+        )
+        for id in ids
     ]
     rest = [
         Chunk(id, 0, len(PROMPTS[id]), True, whole_table([5 - id, id], groups)) for id in ids[1:]
@@ -40,7 +44,7 @@ def plan(ids, count, groups=None, **sampling):
 
 
 def generate(runner, ids=(0, 1, 2), count=3, ahead=False, **sampling):
-    planned = list(plan(list(ids), count, groups_of(runner), **sampling))
+    planned = list(plan(list(ids), count, runner, **sampling))
     steps = iter(planned)
     poll = partial(next, steps, None) if ahead else lambda: None
     results = [result for step in steps for result in runner.run_ahead(step, poll)]

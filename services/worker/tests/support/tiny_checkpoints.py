@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.support.blocks import groups_of, whole_table
+from tests.support.blocks import groups_of, state_of, whole_table
 from tokenmill_config import Config, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.startup.worker import start_runner
@@ -48,8 +48,8 @@ def configure(folder, **settings):
 
 def steps(runner, cuts=(61,)):
     """`TOKENS` in chunks, each behind a chunk of another sequence."""
-    scored = Admission(0, TOKENS.copy(), 90, Sampling(prompt_logprobs=0))
-    other = Admission(1, TOKENS[::-1], 90, Sampling())
+    scored = Admission(0, TOKENS.copy(), 90, Sampling(prompt_logprobs=0), 0, state_of(runner, 0))
+    other = Admission(1, TOKENS[::-1], 90, Sampling(), 0, state_of(runner, 1))
     tables = [whole_table(own, groups_of(runner)) for own in ([3, 1, 4, 0, 5, 2], range(6, 12))]
     for start, end in zip([0, *cuts], [*cuts, 90], strict=True):
         chunks = [

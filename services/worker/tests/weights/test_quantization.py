@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.support.blocks import groups_of, whole_table
+from tests.support.blocks import groups_of, state_of, whole_table
 from tokenmill_config import Config, ConfigError, with_settings
 from tokenmill_protocol.messages import Admission, Chunk, Sampling, Step
 from tokenmill_worker.distributed.world import World
@@ -79,7 +79,9 @@ def our_logprobs(folder, ranks=1, **flags):
     def serve(rank):
         world = World(rendezvous, rank, ["here"] * ranks)
         runner, _ = start_rank(config, world) if ranks > 1 else start_runner(config)
-        admission = Admission(0, TOKENS.copy(), 30, Sampling(prompt_logprobs=0))
+        admission = Admission(
+            0, TOKENS.copy(), 30, Sampling(prompt_logprobs=0), 0, state_of(runner, 0)
+        )
         return runner.run(
             Step([], [admission], [Chunk(0, 0, 30, False, whole_table([1, 0], groups_of(runner)))])
         )

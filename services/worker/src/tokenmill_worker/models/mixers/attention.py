@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 from tokenmill_config import ConfigError
 from tokenmill_worker.cache.layout import CacheSpec
 from tokenmill_worker.models.config_fields import CHECK_CONFIG
-from tokenmill_worker.models.mixers.mixer import Binding, LayerLoader, Mix, Mixer, MixerSpec
+from tokenmill_worker.models.mixers.mixer import (
+    Binding,
+    CacheView,
+    LayerLoader,
+    Mix,
+    Mixer,
+    MixerSpec,
+)
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_evenly
 from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.ops.interface import Heads, LayerCache, Ops, Tensor, Weight
@@ -73,11 +80,9 @@ class AttentionSpec(MixerSpec):
     def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]:
         return _Attention(self, loader)
 
-    def bind(
-        self, ops: Ops[Tensor], cache: LayerCache[Tensor] | None, binding: Binding
-    ) -> Mix[Tensor]:
+    def bind(self, ops: Ops[Tensor], cache: CacheView[Tensor], binding: Binding) -> Mix[Tensor]:
         """Return attention on fused queries, keys and values. It needs no weights."""
-        assert cache, "Attention keeps keys and values."
+        assert isinstance(cache, LayerCache), "Attention keeps keys and values."
         heads, rotary = self.own_heads, self.rotary
         kernel = binding.shared(
             (heads, rotary), lambda: ops.attention(heads, rotary.table(binding.max_len))
@@ -122,7 +127,7 @@ class _Attention(Mixer[Tensor]):
             self.project = lambda x: norm(qkv(x))
         self.output = loader.linear([output])
 
-    def bind(self, cache: LayerCache[Tensor] | None, binding: Binding) -> Mix[Tensor]:
+    def bind(self, cache: CacheView[Tensor], binding: Binding) -> Mix[Tensor]:
         return self._spec.bind(self._ops, cache, binding)
 
     def _head_norm(self, ops: Ops[Any], gains: Sequence[Weight]) -> Callable[[Any], Any]:

@@ -12,7 +12,7 @@ from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import lay_out
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.collectives import Collectives
-from tokenmill_worker.models.mixers.mixer import Binding, Mix
+from tokenmill_worker.models.mixers.mixer import Binding, CacheView, Mix
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.transformers.backend_matrix import as_torch, from_torch
 from tokenmill_worker.models.transformers.lora import AdaptedModules
@@ -20,7 +20,7 @@ from tokenmill_worker.models.transformers.matrices import Matrices
 from tokenmill_worker.models.transformers.pretrained import explained
 from tokenmill_worker.models.transformers.sharding import divide
 from tokenmill_worker.models.transformers.split_model import Call, SplitModel
-from tokenmill_worker.ops.interface import Batch, LayerCache, Ops, Tensor, eager
+from tokenmill_worker.ops.interface import Batch, Ops, Tensor, eager
 
 # Relative to the logits' norm. Rounding to 16 bits gives a few hundredths at most.
 _MAX_ERROR = 0.1
@@ -57,7 +57,7 @@ class PagedModel(Generic[Tensor]):
         torch.set_num_threads(ops.threads)
         split.model.to(self.device)
 
-    def bind(self, caches: Sequence[LayerCache[Tensor] | None], max_len: int) -> list[Mix[Tensor]]:
+    def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
         binding, pairs = Binding(max_len), zip(self._shard.spec.attention, caches, strict=True)
         return [attention.bind(self._ops, cache, binding) for attention, cache in pairs]
 

@@ -15,7 +15,7 @@ from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
-from tokenmill_worker.ops.interface import Batch, Expert, Floats, Heads, Matrix, Ops
+from tokenmill_worker.ops.interface import Batch, Expert, Floats, Heads, LayerCache, Matrix, Ops
 from tokenmill_worker.ops.quantized import Quantized
 
 # In units of the type's epsilon. These operations round two or three times on their way.
@@ -138,7 +138,8 @@ def _attention(
     rotary = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     layout = lay_out([CacheSpec(ops.kv_bytes(heads))], block_size)
     cache = KVCache(ops, layout, -(-length // block_size))
-    (layer,) = map(ops.attention(heads, rotary).layer, filter(None, cache.layers))
+    (view,) = (own for own in cache.layers if isinstance(own, LayerCache))
+    layer = ops.attention(heads, rotary).layer(view)
 
     def attend(rows: int) -> Floats:
         positions = np.arange(length - rows, length, dtype=np.int32)
