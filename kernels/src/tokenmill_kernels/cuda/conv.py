@@ -6,6 +6,7 @@ from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.states import States
 
 _MAX_TAPS = 8
+_MAX_PIECE_CHANNELS = 256
 
 
 def causal_conv(
@@ -25,7 +26,7 @@ def causal_conv(
         raise ValueError(f"a convolution needs from 2 to {_MAX_TAPS} taps")
     if width != 3 * channels if gated else width < channels:
         raise ValueError("the rows do not fit the convolution's channels")
-    if len(states.pieces) != pieces:
+    if len(states.pieces) != pieces or piece_channels > _MAX_PIECE_CHANNELS:
         raise ValueError("the state has the wrong number of pieces")
     out = gpu.empty(rows, channels if gated else width)
     gpu.launch(

@@ -1,7 +1,7 @@
 // A depthwise causal convolution, whose state is a sequence's last inputs.
 #include "states.cuh"
 
-constexpr int kMaxTaps = 8;
+constexpr int kMaxTaps = 8, kMaxPieceChannels = 256;
 
 // One channel of a convolution. Rows before `first` are not the sequence's: it had `earlier`.
 struct ConvChannel {
@@ -10,7 +10,7 @@ struct ConvChannel {
   const float* weights;
   float bias;
   int width, channels, taps, silu, gated, first;
-  float earlier[kMaxTaps - 1];
+  float* earlier;
 
   __device__ float input(int row) const {
     if (row < first) return earlier[taps - 1 + row - first];
@@ -53,8 +53,9 @@ extern "C" __global__ void causal_conv(Half* out, const Half* x, const float* we
     return;
   }
 
+  __shared__ float earlier[kMaxPieceChannels][kMaxTaps - 1];  // Registers cannot be indexed.
   ConvChannel conv{out + channel, x + channel, weights + channel, bias[channel], width, channels,
-                   taps, silu, gated, 0};
+                   taps, silu, gated, 0, earlier[own]};
   if (!states.starts(row)) {
     for (int back = 1; back < kept; ++back) {
       if (states.starts(row - back)) return;
