@@ -13,7 +13,8 @@
 namespace tokenmill::TM_PATH {
 
 extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
-                       norm,   head_norm,       attention, sample,  score,
+                       norm,   head_norm,       qk_squares, qk_norm, attention,
+                       sample, score,
                        causal_conv};
 
 }  // namespace tokenmill::TM_PATH

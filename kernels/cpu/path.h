@@ -38,6 +38,8 @@ struct Path {
   void (*pointwise)(ThreadPool&, const Pointwise&, int);
   void (*norm)(ThreadPool&, const Norm&, int);
   void (*head_norm)(ThreadPool&, const HeadNorm&, int);
+  void (*qk_squares)(ThreadPool&, const QkSquares&, int);
+  void (*qk_norm)(ThreadPool&, const QkNorm&, int);
   void (*attention)(ThreadPool&, const Attention&, int);
   void (*sample)(ThreadPool&, const Sample&, int);
   void (*score)(ThreadPool&, const Score&, int);

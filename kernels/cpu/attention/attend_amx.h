@@ -13,7 +13,7 @@ constexpr int kKvTileChunks = kKvTile / kChunk;
 
 // The scratch holds a KV tile's values, as [strip][chunk].
 inline size_t kv_tile_scratch_bytes(const Attention& op) {
-  return padded_dim(op) / kStrip * kKvTileChunks * sizeof(AmxTile);
+  return padded_value_dim(op) / kStrip * kKvTileChunks * sizeof(AmxTile);
 }
 
 // Spreads the prefetches for a KV tile evenly over some work. Like Prefetcher, it reads four runs
@@ -22,7 +22,7 @@ class KvPrefetcher {
  public:
   KvPrefetcher(const Attention& op, const KvTile& kv_tile, int work)
       : subblocks_(kv_tile.subblocks),
-        subblock_bytes_(2 * subblock_pairs(op) * sizeof(Pair)),
+        subblock_bytes_((key_pairs(op) + value_pairs(op)) * sizeof(Pair)),
         work_(work) {
     int count = Prefetcher::kRuns;
     constexpr int kAll = kKvTile / kSubblock;
@@ -48,9 +48,9 @@ class KvPrefetcher {
 // A tile register of values holds the tokens of two subblocks, so they are first copied together.
 TM_INLINE void gather_values(const Attention& op, const KvTile& kv_tile, KeyRange keys,
                              AmxTile* values, KvPrefetcher& prefetcher) {
-  const int strips = padded_dim(op) / kStrip;
+  const int strips = padded_value_dim(op) / kStrip;
   for (int key = keys.first; key < round_up(keys.end, kChunk); key += kSubblock) {
-    const Pair* from = kv_tile.subblocks[key / kSubblock] + subblock_pairs(op);
+    const Pair* from = kv_tile.subblocks[key / kSubblock] + key_pairs(op);
     prefetcher.advance();
     for (int strip = 0; strip < strips; ++strip) {
       auto* to = values[strip * kKvTileChunks + key / kChunk].words + key % kChunk / 2;
@@ -94,7 +94,7 @@ template <int Down, int Strips = kStrips / Down, class Beside>
 TM_INLINE void accumulate_values(const Attention& op, const WeightBlock& block,
                                  const AmxTile* values, Beside beside, int first = 0) {
   using Sums = AmxSums<Down, Strips>;
-  const int dim = padded_dim(op);
+  const int dim = padded_value_dim(op);
   for (; (first + Strips) * kStrip <= dim; first += Strips) {
     Sums::clear();
     for (int key = block.keys.first; key < block.keys.end; key += kChunk) {
@@ -142,7 +142,7 @@ inline void attend_kv_tile(const Attention& op, const Queries& queries, int firs
     const int rows = block->rows = lesser(kMostQueries, end - query);
     const KeyRange keys = block->keys = queries.visible_to_any(op, kv_tile, query, rows);
     if (keys.first >= keys.end) continue;
-    block->outputs = queries.outputs + query * padded_dim(op);
+    block->outputs = queries.outputs + query * padded_value_dim(op);
     with_rows<2>(ceil_div(rows, kAmxRows), [&]<int Down>() TM_INLINED {
       score_keys<Down>(op, queries.operands + query * query_depth(op), kv_tile, keys, scores,
                        prefetcher);

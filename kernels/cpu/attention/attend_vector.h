@@ -14,7 +14,8 @@ template <Format F, int Rows, bool PrefetchValues>
 TM_INLINE void score_keys(const Attention& op, const Operand* queries, const KvTile& kv_tile,
                           KeyRange keys, float (&scores)[Rows][kKvTile]) {
   constexpr int kVectors = tile_vectors(Rows), kWidth = kVectors * kLanes;
-  const size_t to_values = subblock_pairs(op);
+  // What is prefetched is as long as the keys, and ends where the values do.
+  const size_t to_values = value_pairs(op);
   for (int key = keys.first; key < keys.end; key += kWidth) {
     const Pair* columns[kVectors];
     TM_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -42,7 +43,7 @@ template <Format F, int Rows, int Vectors = tile_vectors(Rows)>
 TM_INLINE void accumulate_values(const Attention& op, const Operand* weights, const float* rescales,
                                  const KvTile& kv_tile, const KvTile* next, KeyRange keys,
                                  float* outputs, int first = 0) {
-  const int dim = padded_dim(op);
+  const int dim = padded_value_dim(op);
   for (; first + Vectors * kLanes <= dim; first += Vectors * kLanes) {
     Vec sums[Rows][Vectors];
     TM_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -55,9 +56,9 @@ TM_INLINE void accumulate_values(const Attention& op, const Operand* weights, co
       TM_UNROLL for (int v = 0; v < Vectors; ++v) {
         const int own = first + v * kLanes;
         const int at = F == Format::kBf16 ? own : own / kStrip * kStrip + offset_in_line(F, own);
-        columns[v] = kv_tile.subblocks[key / kSubblock] + subblock_pairs(op) + at;
+        columns[v] = kv_tile.subblocks[key / kSubblock] + key_pairs(op) + at;
       }
-      if (next && first == 0) prefetch_subblock(*next, key / kSubblock, subblock_pairs(op));
+      if (next && first == 0) prefetch_subblock(*next, key / kSubblock, key_pairs(op));
       const int pairs = ceil_div(lesser(kSubblock, keys.end - key), 2);
       accumulate<F>(sums, weights + key, kKvTile, columns, dim, pairs, [](size_t) {});
     }
@@ -99,10 +100,11 @@ __attribute__((noinline)) void attend_query_tile(const Attention& op, const Quer
     online_softmax<kInterleaved>(scores + r, keys, queries.maxima + first + r,
                                  queries.totals + first + r, weights + r, rescales + r);
   }
-  accumulate_values<F, Rows>(op, weights[0], rescales, kv_tile, next, keys, queries.outputs + at);
+  accumulate_values<F, Rows>(op, weights[0], rescales, kv_tile, next, keys,
+                             queries.outputs + size_t(first) * padded_value_dim(op));
   for (int subblock = ceil_div(keys.end, kSubblock); next && subblock < kKvTile / kSubblock;
        ++subblock)
-    prefetch_subblock(*next, subblock, subblock_pairs(op));
+    prefetch_subblock(*next, subblock, key_pairs(op));
 }
 
 // The queries from `first` to `end` attend to `kv_tile`, while `next` is prefetched.

@@ -77,26 +77,30 @@ TM_INLINE void for_each_tile_read(const Attention& op, RowGroup row_group, int k
 // read next.
 inline void attend_row_group(const Attention& op, RowGroup row_group, int kv_head,
                              const KvTile& after, std::byte* scratch) {
-  const int group = op.heads / op.kv_heads, dim = padded_dim(op), count = row_group.count * group;
+  const int group = op.heads / op.kv_heads, count = row_group.count * group;
+  const int dim = padded_value_dim(op);
   const Queries queries(op, scratch + kv_tile_scratch_bytes(op), count);
   for (int i = 0; i < row_group.count; ++i)
-    prefetch_heads(op, row_group.rows[i], kv_head * group, group);
+    prefetch_heads(find_query(op, row_group.rows[i], kv_head * group), group * query_stride(op));
   for (int q = 0; q < count; ++q) {
-    const int row = row_group.rows[q / group];
-    float* output = queries.outputs + q * dim;
-    rotate(op, row, kv_head * group + q % group, output);
-    to_operands(queries.operands + q * query_depth(op), output, op.head_dim, query_depth(op),
-                kHasAmx ? op.scale * kLog2E : 1);
-    std::memset(output, 0, dim * sizeof(float));
+    const int row = row_group.rows[q / group], head = kv_head * group + q % group;
+    rotate(op, row, find_query(op, row, head), queries.rotated);
+    to_operands(queries.operands + q * query_depth(op), queries.rotated, op.head_dim,
+                query_depth(op), kHasAmx ? op.scale * kLog2E : 1);
+    std::memset(queries.outputs + q * dim, 0, dim * sizeof(float));
     queries.totals[q] = Vec{};
     queries.maxima[q] = -1e30f;  // Finite, since a whole KV tile may be outside the window.
+    if (op.sinks) {  // The softmax starts as if it had seen one key, whose value is zero.
+      queries.totals[q][0] = 1;
+      queries.maxima[q] = greater(op.sinks[head] * kLog2E, queries.maxima[q]);
+    }
     queries.positions[q] = op.positions[row];
   }
 
   for (int i = 0; i < row_group.count; ++i) {
     const float* out =
-        op.out + (size_t(row_group.rows[i]) * op.heads + kv_head * group) * op.head_dim;
-    for (int at = 0; at < group * op.head_dim; at += kStrip) prefetch(out + at);
+        op.out + (size_t(row_group.rows[i]) * op.heads + kv_head * group) * op.value_dim;
+    for (int at = 0; at < group * op.value_dim; at += kStrip) prefetch(out + at);
   }
 
   TileRead pending{};
@@ -112,12 +116,15 @@ inline void attend_row_group(const Attention& op, RowGroup row_group, int kv_hea
   attend_pending(after);
 
   for (int q = 0; q < count; ++q) {
-    const size_t head = size_t(row_group.rows[q / group]) * op.heads + kv_head * group + q % group;
+    const int row = row_group.rows[q / group], head = kv_head * group + q % group;
+    float* out = op.out + (size_t(row) * op.heads + head) * op.value_dim;
+    const float* gate = find_query(op, row, head) + op.head_dim;
     const float share = 1 / sum_of(queries.totals[q]);
-    // Masked keys may have changed the sign of a zero. Adding zero clears it.
-    for (int i = 0; i < op.head_dim; i += kLanes) {
-      store_some(op.out + head * op.head_dim + i, load(queries.outputs + q * dim + i) * share + 0.f,
-                 op.head_dim - i);
+    for (int i = 0; i < op.value_dim; i += kLanes) {
+      // Masked keys may have changed the sign of a zero. Adding zero clears it.
+      Vec value = load(queries.outputs + q * dim + i) * share + 0.f;
+      if (op.gated) value /= one_plus_exp(-load_some(gate + i, op.value_dim - i));
+      store_some(out + i, value, op.value_dim - i);
     }
   }
 }

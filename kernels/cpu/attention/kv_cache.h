@@ -10,40 +10,58 @@ namespace tokenmill::TM_PATH {
 
 TM_INLINE int padded_dim(const Attention& op) { return round_up(op.head_dim, kStrip); }
 
-// The size in words of one head's keys in a subblock. Its values follow them.
-TM_INLINE size_t subblock_pairs(const Attention& op) { return padded_dim(op) * kSubblock / 2; }
+TM_INLINE int padded_value_dim(const Attention& op) { return round_up(op.value_dim, kStrip); }
+
+// The sizes in words of one head's keys in a subblock, and of its values, which follow them.
+TM_INLINE size_t key_pairs(const Attention& op) { return padded_dim(op) * kSubblock / 2; }
+
+TM_INLINE size_t value_pairs(const Attention& op) { return padded_value_dim(op) * kSubblock / 2; }
 
 TM_INLINE Pair* find_subblock(const Attention& op, size_t row, int position, int kv_head) {
   const size_t block = op.blocks[op.tables[row] + position / op.block_size];
   const size_t subblock = position % op.block_size / kSubblock;
   return op.cache + block * op.block_stride +
-         (subblock * op.kv_heads + kv_head) * 2 * subblock_pairs(op);
+         (subblock * op.kv_heads + kv_head) * (key_pairs(op) + value_pairs(op));
 }
 
-// Heads are numbered through the queries, then the keys, then the values.
-TM_INLINE const float* find_head(const Attention& op, size_t row, int head) {
-  return op.qkv + (row * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+TM_INLINE int query_stride(const Attention& op) { return (1 + op.gated) * op.head_dim; }
+
+// The width of a row's keys and values together.
+TM_INLINE int kv_width(const Attention& op) { return op.kv_heads * (op.head_dim + op.value_dim); }
+
+TM_INLINE const float* find_query(const Attention& op, size_t row, int head) {
+  return op.qkv + (row * op.heads + head) * query_stride(op) + row * kv_width(op);
+}
+
+TM_INLINE const float* find_key(const Attention& op, size_t row, int kv_head) {
+  return find_query(op, row, op.heads) + kv_head * op.head_dim;
+}
+
+TM_INLINE const float* find_value(const Attention& op, size_t row, int kv_head) {
+  return find_key(op, row, op.kv_heads) + kv_head * op.value_dim;
 }
 
 // Another core may have written them, and they are too short for the hardware prefetcher.
-TM_INLINE void prefetch_heads(const Attention& op, size_t row, int first, int count) {
-  for (size_t at = 0; at < count * op.head_dim * sizeof(float); at += kLine) {
-    prefetch(byte_offset(find_head(op, row, first), at));
-  }
+TM_INLINE void prefetch_heads(const float* first, int width) {
+  for (size_t at = 0; at < width * sizeof(float); at += kLine) prefetch(byte_offset(first, at));
 }
 
-TM_INLINE void rotate(const Attention& op, size_t row, int head, float* out) {
+// Interleaved pairs come out as two halves too. Queries and keys move alike, so no score changes.
+TM_INLINE void rotate(const Attention& op, size_t row, const float* in, float* out) {
   const int half = op.rotary_dim / 2;
-  const float* in = find_head(op, row, head);
   const float* cos = op.rotary + size_t(op.positions[row]) * op.rotary_dim;
   const float* sin = cos + half;
+  for (int i = op.rotary_dim; i < op.head_dim; ++i) out[i] = in[i];
+  if (op.interleaved) {
+    for (int i = 0; i < half; ++i) out[i] = in[2 * i], out[half + i] = in[2 * i + 1];
+    in = out;
+  }
   for (int i = 0; i < half; i += kLanes) {
     const auto some = [&](const float* from) { return load_some(from + i, half - i); };
     const Vec low = some(in), high = some(in + half);
     store_some(out + i, low * some(cos) - high * some(sin), half - i);
     store_some(out + half + i, high * some(cos) + low * some(sin), half - i);
   }
-  for (int i = op.rotary_dim; i < op.head_dim; ++i) out[i] = in[i];
 }
 
 // A query that may not see a token masks its key, but only multiplies its value by zero. That
@@ -51,11 +69,11 @@ TM_INLINE void rotate(const Attention& op, size_t row, int head, float* out) {
 // finite: one that is not is stored as zero, and its key becomes NaN.
 TM_INLINE void write_bf16(const Attention& op, Pair* keys, int slot, const float* key,
                           const float* value) {
-  const int dim = op.head_dim;
-  for (int i = 0; i < dim / 2; ++i) {
+  const int key_dim = op.head_dim, dim = op.value_dim;
+  for (int i = 0; i < key_dim / 2; ++i) {
     keys[i * kSubblock + slot] = to_bf16(key[2 * i]) | Pair(to_bf16(key[2 * i + 1])) << 16;
   }
-  auto* values = reinterpret_cast<Bf16*>(keys + subblock_pairs(op) + slot / 2 * padded_dim(op));
+  auto* values = reinterpret_cast<Bf16*>(keys + key_pairs(op) + slot / 2 * padded_value_dim(op));
   bool spoiled = false;
   for (int i = 0; i < dim; ++i) {
     const Bf16 bits = to_bf16(value[i]);
@@ -70,12 +88,16 @@ TM_INLINE void write_bf16(const Attention& op, Pair* keys, int slot, const float
 TM_INLINE void write_f16(const Attention& op, Pair* subblock, int slot, const float* key,
                          const float* value) {
   auto* keys = reinterpret_cast<F16*>(subblock) + slot;
-  auto* values = reinterpret_cast<F16*>(subblock + subblock_pairs(op) + slot / 2 * padded_dim(op));
+  auto* values = reinterpret_cast<F16*>(subblock + key_pairs(op) + slot / 2 * padded_value_dim(op));
   bool spoiled = false;
   for (int i = 0; i < op.head_dim; ++i) {
-    const F16 key_bits = to_f16(key[i]), bits = to_f16(value[i]);
-    spoiled |= !is_finite(key_bits) || !is_finite(bits);
-    keys[i * kSubblock] = key_bits;
+    const F16 bits = to_f16(key[i]);
+    spoiled |= !is_finite(bits);
+    keys[i * kSubblock] = bits;
+  }
+  for (int i = 0; i < op.value_dim; ++i) {
+    const F16 bits = to_f16(value[i]);
+    spoiled |= !is_finite(bits);
     values[(i / kStrip * 2 + slot % 2) * kStrip + i % kStrip] = is_finite(bits) ? bits : 0;
   }
   if (spoiled) keys[0] = 0x7e00;
@@ -85,11 +107,11 @@ inline void write_kv(ThreadPool& pool, const Attention& op, int rows) {
   for_each_row(pool, rows, op.head_dim * sizeof(float), [&](size_t row, std::byte* scratch) {
     auto* key = reinterpret_cast<float*>(scratch);
     const int position = op.positions[row], slot = position % kSubblock;
-    if (row + 1 < size_t(rows)) prefetch_heads(op, row + 1, op.heads, 2 * op.kv_heads);
+    if (row + 1 < size_t(rows)) prefetch_heads(find_key(op, row + 1, 0), kv_width(op));
     for (int head = 0; head < op.kv_heads; ++head) {
       Pair* subblock = find_subblock(op, row, position, head);
-      rotate(op, row, op.heads + head, key);
-      const float* value = find_head(op, row, op.heads + op.kv_heads + head);
+      rotate(op, row, find_key(op, row, head), key);
+      const float* value = find_value(op, row, head);
       if (op.format == Format::kF16) {
         write_f16(op, subblock, slot, key, value);
       } else {

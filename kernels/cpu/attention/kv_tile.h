@@ -36,14 +36,15 @@ TM_INLINE int query_depth(const Attention& op) { return round_up(op.head_dim, kC
 struct Queries {
   Queries(const Attention& op, std::byte* scratch, size_t count)
       : totals(reinterpret_cast<Vec*>(scratch)),
-        outputs(reinterpret_cast<float*>(totals + count)),
-        operands(reinterpret_cast<Operand*>(outputs + count * padded_dim(op))),
+        rotated(reinterpret_cast<float*>(totals + count)),
+        outputs(rotated + padded_dim(op)),
+        operands(reinterpret_cast<Operand*>(outputs + count * padded_value_dim(op))),
         maxima(reinterpret_cast<float*>(operands + (count + kSpareRows) * query_depth(op))),
         positions(reinterpret_cast<int*>(maxima + count)) {}
 
   static size_t bytes(const Attention& op, size_t count) {
-    return count * (sizeof(Vec) + (padded_dim(op) + 1) * sizeof(float) + sizeof(int)) +
-           (count + kSpareRows) * query_depth(op) * sizeof(Operand);
+    return count * (sizeof(Vec) + (padded_value_dim(op) + 1) * sizeof(float) + sizeof(int)) +
+           padded_dim(op) * sizeof(float) + (count + kSpareRows) * query_depth(op) * sizeof(Operand);
   }
 
   TM_INLINE KeyRange visible(const Attention& op, const KvTile& kv_tile, int query) const {
@@ -63,7 +64,8 @@ struct Queries {
     return {greater(keys.first, 0) / kPanel * kPanel, lesser(kKvTile, keys.end)};
   }
 
-  Vec* totals;  // The softmax's denominator, still spread over the lanes.
+  Vec* totals;     // The softmax's denominator, still spread over the lanes.
+  float* rotated;  // Room for one query, on its way to `operands`.
   float* outputs;
   // The queries. With AMX they are already scaled, since it stores scores directly.
   Operand* operands;

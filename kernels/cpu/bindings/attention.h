@@ -28,35 +28,46 @@ using LayerCache = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
 inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows rotary,
                       Indices positions, Indices tables, Indices blocks, int block_size,
                       int head_dim, float scale, float soft_cap, int window,
-                      const std::string& format) {
+                      const std::string& format, int value_dim, std::optional<Vector> sinks,
+                      bool gated, bool interleaved) {
   require(format == "bfloat16" || format == "float16", "the cache is not bfloat16 or float16");
   const int rotary_dim = size(rotary, 1), rows = size(out);
-  const int kv_heads = (size(qkv, 1) - size(out, 1)) / 2 / std::max(head_dim, 1);
-  require(head_dim > 0 && head_dim % 2 == 0 && kv_heads > 0 && scale > 0 && rotary_dim % 2 == 0 &&
-              rotary_dim <= head_dim && soft_cap >= 0 && window >= 0,
+  require(head_dim > 0 && head_dim % 2 == 0 && value_dim > 0 && scale > 0 && rotary_dim % 2 == 0 &&
+              rotary_dim <= head_dim && soft_cap >= 0 && window >= 0 &&
+              (!gated || value_dim == head_dim),
           "the head is malformed");
+  const int heads = size(out, 1) / value_dim;
+  const int64_t kv_width = size(qkv, 1) - int64_t(heads) * (1 + gated) * head_dim;
+  const int64_t kv_dim = int64_t(head_dim) + value_dim;
+  require(heads > 0 && size(out, 1) % value_dim == 0 && kv_width > 0 && kv_width % kv_dim == 0 &&
+              heads % (kv_width / kv_dim) == 0,
+          "the widths do not fit the heads");
+  require(!sinks || size(*sinks) == heads, "each query head needs a sink");
+  const int kv_heads = kv_width / kv_dim;
   const Attention op{.qkv = qkv.data(),
                      .out = out.data(),
                      .cache = reinterpret_cast<Pair*>(cache.data()),
                      .block_stride = cache.stride(0) / sizeof(Pair),
                      .rotary = rotary.data(),
+                     .sinks = data_or_null(sinks),
                      .positions = positions.data(),
                      .tables = tables.data(),
                      .blocks = blocks.data(),
-                     .heads = size(out, 1) / head_dim,
+                     .heads = heads,
                      .kv_heads = kv_heads,
                      .head_dim = head_dim,
+                     .value_dim = value_dim,
                      .rotary_dim = rotary_dim,
                      .block_size = block_size,
                      .window = std::min(window ? window : INT32_MAX, size(rotary)),
                      .scale = scale,
                      .soft_cap = soft_cap,
-                     .format = to_format(format)};
-  require(op.heads > 0 && op.heads % kv_heads == 0 && size(out, 1) == op.heads * head_dim &&
-              size(qkv, 1) == (op.heads + 2 * kv_heads) * head_dim,
-          "the widths do not fit the heads");
+                     .format = to_format(format),
+                     .gated = gated,
+                     .interleaved = interleaved};
+  const int cached_dims = round_up(head_dim, kStrip) + round_up(value_dim, kStrip);
   require(block_size > 0 && block_size % kSubblock == 0 &&
-              cache.shape(1) == sizeof(Pair) * block_size * kv_heads * round_up(head_dim, kStrip),
+              cache.shape(1) == sizeof(Pair) / 2 * block_size * kv_heads * cached_dims,
           "the cache's blocks do not fit the heads");
   require(cache.stride(1) == 1 && cache.stride(0) >= size(cache, 1) &&
               (cache.stride(0) | reinterpret_cast<uintptr_t>(cache.data())) % kLine == 0,

@@ -42,7 +42,11 @@ NB_MODULE(cpu, m) {
       .def("norm", bindings::norm, exact("out"), exact("x"), exact("weight"), exact("bias").none(),
            "epsilon"_a)
       .def("head_norm", bindings::head_norm, exact("out"), exact("x"), exact("weights"),
-           "epsilon"_a)
+           "epsilon"_a, "gates"_a)
+      .def("qk_squares", bindings::qk_squares, exact("means"), exact("x"), "queries"_a, "keys"_a,
+           "query_factor"_a, "key_factor"_a)
+      .def("qk_norm", bindings::qk_norm, exact("out"), exact("x"), exact("means"),
+           exact("query_weight"), exact("key_weight"), "epsilon"_a)
       .def("pointwise", bindings::pointwise, exact("out"), exact("x"), "factor"_a, "cap"_a,
            exact("addend").none())
       .def("linear", bindings::linear, exact("out"), exact("x"), exact("weight"),
@@ -55,7 +59,8 @@ NB_MODULE(cpu, m) {
            exact("weights"), exact("bias"), "piece_channels"_a, "silu"_a, "gated"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
-           "head_dim"_a, "scale"_a, "soft_cap"_a, "window"_a, "format"_a)
+           "head_dim"_a, "scale"_a, "soft_cap"_a, "window"_a, "format"_a, "value_dim"_a,
+           exact("sinks").none(), "gated"_a, "interleaved"_a)
       .def("clear_pages", bindings::clear_pages, exact("memory"), exact("pages"))
       .def("sample", bindings::sample, exact("logits"), "params"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),

@@ -23,12 +23,32 @@ struct Norm {
   float epsilon;
 };
 
-// An RMS norm of each of a row's first heads. The rest of the row is copied.
+// An RMS norm of each of a row's first heads. Gates and the rest of the row are copied.
 struct HeadNorm {
   const float* in;
   float* out;
   const float* weights;  // [heads][head_dim]
   int width, heads, head_dim;
+  float epsilon;
+  int gates;  // This many heads, from the first on, are each followed by a gate of their size.
+};
+
+// A row starts with its queries and its keys. These two kernels are an RMS norm of all the queries
+// and one of all the keys. Between them, the ranks that share a layer add up their means.
+struct QkSquares {
+  const float* in;
+  float* means;  // [rows][queries, keys]: each sum of squares, times its factor.
+  int width, widths[2];
+  float factors[2];
+};
+
+// The rest of the row is copied.
+struct QkNorm {
+  const float* in;
+  float* out;
+  const float* means;
+  const float* weights[2];
+  int width, widths[2];
   float epsilon;
 };
 

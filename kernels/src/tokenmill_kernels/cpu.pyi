@@ -96,8 +96,35 @@ class Cpu:
     ) -> None:
         """A layer norm if there is a bias, and otherwise an RMS norm."""
 
-    def head_norm(self, out: _Floats, x: _Floats, weights: _Floats, epsilon: float) -> None:
-        """An RMS norm of the first heads, each by its row of `weights`. The rest is copied."""
+    def head_norm(
+        self, out: _Floats, x: _Floats, weights: _Floats, epsilon: float, gates: int
+    ) -> None:
+        """An RMS norm of the first heads, each by its row of `weights`. The rest is copied.
+
+        So is the gate that follows each of the first `gates` heads.
+        """
+
+    def qk_squares(
+        self,
+        means: _Floats,
+        x: _Floats,
+        queries: int,
+        keys: int,
+        query_factor: float,
+        key_factor: float,
+    ) -> None:
+        """Sum the squares of a row's first `queries` values and its next `keys`, and scale both."""
+
+    def qk_norm(
+        self,
+        out: _Floats,
+        x: _Floats,
+        means: _Floats,
+        query_weight: _Floats,
+        key_weight: _Floats,
+        epsilon: float,
+    ) -> None:
+        """An RMS norm of a row's queries and one of its keys, given their mean squares."""
 
     def pointwise(
         self, out: _Floats, x: _Floats, factor: float, cap: float, addend: _Floats | None
@@ -157,6 +184,10 @@ class Cpu:
         soft_cap: float,
         window: int,
         format: str,
+        value_dim: int,
+        sinks: _Floats | None,
+        gated: bool,
+        interleaved: bool,
     ) -> None:
         """Apply the rotary embedding, write keys and values to the cache, and attend.
 

@@ -22,13 +22,18 @@ SPLIT_KEYS = 256
 # How many splits' results can be waiting to be merged, for each streaming multiprocessor.
 _SLOTS_PER_PROCESSOR = 8
 _PIECE_WORDS = tl.constexpr(5)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _TWO_LOG2_E = tl.constexpr(2 * math.log2(math.e))
+
+KeysAndValues = tuple[Tensor, Tensor]
 
 
 class PagedAttention:
     """Owns the plan of a step and the scratch memory, which a model's attention layers share.
 
-    A layer's KV cache is [block, 2, KV head, token, dim].
+    A layer's KV cache is its keys and its values, each [block, KV head, token, dim], with the same
+    distance between blocks. With `gated`, a gate follows each query, and its sigmoid scales the
+    head's output. With `interleaved`, the rotary embedding turns neighbouring dimensions.
     """
 
     def __init__(
@@ -41,8 +46,16 @@ class PagedAttention:
         rotary: Tensor,
         soft_cap: float = 0,
         window: int = 0,
+        *,
+        value_dim: int = 0,
+        gated: bool = False,
+        interleaved: bool = False,
     ) -> None:
         self._gpu = gpu
+        self._value_dim, self._gated, self._interleaved = value_dim or dim, gated, interleaved
+        if gated and self._value_dim != dim:
+            raise ValueError("A gated head's values must have the size of its keys.")
+        self._row_width = query_heads * (1 + gated) * dim + kv_heads * (dim + self._value_dim)
         self._query_heads, self._kv_heads, self._dim = query_heads, kv_heads, dim
         self._scale = scale * math.log2(math.e)
         self._cap = soft_cap * math.log2(math.e)
@@ -52,13 +65,15 @@ class PagedAttention:
         self._group_lanes = triton.next_power_of_2(query_heads // kv_heads)
         self._lanes, self._slot_lanes = max(64, self._group_lanes), max(16, self._group_lanes)
         self._width = max(16, triton.next_power_of_2(dim))
+        self._value_width = max(16, triton.next_power_of_2(self._value_dim))
+        self._widest = max(self._width, self._value_width)
         # Before Hopper, keys and values pass through registers, and more of them would spill.
-        self._keys = 64 if self._width <= (128 if gpu.chip.architecture == 90 else 64) else 32
+        self._keys = 64 if self._widest <= (128 if gpu.chip.architecture == 90 else 64) else 32
         # This divides a block of keys, so all of a tile's tokens end in the same block and split.
         self._tile_tokens = min(self._keys, self._lanes // self._group_lanes)
         self._slots = _SLOTS_PER_PROCESSOR * gpu.chip.processors
         self._partials = gpu.empty(
-            self._slots, kv_heads, self._slot_lanes * (self._width + 2), dtype=torch.float32
+            self._slots, kv_heads, self._slot_lanes * (self._value_width + 2), dtype=torch.float32
         )
         self._tickets = gpu.empty(self._slots, kv_heads, dtype=torch.int32).zero_()
         self._piece_count = gpu.empty(1, dtype=torch.int32).zero_()
@@ -79,32 +94,48 @@ class PagedAttention:
         )
 
     def store(
-        self, cache: Tensor, qkv: Tensor, positions: Tensor, tables: Tensor, blocks: Tensor
+        self, cache: KeysAndValues, qkv: Tensor, positions: Tensor, tables: Tensor, blocks: Tensor
     ) -> Tensor:
         """Rotate, write keys and values to the cache, and return the queries."""
         rows, width = qkv.shape
-        if width != (self._query_heads + 2 * self._kv_heads) * self._dim:
+        if width != self._row_width:
             raise ValueError("The rows do not hold these heads' queries, keys and values.")
         queries = self._gpu.empty(rows, self._query_heads * self._dim)
-        self._gpu.launch(
-            "rotate_and_store",
-            *(rows, width // 16, queries, *cache[0], qkv, self._rotary),
-            *(positions, tables, blocks),
+        keys, values = cache
+        arguments = (
+            *(queries, keys[0], values[0], qkv, self._rotary, positions, tables, blocks),
             *(self._query_heads, self._kv_heads, self._dim, self._rotary.shape[1] // 2),
-            *(cache.shape[3], cache.stride(0)),
+            *(keys.shape[2], keys.stride(0)),
         )
+        if self._gated or self._interleaved or self._value_dim != self._dim:
+            threads = 32 * (self._query_heads + self._kv_heads)
+            options = self._value_dim, int(self._gated), int(self._interleaved)
+            self._gpu.launch("rotate_and_store_any", rows, threads, *arguments, *options)
+        else:
+            self._gpu.launch("rotate_and_store", rows, width // 16, *arguments)
         return queries
 
-    def attend(self, cache: Tensor, queries: Tensor, tables: Tensor, blocks: Tensor) -> Tensor:
-        gpu, rows = self._gpu, len(queries)
-        out = gpu.empty(*queries.shape)
+    def attend(
+        self,
+        cache: KeysAndValues,
+        queries: Tensor,
+        tables: Tensor,
+        blocks: Tensor,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        """`sinks` is a float32 score for each query head. `gates` is the `qkv` of gated heads."""
+        gpu, rows, (keys, values) = self._gpu, len(queries), cache
+        if sinks is not None and sinks.shape != (self._query_heads,):
+            raise ValueError("Each query head needs a sink.")
+        out = gpu.empty(rows, self._query_heads * self._value_dim)
         # Only the GPU knows how many pieces there are. Programs take several, or none.
         fill = 2 * gpu.chip.processors // self._kv_heads
         programs = fill + min(rows, 2 * gpu.chip.processors) + rows // self._tile_tokens
         gpu.launch_triton(
             _attend,
             (self._kv_heads, min(programs, 65535)),
-            *(out, queries, *cache[0], tables, blocks),
+            *(out, queries, keys[0], values[0], tables, blocks, sinks, gates),
             *(self._piece_count, self._pieces),
             *(self._partials, self._tickets, self._scale, self._cap or None, self._window or None),
             GROUP=self._query_heads // self._kv_heads,
@@ -113,11 +144,13 @@ class PagedAttention:
             SLOT_LANES=self._slot_lanes,
             DIM=self._dim,
             WIDTH=self._width,
-            BLOCK=cache.shape[3],
-            BLOCK_STRIDE=cache.stride(0),
+            VALUE_DIM=self._value_dim,
+            VALUE_WIDTH=self._value_width,
+            BLOCK=keys.shape[2],
+            BLOCK_STRIDE=keys.stride(0),
             KEYS=self._keys,
             SPLIT=SPLIT_KEYS,
-            num_warps=4 if self._lanes * self._width <= 64 * 128 else 8,
+            num_warps=4 if self._lanes * self._widest <= 64 * 128 else 8,
             # Half the stages go to the block table, so keys and values load one or two blocks
             # ahead.
             num_stages=5 if gpu.chip.shared_bytes >= 160 << 10 else 3,
@@ -133,6 +166,8 @@ def _attend(
     values: tl.tensor,
     tables: tl.tensor,
     blocks: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
     piece_count: tl.tensor,
     pieces: tl.tensor,
     partials: tl.tensor,
@@ -146,6 +181,8 @@ def _attend(
     SLOT_LANES: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -167,21 +204,20 @@ def _attend(
             start, first_split = tl.maximum(start, oldest // KEYS * KEYS), oldest // SPLIT
         end = tl.where(slot < 0, context, tl.minimum(context, (split + 1) * SPLIT))
 
-        lane, dim = tl.arange(0, LANES), tl.arange(0, WIDTH)
+        lane, dim, value_dim = tl.arange(0, LANES), tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
         at, live = _locate(row, tokens, lane, dim, GROUP, GROUP_LANES, DIM)
         query = tl.load(queries + at, live, 0.0)
         horizon = position + lane // GROUP_LANES
-        all_peak, all_mass, all_sums = _empty_softmax(LANES, WIDTH)
-        peak, mass, sums = _empty_softmax(LANES, WIDTH)
+        all_peak, all_mass, all_sums = _empty_softmax(LANES, VALUE_WIDTH)
+        peak, mass, sums = _empty_softmax(LANES, VALUE_WIDTH)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
             block = tl.load(blocks + table + key // BLOCK, key < context, 0).to(tl.int64)
-            at_key = block * BLOCK_STRIDE + (head * BLOCK + key % BLOCK) * DIM
-            cached = at_key[:, None] + dim[None, :]
             # Past the context there may be another sequence's NaN, so it must not be loaded.
-            written = (key[:, None] < context) & (dim[None, :] < DIM)
+            kept = key[:, None] < context
             if window is not None:  # The blocks before it have been given to others.
-                written &= key[:, None] >= oldest
+                kept &= key[:, None] >= oldest
+            cached, written = _in_cache(block, key, kept, dim, DIM, BLOCK, BLOCK_STRIDE)
             scores = tl.dot(query, tl.trans(tl.load(keys + cached, written, 0.0))) * scale
             # Merge between the two dots, when neither is in flight. Anywhere else, ptxas would
             # serialise them.
@@ -189,7 +225,7 @@ def _attend(
                 all_peak, all_mass, all_sums = _merge(
                     all_peak, all_mass, all_sums, peak, mass, sums
                 )
-                peak, mass, sums = _empty_softmax(LANES, WIDTH)
+                peak, mass, sums = _empty_softmax(LANES, VALUE_WIDTH)
             if cap is not None:
                 # cap * tanh(scores / cap), where both are already scaled for powers of two.
                 scores = cap - 2.0 * cap / (1.0 + tl.exp2(scores * (_TWO_LOG2_E / cap)))
@@ -200,22 +236,46 @@ def _attend(
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+            if VALUE_DIM != DIM:
+                cached, written = _in_cache(
+                    block, key, kept, value_dim, VALUE_DIM, BLOCK, BLOCK_STRIDE
+                )
             value = tl.load(values + cached, written, 0.0)
             sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None])
         all_peak, all_mass, all_sums = _merge(all_peak, all_mass, all_sums, peak, mass, sums)
 
+        if VALUE_DIM != DIM:
+            at, live = _locate(row, tokens, lane, value_dim, GROUP, GROUP_LANES, VALUE_DIM)
         if slot < 0:
-            _write(out + at, all_mass, all_sums, live)
+            result = _normalize(all_peak, all_mass, all_sums, sinks, lane, GROUP, GROUP_LANES)
+            _write(out, at, live, result, gates, row + lane // GROUP_LANES, value_dim, DIM)
         else:
-            mine = _slot(partials, slot + split - first_split, lane, dim, SLOT_LANES)
+            mine = _slot(partials, slot + split - first_split, lane, value_dim, SLOT_LANES)
             tl.store(mine[0], all_peak, lane < SLOT_LANES)
             tl.store(mine[1], all_mass, lane < SLOT_LANES)
             tl.store(mine[2], all_sums, live)
             splits = position // SPLIT + 1 - first_split
             if arrives_last(tickets + slot * heads + head, splits):
                 few = tl.arange(0, SLOT_LANES)
-                few_at, few_live = _locate(row, tokens, few, dim, GROUP, GROUP_LANES, DIM)
-                _merge_slots(out + few_at, few_live, partials, slot, splits, few, dim)
+                to, used = _locate(row, tokens, few, value_dim, GROUP, GROUP_LANES, VALUE_DIM)
+                top, total, summed = _merge_slots(used, partials, slot, splits, few, value_dim)
+                merged = _normalize(top, total, summed, sinks, few, GROUP, GROUP_LANES)
+                _write(out, to, used, merged, gates, row + few // GROUP_LANES, value_dim, DIM)
+
+
+@triton.jit
+def _in_cache(
+    block: tl.tensor,
+    key: tl.tensor,
+    kept: tl.tensor,
+    dim: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+) -> Any:
+    """Return the offsets of some tokens' keys or values, and a mask of those to load."""
+    at = block * BLOCK_STRIDE + (tl.program_id(0) * BLOCK + key % BLOCK) * DIM
+    return at[:, None] + dim[None, :], kept & (dim[None, :] < DIM)
 
 
 @triton.jit
@@ -270,14 +330,13 @@ def _merge(
 
 @triton.jit
 def _merge_slots(
-    out: tl.tensor,
     live: tl.tensor,
     partials: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     lane: tl.tensor,
     dim: tl.tensor,
-) -> None:
+) -> Any:
     peak, mass, sums = _empty_softmax(lane.shape[0], dim.shape[0])
     for slot in tl.range(first, first + count, loop_unroll_factor=4):
         theirs = _slot(partials, slot, lane, dim, lane.shape[0])
@@ -285,9 +344,42 @@ def _merge_slots(
         next_mass = tl.load(theirs[1], cache_modifier=".cg")
         next_sums = tl.load(theirs[2], live, 0.0, cache_modifier=".cg")
         peak, mass, sums = _merge(peak, mass, sums, next_peak, next_mass, next_sums)
-    _write(out, mass, sums, live)
+    return peak, mass, sums
 
 
 @triton.jit
-def _write(out: tl.tensor, mass: tl.tensor, sums: tl.tensor, live: tl.tensor) -> None:
-    tl.store(out, (sums * (1.0 / mass)[:, None]).to(out.dtype.element_ty), live)
+def _normalize(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    sums: tl.tensor,
+    sinks: tl.tensor,
+    lane: tl.tensor,
+    GROUP: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+) -> Any:
+    """Divide by the softmax's denominator, which a sink joins after all the splits are merged."""
+    if sinks is not None:
+        member = lane % GROUP_LANES
+        sink = tl.load(sinks + tl.program_id(0) * GROUP + member, member < GROUP, 0.0)
+        mass += tl.exp2(sink * _LOG2_E - peak)
+    return sums * (1.0 / mass)[:, None]
+
+
+@triton.jit
+def _write(
+    out: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    result: tl.tensor,
+    gates: tl.tensor,
+    rows: tl.tensor,
+    dim: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    if gates is not None:
+        # Before a head's gate lie twice the values that lie before its result, its own query, and
+        # the keys and values of the earlier rows.
+        skipped = (rows.to(tl.int64) * tl.num_programs(0) * 2 + 1) * DIM
+        gate = tl.load(gates + (at - dim[None, :]) + at + skipped[:, None], live, 0.0)
+        result /= 1.0 + tl.exp2(gate.to(tl.float32) * -_LOG2_E)
+    tl.store(out + at, result.to(out.dtype.element_ty), live)

@@ -149,7 +149,8 @@ class Cases:
         gpu, (_, _, query_heads, kv_heads, dim, _, block_size, _) = self._gpu, self._shapes
         each = -(-context // block_size)
         blocks = gpu.upload(np.random.default_rng(0).permutation(sequences * each).astype(np.int32))
-        cache = gpu.empty(sequences * each, 2, kv_heads, block_size, dim)
+        pages = gpu.empty(sequences * each, 2, kv_heads, block_size, dim)
+        cache = pages[:, 0], pages[:, 1]
         angles = np.random.default_rng(0).uniform(0, 7, (context, dim // 2)).astype(np.float32)
         rotary = gpu.upload(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
         paged = PagedAttention(gpu, query_heads, kv_heads, dim, dim**-0.5, rotary)

@@ -1,5 +1,8 @@
 """Launches the kernels in csrc/rows.cu. A block's size depends on the width, never on the batch."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
@@ -28,13 +31,36 @@ def layer_norm(gpu: Gpu, weight: Tensor, bias: Tensor, epsilon: float, x: Tensor
     return out
 
 
-def head_norm(gpu: Gpu, weights: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    """An RMS norm of a row's first heads, each by its row of `weights`."""
-    (normed, dim), out = weights.shape, gpu.empty(*x.shape)
-    heads = x.shape[1] // dim
-    gpu.launch(
-        "head_norm", len(x) * heads, dim // 4, out, x, weights, normed, heads, dim, float(epsilon)
-    )
+def head_norm(gpu: Gpu, weights: Tensor, epsilon: float, x: Tensor, gates: int = 0) -> Tensor:
+    """An RMS norm of a row's first heads, each by its row of `weights`.
+
+    The first `gates` heads are each followed by a gate, which is left as it is.
+    """
+    (normed, dim), (rows, width) = weights.shape, x.shape
+    out, sizes = gpu.empty(rows, width), (normed, gates, width, dim)
+    blocks = rows * -(-width // dim)
+    gpu.launch("head_norm", blocks, dim // 4, out, x, weights, *sizes, float(epsilon))
+    return out
+
+
+def qk_squares(gpu: Gpu, widths: Sequence[int], factors: Sequence[float], x: Tensor) -> Tensor:
+    """Return the sums of squares of each row's queries and of its keys, times their `factors`."""
+    rows, width = x.shape
+    if sum(widths) > width:
+        raise ValueError("The rows do not hold that many queries and keys.")
+    means = gpu.empty(rows, 2, dtype=torch.float32)
+    threads = widths[0] // 8
+    gpu.launch("qk_squares", 2 * rows, threads, means, x, width, *widths, *map(float, factors))
+    return means
+
+
+def qk_norm(
+    gpu: Gpu, widths: Sequence[int], weights: Tensor, epsilon: float, x: Tensor, means: Tensor
+) -> Tensor:
+    """An RMS norm of a row's queries and one of its keys, given their mean squares."""
+    rows, width = x.shape
+    out = gpu.empty(rows, width)
+    gpu.launch("qk_norm", rows, width // 4, out, x, means, weights, width, *widths, float(epsilon))
     return out
 
 

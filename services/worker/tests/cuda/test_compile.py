@@ -108,10 +108,10 @@ def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
     Matmul(gpu, gpu.empty(28672, 4096), None, gated=True)(gpu.empty(2048, 4096))
     attention = PagedAttention(gpu, 32, 8, 128, 0.1, gpu.empty(1, 128))
     blocks = gpu.empty(1, dtype=torch.int32)
-    attention.attend(gpu.empty(1, 2, 8, 16, 128), gpu.empty(1, 4096), blocks, blocks)
+    attention.attend(gpu.empty(1, 2, 8, 16, 128).unbind(1), gpu.empty(1, 4096), blocks, blocks)
     # Gemma 2's attention, and experts of Qwen3-30B-A3B's shapes in both of their tiles.
     attention = PagedAttention(gpu, 16, 8, 256, 0.1, gpu.empty(8192, 256), 50.0, window=4096)
-    attention.attend(gpu.empty(1, 2, 8, 16, 256), gpu.empty(1, 4096), blocks, blocks)
+    attention.attend(gpu.empty(1, 2, 8, 16, 256).unbind(1), gpu.empty(1, 4096), blocks, blocks)
     weights = [(gpu.empty(1536, 2048), packed.allocate(gpu, 2048, 768, 4, 128, None))] * 128
     for rows in (1, 2048):
         Experts(gpu, weights, 8, True, "gelu_tanh")(gpu.empty(rows, 2048), gpu.empty(rows, 128))
@@ -127,6 +127,25 @@ def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
         assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
         first = re.search(r"griddepcontrol\.wait|(ld|st|atom|async\.c.\.shared)\.global", ptx)[0]
         assert (first == "griddepcontrol.wait") == chip.overlaps_launches
+
+
+@pytest.mark.slow
+@TARGETS
+def test_attention_compiles_with_gates_sinks_and_narrow_values(chip, dtype, tmp_path, monkeypatch):
+    gpu = compiling_gpu(chip, dtype, monkeypatch)
+    blocks, sinks = gpu.empty(1, dtype=torch.int32), gpu.empty(64, dtype=torch.float32)
+    # Qwen3.5's heads, and those of MiMo-V2-Flash's sliding layers.
+    gated = PagedAttention(gpu, 16, 4, 256, 0.1, gpu.empty(1, 64), gated=True)
+    cache = gpu.empty(1, 2, 4, 16, 256).unbind(1)
+    gated.attend(cache, gpu.empty(1, 4096), blocks, blocks, gates=gpu.empty(1, 10240))
+    narrow = PagedAttention(gpu, 64, 8, 192, 0.1, gpu.empty(999, 64), window=129, value_dim=128)
+    cache = gpu.empty(1, 8, 16, 192), gpu.empty(1, 8, 16, 128)
+    narrow.attend(cache, gpu.empty(1, 12288), blocks, blocks, sinks)
+
+    assert len(gpu.compiled) == 2
+    for kernel in gpu.compiled:
+        assert kernel.metadata.shared <= chip.shared_bytes
+        assert max(stack_bytes(kernel.asm["cubin"], tmp_path).values()) <= 64
 
 
 @pytest.mark.slow

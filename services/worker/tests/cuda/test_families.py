@@ -51,7 +51,7 @@ def test_transformers_layers_take_packed_matrices_and_adapters(machine, tmp_path
 def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_path, monkeypatch):
     machine.checked, norm = True, row_kernels.head_norm
     monkeypatch.setattr(cuda_check, "check_kernels", lambda *_: ())
-    monkeypatch.setattr(row_kernels, "head_norm", lambda gpu, w, _, x: norm(gpu, w, 1.0, x))
+    monkeypatch.setattr(row_kernels, "head_norm", lambda gpu, w, _, x, gates: norm(gpu, w, 1.0, x))
     with pytest.raises(ConfigError, match="head_norm is off by"):
         start_runner(configure(save(tmp_path, "qwen3"), backend="cuda", **SMALL))
 

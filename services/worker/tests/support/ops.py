@@ -42,10 +42,10 @@ def projection(outputs, inputs, seed=0):
     return Projection(normal(outputs, inputs, seed=seed, scale=inputs**-0.5), normal(outputs))
 
 
-def attention_layer(ops, heads, rotary, blocks, block_size=16):
+def attention_layer(ops, heads, rotary, blocks, block_size=16, sinks=None):
     """One attention layer, in a cache of its own."""
     cache = KVCache(ops, lay_out([CacheSpec(ops.kv_bytes(heads))], block_size), blocks)
-    return ops.attention(heads, rotary).layer(cache.layers[0])
+    return ops.attention(heads, rotary).layer(cache.layers[0], sinks)
 
 
 def batch_of(tokens, positions, tables, blocks):
@@ -56,14 +56,14 @@ def batch_of(tokens, positions, tables, blocks):
 class Sequences:
     """Feeds sequences to one attention layer, in blocks that are scattered over the cache."""
 
-    def __init__(self, ops, heads, lengths, block_size=16):
+    def __init__(self, ops, heads, lengths, block_size=16, sinks=None):
         needs = [-(-length // block_size) for length in lengths]
         rotary = read_rotary({"rope_theta": 1000}, heads.dim).table(max(lengths))
-        self.layer = attention_layer(ops, heads, rotary, sum(needs), block_size)
+        self.layer = attention_layer(ops, heads, rotary, sum(needs), block_size, sinks)
         self.ops = ops
         self.blocks = np.random.default_rng(0).permutation(sum(needs))
         self.tables = [0, *itertools.accumulate(needs)]
-        width = (heads.queries + 2 * heads.keys) * heads.dim
+        width = sum(heads.widths)
         self.qkv = [normal(length, width, seed=i) for i, length in enumerate(lengths)]
 
     def step(self, *chunks):

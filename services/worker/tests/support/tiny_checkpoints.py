@@ -126,6 +126,13 @@ FAMILIES = {
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION | {"num_attention_heads": 1}},
+    "smollm3": {
+        **WINDOW,
+        "use_sliding_window": True,
+        "no_rope_layer_interval": 2,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
     "phi3": {**WINDOW, **LONGROPE},
     "gpt2": {"n_inner": 72, "scale_attn_by_inverse_layer_idx": True},
 }

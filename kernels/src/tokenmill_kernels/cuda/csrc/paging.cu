@@ -65,6 +65,53 @@ extern "C" __global__ void __launch_bounds__(1024)
   }
 }
 
+// What rotate_and_store does, for heads whose rows are not so regular: with `gated`, a gate follows
+// each query and is left where it is; values may have another size than keys; and with
+// `interleaved`, neighbours are turned together. Those come out as two halves, in queries and keys
+// alike, so no score changes. A warp takes each query, and each KV head's key with its value.
+extern "C" __global__ void __launch_bounds__(1024)
+    rotate_and_store_any(Half* queries, Half* keys, Half* values, const Half* qkv,
+                         const float* rotary, const int* positions, const int* tables,
+                         const int* blocks, int query_heads, int kv_heads, int dim,
+                         int rotary_pairs, int block_size, int block_stride, int value_dim,
+                         int gated, int interleaved) {
+  await_previous_kernel();
+  const i64 row = blockIdx.x;
+  const int position = positions[row], lane = threadIdx.x % kWarp;
+  if (position < 0) return;
+  const i64 block = i64(blocks[tables[row] + position / block_size]) * block_stride;
+  const int query_width = query_heads * (1 + gated) * dim;
+  const float* angles = rotary + i64(position) * 2 * rotary_pairs;
+  qkv += row * (query_width + kv_heads * (dim + value_dim));
+  for (int head = threadIdx.x / kWarp; head < query_heads + kv_heads; head += blockDim.x / kWarp) {
+    const int cached = head - query_heads, slot = cached * block_size + position % block_size;
+    const Half* from = qkv + (cached < 0 ? head * (1 + gated) * dim : query_width + cached * dim);
+    Half* to = cached < 0 ? queries + (row * query_heads + head) * dim : keys + block + slot * dim;
+    for (int i = lane; i < rotary_pairs; i += kWarp) {
+      const float a = widen(from[interleaved ? 2 * i : i]);
+      const float b = widen(from[interleaved ? 2 * i + 1 : rotary_pairs + i]);
+      const float cosine = angles[i], sine = angles[rotary_pairs + i];
+      to[i] = narrow(a * cosine - b * sine);
+      to[rotary_pairs + i] = narrow(b * cosine + a * sine);
+    }
+    for (int i = 2 * rotary_pairs + lane; i < dim; i += kWarp) to[i] = from[i];
+    if (cached < 0) continue;
+
+    // As in zero_non_finite. The first lane wrote the key's first dimension, and may spoil it.
+    const Half* value = qkv + query_width + kv_heads * dim + cached * value_dim;
+    float spoiled = 0;
+    for (int i = lane; i < value_dim; i += kWarp) {
+      const float zero_or_nan = 0 * widen(value[i]);
+      values[block + slot * value_dim + i] = zero_or_nan != 0 ? narrow(0) : value[i];
+      spoiled += zero_or_nan;
+    }
+    for (int step = kWarp / 2; step; step /= 2) {
+      spoiled += __shfl_xor_sync(kAllLanes, spoiled, step);
+    }
+    if (lane == 0 && spoiled != 0) to[0] = narrow(spoiled);
+  }
+}
+
 // A piece of work: consecutive rows of one sequence. With a slot, it covers one split of their
 // context, and the splits leave their results in consecutive slots from that one on. With a slot of
 // -1, it covers the whole context.

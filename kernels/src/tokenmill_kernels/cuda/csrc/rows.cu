@@ -54,14 +54,49 @@ extern "C" __global__ void __launch_bounds__(1024)
             : normalize<8>(out + row, x + row, weight, width, epsilon);
 }
 
-// A block for each head. Those past the first `normed` of a row's `heads` are copied.
+// A block for each `dim` values of a row. The first `gates` heads are each followed by a gate. That
+// is copied, as is all that follows the first `normed` heads.
 extern "C" __global__ void head_norm(Half* out, const Half* x, const float* weights, int normed,
-                                     int heads, int dim, float epsilon) {
+                                     int gates, int width, int dim, float epsilon) {
   await_previous_kernel();
-  const i64 at = i64(blockIdx.x) * dim;
-  const int head = blockIdx.x % heads;
-  if (head >= normed) return copy_row<1>(out + at, x + at, dim);
+  const int parts = (width + dim - 1) / dim, part = blockIdx.x % parts;
+  const i64 at = i64(blockIdx.x / parts) * width + part * dim;
+  const int head = part < 2 * gates ? part / 2 : part - gates;
+  if (head >= normed || (part < 2 * gates && part % 2)) {
+    return copy_row<1>(out + at, x + at, min(dim, width - part * dim));
+  }
   normalize<1>(out + at, x + at, weights + head * dim, dim, epsilon);
+}
+
+// A row starts with its queries and its keys. This kernel and the next are an RMS norm of each.
+// Between them, the ranks that share a layer add up their `means`, which are [row][queries, keys].
+extern "C" __global__ void __launch_bounds__(1024)
+    qk_squares(float* means, const Half* x, int width, int queries, int keys, float query_factor,
+               float key_factor) {
+  await_previous_kernel();
+  const bool of_keys = blockIdx.x % 2;
+  x += i64(blockIdx.x / 2) * width + (of_keys ? queries : 0);
+  float squares = 0;
+  for (int i = threadIdx.x; i < (of_keys ? keys : queries); i += blockDim.x) {
+    squares += widen(x[i]) * widen(x[i]);
+  }
+  squares = reduce(squares, Sum());
+  if (threadIdx.x == 0) means[blockIdx.x] = squares * (of_keys ? key_factor : query_factor);
+}
+
+// `weights` has the queries' and then the keys'. The rest of the row is copied.
+extern "C" __global__ void __launch_bounds__(1024)
+    qk_norm(Half* out, const Half* x, const float* means, const float* weights, int width,
+            int queries, int keys, float epsilon) {
+  await_previous_kernel();
+  out += i64(blockIdx.x) * width;
+  x += i64(blockIdx.x) * width;
+  const float of_queries = rsqrtf(means[2 * blockIdx.x] + epsilon);
+  const float of_keys = rsqrtf(means[2 * blockIdx.x + 1] + epsilon);
+  for (int i = threadIdx.x; i < width; i += blockDim.x) {
+    const float scale = i < queries ? of_queries : of_keys;
+    out[i] = i < queries + keys ? narrow(widen(x[i]) * scale * weights[i]) : x[i];
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(1024)

@@ -36,7 +36,11 @@ class Rotary:
 
 
 def read_rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int = 0) -> Rotary:
-    """`parameters` are transformers' `rope_parameters`."""
+    """`parameters` are transformers' `rope_parameters`.
+
+    M-RoPE's `mrope_section` and `mrope_interleaved` share the frequencies out among the axes of an
+    image. A text token has the same position on every axis, so they change nothing here.
+    """
     dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
     if dim % 2 or not 0 < dim <= head_dim:
         raise ConfigError(f"Rotary embeddings cannot turn {dim} of a head's {head_dim} dimensions.")

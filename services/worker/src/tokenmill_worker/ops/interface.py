@@ -169,6 +169,32 @@ class Heads:
     """Unless 0, a scaled score becomes soft_cap * tanh(score / soft_cap)."""
     window: int = 0
     """The sliding window: unless 0, a token attends to this many keys, its own included."""
+    value_dim: int = 0
+    """The size of a value head, and so of a head's output. 0 stands for `dim`."""
+    gated: bool = False
+    """Whether each query is followed by a gate, whose sigmoid multiplies the head's output."""
+    interleaved: bool = False
+    """Whether the rotary embedding turns neighbouring dimensions (GPT-J), and not two halves."""
+
+    @property
+    def output_dim(self) -> int:
+        return self.value_dim or self.dim
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Those of a row's queries with any gates, its keys and its values, which lie in turn."""
+        queries = self.queries * (1 + self.gated) * self.dim
+        return queries, self.keys * self.dim, self.keys * self.output_dim
+
+
+class QkNorm(NamedTuple):
+    """One rank's part of an RMS norm of all query heads together, and of one of all key heads."""
+
+    weights: tuple[Weight, Weight]
+    """For this rank's queries and its keys."""
+    factors: tuple[float, float]
+    """Each rank multiplies its sums of squares by these, and the results add up to the means."""
+    epsilon: float
 
 
 class Expert(NamedTuple):
@@ -278,9 +304,12 @@ class LoraSlots(Protocol[Tensor]):
 class Attention(Protocol[Tensor]):
     """What the layers that attend alike have in common."""
 
-    def layer(self, cache: LayerCache[Tensor]) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
+    def layer(
+        self, cache: LayerCache[Tensor], sinks: Weight | None = None
+    ) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
         """Return a call that rotates fused queries, keys and values, stores them, and attends.
 
+        `sinks` has a score for each query head, which joins its softmax and has no value.
         A step must call the layers in the order in which they were made.
         """
 
@@ -363,6 +392,14 @@ class Ops(Protocol[Tensor]):
         self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
     ) -> Callable[[Tensor], Tensor]:
         """Apply `rms_norm` to each query head and key head of fused queries, keys and values."""
+
+    def qk_norm(
+        self, norm: QkNorm, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        """Norm the queries and the keys of fused queries, keys and values, each as one vector.
+
+        `sum_over_ranks` gets each row's two means, in float32.
+        """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 

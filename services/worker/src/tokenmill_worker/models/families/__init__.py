@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tokenmill_worker.models.config_fields import Fields
-from tokenmill_worker.models.families import gemma, gpt2, llama, mistral, phi3, qwen
+from tokenmill_worker.models.families import gemma, gpt2, llama, mistral, phi3, qwen, smollm3
 from tokenmill_worker.models.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
@@ -18,4 +18,5 @@ FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": smollm3.smollm3,
 }

@@ -17,7 +17,7 @@ from tokenmill_worker.models.mixers.mixer import (
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_evenly
 from tokenmill_worker.models.rotary import Rotary
-from tokenmill_worker.ops.interface import Heads, LayerCache, Ops, Tensor, Weight
+from tokenmill_worker.ops.interface import Heads, LayerCache, Ops, QkNorm, Tensor, Weight
 
 
 class AttentionNames(NamedTuple):
@@ -28,6 +28,8 @@ class AttentionNames(NamedTuple):
     value: str = "self_attn.v_proj"
     output: str = "self_attn.o_proj"
     query_and_key_norms: tuple[str, ...] = ()
+    sinks: str = ""
+    """A tensor with a score for each query head, which takes a share of its softmax."""
 
 
 ATTENTION = AttentionNames()
@@ -43,6 +45,8 @@ class AttentionSpec(MixerSpec):
     bias: bool = False
     """Whether the query, key and value projections have biases."""
     output_bias: bool = False
+    norm_all_heads: bool = False
+    """Whether the query and key norms each span all heads, instead of one head at a time."""
 
     @property
     def query_heads(self) -> range:
@@ -58,7 +62,8 @@ class AttentionSpec(MixerSpec):
 
     @property
     def norms(self) -> Mapping[str, int]:
-        return dict.fromkeys(self.names.query_and_key_norms, self.heads.dim)
+        widths = self.heads.widths if self.norm_all_heads else [self.heads.dim] * 2
+        return dict(zip(self.names.query_and_key_norms, widths, strict=False))
 
     @property
     def max_ranks(self) -> int:
@@ -69,29 +74,51 @@ class AttentionSpec(MixerSpec):
 
     def sublayer(self, projections: Projections) -> Sublayer:
         heads, names = self.heads, self.names
-        queries = heads.queries * heads.dim, scaled(self.query_heads, heads.dim)
-        keys = heads.keys * heads.dim, scaled(self.key_heads, heads.dim)
-        inputs = [(names.query, *queries), (names.key, *keys), (names.value, *keys)]
+        modules = names.query, names.key, names.value
+        inputs = list(zip(modules, heads.widths, self._own_columns(), strict=True))
+        outputs = heads.queries * heads.output_dim, scaled(self.query_heads, heads.output_dim)
         return Sublayer(
             projections.column_parallel(inputs, self.bias),
-            projections.row_parallel(names.output, *queries, self.output_bias),
+            projections.row_parallel(names.output, *outputs, self.output_bias),
         )
 
     def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]:
         return _Attention(self, loader)
 
-    def bind(self, ops: Ops[Tensor], cache: CacheView[Tensor], binding: Binding) -> Mix[Tensor]:
-        """Return attention on fused queries, keys and values. It needs no weights."""
+    def bind(
+        self,
+        ops: Ops[Tensor],
+        cache: CacheView[Tensor],
+        binding: Binding,
+        sinks: Weight | None = None,
+    ) -> Mix[Tensor]:
+        """Return attention on fused queries, keys and values. `sinks` are this rank's."""
         assert isinstance(cache, LayerCache), "Attention keeps keys and values."
         heads, rotary = self.own_heads, self.rotary
         kernel = binding.shared(
             (heads, rotary), lambda: ops.attention(heads, rotary.table(binding.max_len))
         )
-        return kernel.layer(cache)
+        return kernel.layer(cache, sinks)
+
+    def own_qk_norm(self, gains: Sequence[Weight], epsilon: float) -> QkNorm:
+        """Return this rank's part of the norms over all heads, given their whole gains."""
+        assert not self.heads.gated, "No model norms its gates together with its queries."
+        (queries, keys, _), (query_gains, key_gains) = self._own_columns(), gains
+        ranks = (replace(self, rank=self.rank._replace(number=i)) for i in range(self.rank.size))
+        # A KV head that several ranks hold must still count once.
+        holders = sum(other.key_heads == self.key_heads for other in ranks)
+        return QkNorm(
+            (query_gains[queries.start : queries.stop], key_gains[keys.start : keys.stop]),
+            (1 / len(query_gains), 1 / (holders * len(key_gains))),
+            epsilon,
+        )
 
     def check(self) -> None:
         heads = self.heads
-        if min(heads.queries, heads.keys, heads.dim) < 1 or heads.queries % heads.keys:
+        if (
+            min(heads.queries, heads.keys, heads.dim, heads.output_dim) < 1
+            or heads.queries % heads.keys
+        ):
             raise ConfigError(
                 "The sizes in config.json must be positive, and num_attention_heads a multiple of "
                 f"num_key_value_heads. {CHECK_CONFIG}"
@@ -100,6 +127,12 @@ class AttentionSpec(MixerSpec):
             raise ConfigError(f"Heads of an odd size, {heads.dim}, are not supported.")
         if min(heads.soft_cap, heads.window) < 0:
             raise ConfigError(f"A sliding window or a soft cap is negative. {CHECK_CONFIG}")
+
+    def _own_columns(self) -> tuple[range, range, range]:
+        """Return this rank's outputs of the query, key and value projections."""
+        heads, keys = self.heads, self.key_heads
+        queries = scaled(self.query_heads, (1 + heads.gated) * heads.dim)
+        return queries, scaled(keys, heads.dim), scaled(keys, heads.output_dim)
 
     def _split_heads(self) -> tuple[range, range]:
         """Return this rank's query heads and KV heads.
@@ -120,16 +153,22 @@ class AttentionSpec(MixerSpec):
 class _Attention(Mixer[Tensor]):
     def __init__(self, spec: AttentionSpec, loader: LayerLoader[Tensor]) -> None:
         self._spec, self._ops, self._epsilon = spec, loader.ops, loader.norm_epsilon
+        self._sum_over_ranks = loader.sum_over_ranks
         inputs, output = spec.sublayer(loader.projections)
         qkv = self.project = loader.linear(inputs)
         if spec.norms:
             norm = loader.inner_norm(spec.norms, self._head_norm)
             self.project = lambda x: norm(qkv(x))
         self.output = loader.linear([output])
+        self._sinks: Weight | None = None
+        if spec.names.sinks:
+            self._sinks = loader.tensor(spec.names.sinks, spec.heads.queries)[spec.query_heads]
 
     def bind(self, cache: CacheView[Tensor], binding: Binding) -> Mix[Tensor]:
-        return self._spec.bind(self._ops, cache, binding)
+        return self._spec.bind(self._ops, cache, binding, self._sinks)
 
     def _head_norm(self, ops: Ops[Any], gains: Sequence[Weight]) -> Callable[[Any], Any]:
+        if self._spec.norm_all_heads:
+            return ops.qk_norm(self._spec.own_qk_norm(gains, self._epsilon), self._sum_over_ranks)
         queries, keys = gains
         return ops.head_norm(self._spec.own_heads, queries, keys, self._epsilon)

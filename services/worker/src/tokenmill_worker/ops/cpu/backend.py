@@ -33,6 +33,7 @@ from tokenmill_worker.ops.interface import (
     Linear,
     Matrix,
     Projection,
+    QkNorm,
     ReadyTokens,
     Recurrence,
     Routing,
@@ -124,7 +125,21 @@ class CpuOps:
         self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
     ) -> Callable[[_Array], _Array]:
         gains = np.array([query_weight] * heads.queries + [key_weight] * heads.keys, np.float32)
-        return lambda qkv: self._same_shape(self._cpu.head_norm, qkv, gains, epsilon)
+        gates = heads.queries * heads.gated
+        return lambda qkv: self._same_shape(self._cpu.head_norm, qkv, gains, epsilon, gates)
+
+    def qk_norm(
+        self, norm: QkNorm, sum_over_ranks: Callable[[_Array], _Array]
+    ) -> Callable[[_Array], _Array]:
+        gains = [np.array(weight, np.float32) for weight in norm.weights]
+
+        def normed(qkv: _Array) -> _Array:
+            means = self._new_rows(len(qkv), 2)
+            self._submit(self._cpu.qk_squares, means, qkv, *map(len, gains), *norm.factors)
+            means = sum_over_ranks(means)
+            return self._same_shape(self._cpu.qk_norm, qkv, means, *gains, norm.epsilon)
+
+        return normed
 
     def add(self, x: _Array, y: _Array) -> _Array:
         return self._same_shape(self._cpu.pointwise, x, 1.0, 0.0, y)
@@ -136,7 +151,7 @@ class CpuOps:
         return self._same_shape(self._cpu.pointwise, x, 1.0, cap, None)
 
     def kv_bytes(self, heads: Heads) -> int:
-        return 2 * heads.keys * _round_up(heads.dim, STRIP) * 2
+        return 2 * heads.keys * (_round_up(heads.dim, STRIP) + _round_up(heads.output_dim, STRIP))
 
     def page_memory(self, planes: int, pages: int, width: int) -> CpuPageMemory:
         return CpuPageMemory(self._cpu, self._arena, planes, pages, width)
@@ -220,15 +235,17 @@ class CpuOps:
         heads: Heads,
         rotary: Floats,
         cache: LayerCache[_Array],
+        sinks: Floats | None,
         qkv: _Array,
         batch: Batch[_Array],
     ) -> _Array:
-        out = self._new_rows(len(qkv), heads.queries * heads.dim)
+        out = self._new_rows(len(qkv), heads.queries * heads.output_dim)
         self._submit(
             self._cpu.attention,
             *(out, qkv, cache.pages, rotary),
             *(batch.positions, batch.tables[cache.table], batch.blocks, cache.block_size),
             *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
+            *(heads.output_dim, sinks, heads.gated, heads.interleaved),
         )
         return out
 
@@ -275,10 +292,12 @@ class CpuOps:
 
 
 class _Attention(NamedTuple):
-    attend: Callable[[LayerCache[_Array], _Array, Batch[_Array]], _Array]
+    attend: Callable[[LayerCache[_Array], Floats | None, _Array, Batch[_Array]], _Array]
 
-    def layer(self, cache: LayerCache[_Array]) -> Callable[[_Array, Batch[_Array]], _Array]:
-        return partial(self.attend, cache)
+    def layer(
+        self, cache: LayerCache[_Array], sinks: Weight | None = None
+    ) -> Callable[[_Array, Batch[_Array]], _Array]:
+        return partial(self.attend, cache, None if sinks is None else np.array(sinks, np.float32))
 
 
 def _run_now(call: Callable[..., None], *arguments: object) -> None:

@@ -3,30 +3,47 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
-from tokenmill_kernels.cuda.attention import PagedAttention
+from tokenmill_kernels.cuda.attention import KeysAndValues, PagedAttention
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_worker.ops.interface import Batch, Heads, LayerCache
+from tokenmill_worker.ops.interface import Batch, Heads, LayerCache, Weight
 
 
 class CudaAttention:
     def __init__(self, gpu: Gpu, heads: Heads, rotary: Tensor) -> None:
-        self._dtype, self._heads, self._layers = gpu.dtype, heads, 0
-        sizes = heads.queries, heads.keys, heads.dim
-        self._paged = PagedAttention(gpu, *sizes, heads.scale, rotary, heads.soft_cap, heads.window)
+        self._gpu, self._heads, self._layers = gpu, heads, 0
+        self._paged = PagedAttention(
+            *(gpu, heads.queries, heads.keys, heads.dim),
+            *(heads.scale, rotary, heads.soft_cap, heads.window),
+            value_dim=heads.value_dim,
+            gated=heads.gated,
+            interleaved=heads.interleaved,
+        )
 
-    def layer(self, cache: LayerCache[Tensor]) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
-        shape = 2, self._heads.keys, cache.block_size, self._heads.dim
-        blocks = cache.pages.view(self._dtype).view(len(cache.pages), *shape)
+    def layer(
+        self, cache: LayerCache[Tensor], sinks: Weight | None = None
+    ) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
+        heads, pages = self._heads, cache.pages.view(self._gpu.dtype)
+        shape = len(pages), heads.keys, cache.block_size, -1
+        halves = pages.tensor_split([heads.keys * cache.block_size * heads.dim], dim=1)
+        keys, values = (half.view(shape) for half in halves)
+        scores = None if sinks is None else self._gpu.upload(np.array(sinks, np.float32))
         self._layers += 1
-        return partial(self._attend, self._layers == 1, blocks, cache.table)
+        return partial(self._attend, self._layers == 1, (keys, values), cache.table, scores)
 
     def _attend(
-        self, first: bool, cache: Tensor, table: int, qkv: Tensor, batch: Batch[Tensor]
+        self,
+        first: bool,
+        cache: KeysAndValues,
+        table: int,
+        sinks: Tensor | None,
+        qkv: Tensor,
+        batch: Batch[Tensor],
     ) -> Tensor:
-        tables = batch.tables[table]
+        tables, gates = batch.tables[table], qkv if self._heads.gated else None
         if first:
             self._paged.plan(batch.positions, tables)
         queries = self._paged.store(cache, qkv, batch.positions, tables, batch.blocks)
-        return self._paged.attend(cache, queries, tables, batch.blocks)
+        return self._paged.attend(cache, queries, tables, batch.blocks, sinks, gates)

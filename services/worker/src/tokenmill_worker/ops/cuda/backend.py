@@ -39,6 +39,7 @@ from tokenmill_worker.ops.interface import (
     Linear,
     Matrix,
     Projection,
+    QkNorm,
     Recurrence,
     Routing,
     SampledTokens,
@@ -126,7 +127,21 @@ class CudaOps:
         self, heads: Heads, query_weight: Weight, key_weight: Weight, epsilon: float
     ) -> Callable[[Tensor], Tensor]:
         weights = np.stack([query_weight] * heads.queries + [key_weight] * heads.keys)
-        return partial(row_kernels.head_norm, self._gpu, self._upload_float32(weights), epsilon)
+        gains, gates = self._upload_float32(weights), heads.queries * heads.gated
+        return partial(row_kernels.head_norm, self._gpu, gains, epsilon, gates=gates)
+
+    def qk_norm(
+        self, norm: QkNorm, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        gpu, widths = self._gpu, [len(weight) for weight in norm.weights]
+        gains = self._upload_float32(np.concatenate(norm.weights, dtype=np.float32))
+
+        def normed(qkv: Tensor) -> Tensor:
+            means = row_kernels.qk_squares(gpu, widths, norm.factors, qkv)
+            means = sum_over_ranks(means)
+            return row_kernels.qk_norm(gpu, widths, gains, norm.epsilon, qkv, means)
+
+        return normed
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return row_kernels.pointwise(self._gpu, x, addend=y)
@@ -138,7 +153,7 @@ class CudaOps:
         return row_kernels.pointwise(self._gpu, x, cap=cap)
 
     def kv_bytes(self, heads: Heads) -> int:
-        return 2 * heads.keys * heads.dim * self._gpu.dtype.itemsize
+        return heads.keys * (heads.dim + heads.output_dim) * self._gpu.dtype.itemsize
 
     def page_memory(self, planes: int, pages: int, width: int) -> TorchPageMemory:
         return TorchPageMemory(self._gpu.empty(planes, pages, width, dtype=torch.uint8))

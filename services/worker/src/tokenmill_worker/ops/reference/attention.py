@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill_worker.ops.interface import Batch, Heads, LayerCache
+from tokenmill_worker.ops.interface import Batch, Heads, LayerCache, Weight
 
 
 class ReferenceAttention(NamedTuple):
@@ -16,38 +17,52 @@ class ReferenceAttention(NamedTuple):
     rotary: Tensor
     dtype: torch.dtype
 
-    def layer(self, cache: LayerCache[Tensor]) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
-        shape = 2, cache.block_size, self.heads.keys, self.heads.dim
-        blocks = cache.pages.view(self.dtype).view(len(cache.pages), *shape)
-        return partial(_attend, self.heads, self.rotary, blocks.swapaxes(0, 1), cache.table)
+    def layer(
+        self, cache: LayerCache[Tensor], sinks: Weight | None = None
+    ) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
+        heads, pages = self.heads, cache.pages.view(self.dtype)
+        halves = pages.tensor_split([cache.block_size * heads.keys * heads.dim], dim=1)
+        blocks = [half.view(len(pages), cache.block_size, heads.keys, -1) for half in halves]
+        scores = None if sinks is None else self.rotary.new_tensor(np.array(sinks, np.float32))
+        return partial(_attend, heads, self.rotary, scores, blocks, cache.table)
 
 
 def split_heads(heads: Heads, qkv: Tensor) -> Sequence[Tensor]:
-    sizes = [heads.queries, heads.keys, heads.keys]
-    return qkv.view(len(qkv), -1, heads.dim).split_with_sizes(sizes, dim=1)
+    """Return queries, gates, keys and values, as [row, head, dim]. The gates may be empty."""
+    first, keys, values = qkv.split_with_sizes(heads.widths, dim=1)
+    queries, gates = first.view(len(qkv), heads.queries, -1).tensor_split([heads.dim], dim=2)
+    return queries, gates, *(x.view(len(qkv), heads.keys, -1) for x in (keys, values))
 
 
 def _attend(
-    heads: Heads, rotary: Tensor, cache: Tensor, table: int, qkv: Tensor, batch: Batch[Tensor]
+    heads: Heads,
+    rotary: Tensor,
+    sinks: Tensor | None,
+    cache: Sequence[Tensor],
+    table: int,
+    qkv: Tensor,
+    batch: Batch[Tensor],
 ) -> Tensor:
     half = rotary.shape[1] // 2
     cos, sin = rotary[batch.positions, None].tensor_split([half], dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
         first, second, rest = x.tensor_split([half, 2 * half], dim=-1)
+        if heads.interleaved:  # The new order is the same in queries and keys.
+            first, second = x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x)
 
-    block_size, starts = cache.shape[2], batch.tables[table]
+    block_size, starts = cache[0].shape[1], batch.tables[table]
 
     def locate(tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return batch.blocks[tables + positions // block_size], positions % block_size
 
-    queries, keys, values = split_heads(heads, qkv)
+    queries, gates, keys, values = split_heads(heads, qkv)
     queries = rotate(queries)
     cache[0][locate(starts, batch.positions)] = rotate(keys)
     cache[1][locate(starts, batch.positions)] = values
 
-    out = torch.empty_like(queries)
+    out = queries.new_empty(len(qkv), heads.queries, heads.output_dim)
     for start in set(starts.tolist()):
         rows = starts == start
         first, last = map(int, batch.positions[rows].aminmax())
@@ -59,15 +74,22 @@ def _attend(
         )
         behind = batch.positions[rows, None] - context
         visible = (behind >= 0) & (behind < (heads.window or len(context)))
-        out[rows] = _weigh_values(heads, q, k, v, visible)[0].transpose(0, 1)
-    return out.flatten(1)
+        out[rows] = _weigh_values(heads, sinks, q, k, v, visible)[0].transpose(0, 1)
+    return (out * gates.sigmoid() if heads.gated else out).flatten(1)
 
 
-def _weigh_values(heads: Heads, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    if not heads.soft_cap:
+def _weigh_values(
+    heads: Heads, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor, visible: Tensor
+) -> Tensor:
+    if not heads.soft_cap and sinks is None:
         return functional.scaled_dot_product_attention(
             q, k, v, attn_mask=visible, scale=heads.scale, enable_gqa=True
         )
     k, v = (x.repeat_interleave(heads.queries // heads.keys, dim=1) for x in (k, v))
-    scores = heads.soft_cap * (q.float() @ k.float().mT * heads.scale / heads.soft_cap).tanh()
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v) @ v
+    scores = q.float() @ k.float().mT * heads.scale
+    if heads.soft_cap:
+        scores = heads.soft_cap * (scores / heads.soft_cap).tanh()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
+    return scores.softmax(-1)[..., : k.shape[2]].to(v) @ v

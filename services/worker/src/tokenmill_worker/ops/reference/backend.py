@@ -24,6 +24,7 @@ from tokenmill_worker.ops.interface import (
     LoraSlots,
     Matrix,
     Projection,
+    QkNorm,
     ReadyTokens,
     Recurrence,
     Routing,
@@ -118,10 +119,27 @@ class ReferenceOps:
         of_queries, of_keys = (self.rms_norm(w, epsilon) for w in (query_weight, key_weight))
 
         def norm(qkv: Tensor) -> Tensor:
-            queries, keys, values = split_heads(heads, qkv)
-            return torch.cat([of_queries(queries), of_keys(keys), values], dim=1).flatten(1)
+            queries, gates, keys, values = split_heads(heads, qkv)
+            parts = torch.cat([of_queries(queries), gates], dim=2), of_keys(keys), values
+            return torch.cat([part.flatten(1) for part in parts], dim=1)
 
         return norm
+
+    def qk_norm(
+        self, norm: QkNorm, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        gains = [torch.from_numpy(np.array(w, np.float32)).to(self._device) for w in norm.weights]
+        factors = torch.tensor(norm.factors, device=self._device)
+
+        def normed(qkv: Tensor) -> Tensor:
+            *parts, values = qkv.float().tensor_split([len(gains[0]), sum(map(len, gains))], dim=1)
+            means = torch.stack([part.square().sum(1) for part in parts], dim=1) * factors
+            means = sum_over_ranks(means)
+            scales = (means + norm.epsilon).rsqrt()
+            queries, keys = (parts[i] * scales[:, i, None] * gains[i] for i in range(2))
+            return torch.cat([queries, keys, values], dim=1).to(qkv)
+
+        return normed
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -133,7 +151,7 @@ class ReferenceOps:
         return (cap * (x.float() / cap).tanh()).to(x)
 
     def kv_bytes(self, heads: Heads) -> int:
-        return 2 * heads.keys * heads.dim * self._dtype.itemsize
+        return heads.keys * (heads.dim + heads.output_dim) * self._dtype.itemsize
 
     def page_memory(self, planes: int, pages: int, width: int) -> TorchPageMemory:
         shape = planes, pages, width

@@ -15,7 +15,16 @@ from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
-from tokenmill_worker.ops.interface import Batch, Expert, Floats, Heads, LayerCache, Matrix, Ops
+from tokenmill_worker.ops.interface import (
+    Batch,
+    Expert,
+    Floats,
+    Heads,
+    LayerCache,
+    Matrix,
+    Ops,
+    QkNorm,
+)
 from tokenmill_worker.ops.quantized import Quantized
 
 # In units of the type's epsilon. These operations round two or three times on their way.
@@ -57,9 +66,12 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
 
     if spec.norm == "layer":
         yield rowwise("layer_norm", x + 1, lambda ops: ops.layer_norm(x[0], x[1], 1e-5))
-    for heads in {replace(a.own_heads, scale=1, window=0) for a in spec.attention if a.norms}:
-        qkv = _normal(3, (heads.queries + 2 * heads.keys) * heads.dim)
-        yield rowwise("head_norm", qkv, partial(_head_norm, heads))
+    normed = [a for a in spec.attention if a.norms]
+    for heads, joint in {
+        (replace(a.own_heads, scale=1, window=0), a.norm_all_heads) for a in normed
+    }:
+        name, build = ("qk_norm", _qk_norm) if joint else ("head_norm", _head_norm)
+        yield rowwise(name, _normal(3, sum(heads.widths)), partial(build, heads))
     scales = {spec.embedding_scale, spec.residual_scale, spec.logit_divisor}
     if scales != {1} or (names and (names.positions or names.output_norms)):
         yield rowwise(
@@ -77,23 +89,34 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
             yield rowwise(
                 f"experts of {form[0]} bits", given, partial(_experts, spec, experts, form)
             )
-    for heads, rotated in dict.fromkeys(map(_as_checked, spec.attention)):
-        if heads.window or heads.soft_cap or rotated != heads.dim:
+    for heads, rotated, sinks in dict.fromkeys(map(_as_checked, spec.attention)):
+        plain = Heads(heads.queries, heads.keys, heads.dim, heads.scale)
+        if heads != plain or rotated != heads.dim or sinks:
             name = f"attention with a window of {heads.window} and {rotated} rotated dimensions"
-            yield _Variation(name, partial(_attention, heads, rotated, block_size), SPLIT_KEYS + 30)
+            attend = partial(_attention, heads, rotated, sinks, block_size)
+            yield _Variation(name, attend, SPLIT_KEYS + 30)
 
 
-def _as_checked(attention: AttentionSpec) -> tuple[Heads, int]:
-    """Return heads whose window and cap matter to a short input, and their rotated dimensions."""
+def _as_checked(attention: AttentionSpec) -> tuple[Heads, int, bool]:
+    """Return heads whose window and cap matter to a short input.
+
+    Also return how many of their dimensions are rotated, and whether they have sinks.
+    """
     heads = attention.own_heads
     cap, window = min(heads.soft_cap, 2.0), 45 * bool(heads.window)
     checked = replace(heads, scale=heads.dim**-0.5, soft_cap=cap, window=window)
-    return checked, 2 * len(attention.rotary.frequencies)
+    return checked, 2 * len(attention.rotary.frequencies), bool(attention.names.sinks)
 
 
 def _head_norm(heads: Heads, ops: Ops[Any]) -> Callable[[Any], Any]:
     gains = _normal(2, heads.dim)
     return ops.head_norm(heads, gains[0], gains[1], 1e-5)
+
+
+def _qk_norm(heads: Heads, ops: Ops[Any]) -> Callable[[Any], Any]:
+    queries, keys, _ = heads.widths
+    norm = QkNorm((_normal(queries), _normal(keys)), (1 / queries, 1 / keys), 1e-5)
+    return ops.qk_norm(norm, lambda means: means)
 
 
 def _on_last_rows(ops: Ops[Any], layer: Callable[[Any], Any], x: Floats, rows: int) -> Floats:
@@ -128,18 +151,19 @@ def _experts(
 
 
 def _attention(
-    heads: Heads, rotated: int, block_size: int, ops: Ops[Any]
+    heads: Heads, rotated: int, sinks: bool, block_size: int, ops: Ops[Any]
 ) -> Callable[[int], Floats]:
     length = SPLIT_KEYS + 30
     qkv, angles = (
-        _normal(length, (heads.queries + 2 * heads.keys) * heads.dim),
+        _normal(length, sum(heads.widths)),
         _normal(length, rotated // 2),
     )
     rotary = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     layout = lay_out([CacheSpec(ops.kv_bytes(heads))], block_size)
     cache = KVCache(ops, layout, -(-length // block_size))
-    (view,) = (own for own in cache.layers if isinstance(own, LayerCache))
-    layer = ops.attention(heads, rotary).layer(view)
+    (view,) = cache.layers
+    assert isinstance(view, LayerCache)
+    layer = ops.attention(heads, rotary).layer(view, _normal(heads.queries) + 3 if sinks else None)
 
     def attend(rows: int) -> Floats:
         positions = np.arange(length - rows, length, dtype=np.int32)
