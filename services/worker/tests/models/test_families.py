@@ -167,7 +167,12 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("qwen3_moe", {"decoder_sparse_step": 0, "mlp_only_layers": []}, "malformed"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma2", {"hidden_activation": "gelu"}, "'gelu' is not supported"),
+        (
+            "gemma3_text",
+            {"hidden_activation": "gelu", "attn_logit_softcapping": 5.0},
+            "softcapping",
+        ),
+        ("llama", {"hidden_act": "nonsense"}, "'nonsense' is not supported.*cannot run .* either"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_theta": 5.0}, "for each type of layer"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
@@ -178,6 +183,24 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
 def test_what_is_not_implemented_is_refused(saved, family, fields, reason):
     with pytest.raises(ConfigError, match=reason):
         start_runner(configure(saved(family), hf_overrides=fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "option"),
+    [
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        (
+            {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}},
+            "rope type 'proportional'",
+        ),
+    ],
+)
+def test_an_option_that_only_transformers_has_runs_on_its_backend(tmp_path, caplog, fields, option):
+    folder = save(tmp_path, "llama", **fields)
+    assert_exact(ours(folder, **EXACT), folder)
+    assert f"so transformers will. The {option} is not supported" in caplog.text
+    with pytest.raises(ConfigError, match=f"{option} .* Use --model-impl transformers"):
+        start_runner(configure(folder, model_impl="vllm"))
 
 
 @pytest.mark.parametrize("torch_path", [{"backend": "reference"}, {"model_impl": "transformers"}])

@@ -126,6 +126,7 @@ FAMILIES = {
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION | {"num_attention_heads": 1}},
+    "glm4": {"head_dim": 20, "rope_theta": 300.0},
     "smollm3": {
         **WINDOW,
         "use_sliding_window": True,

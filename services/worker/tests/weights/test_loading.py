@@ -128,8 +128,8 @@ def test_the_fingerprint_follows_the_arithmetic_and_not_the_folder_or_seed(saved
     [
         ({"model_type": "llama99"}, "'llama99' is unknown"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"rope_scaling": {"rope_type": "proportional"}}, "'proportional' is not supported"),
+        ({"hidden_act": "nonsense"}, "'nonsense' is not supported"),
+        ({"rope_scaling": {"rope_type": "nonsense"}}, "'nonsense' is not supported"),
         ({"hidden_size": "wide"}, "transformers cannot read.*hidden_size"),
         ({"num_key_value_heads": 4}, "a multiple of num_key_value_heads"),
         ({"num_hidden_layers": 1}, "9 tensors, such as model.layers.1.input_layernorm"),

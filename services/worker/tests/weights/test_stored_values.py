@@ -134,7 +134,7 @@ def test_glm4_is_computed_in_float16_only_when_asked(tmp_path, caplog):
     tiny.save(tmp_path, "glm4", head_dim=12, pad_token_id=0)
     edit(tmp_path, lambda own: own.update({name: own[name].half() for name in own}))
     for dtype, warnings in (("float16", 0), ("auto", 1)):
-        facts(tmp_path, dtype=dtype)
+        facts(tmp_path, dtype=dtype, model_impl="transformers")
         assert caplog.text.count("float16 matrices are rounded to bfloat16") == warnings
 
 

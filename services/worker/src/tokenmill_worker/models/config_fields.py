@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill_config import ConfigError
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.ops.interface import Activation
 
 Fields = Mapping[str, Any]
@@ -21,9 +22,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise ConfigError(
-            f"The activation {name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}. "
-            "Use --model-impl transformers."
+        raise MissingOption(
+            f"The activation {name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}."
         )
     return _ACTIVATIONS[name]
 

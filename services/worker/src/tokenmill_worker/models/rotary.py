@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill_config import ConfigError
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.ops.interface import Floats
 
 # Other servers apply these keys and transformers ignores them, so we refuse them.
@@ -62,7 +63,7 @@ def read_rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int
         case "longrope":
             return _longrope(plain, parameters, max_positions)
         case other:
-            raise ConfigError(
+            raise MissingOption(
                 f"The rope type {other!r} is not supported; default, dynamic, linear, llama3, yarn "
                 "and longrope are."
             )

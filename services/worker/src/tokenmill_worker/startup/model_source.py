@@ -1,5 +1,6 @@
 """Opening a model's files: finding out what the model is, before any weights reach a backend."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -15,6 +16,7 @@ from tokenmill_worker.models.describe import describe, needs_transformers
 from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.lora_targets import lora_facts, transformers_lora_facts
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.weight_plan import open_weights
@@ -140,7 +142,19 @@ def open_model(config: Config, memory: Memory, rank: int = 0) -> ModelSource:
     folder, written = _find(config)
     if needs_transformers(config.model, written):
         return TransformersSource(config, folder, written, rank, memory)
-    return NativeSource(config, folder, written, rank)
+    try:
+        return NativeSource(config, folder, copy.deepcopy(written), rank)  # It removes keys.
+    except MissingOption as error:
+        missing = str(error)
+    if config.model.model_impl != "auto":
+        raise ConfigError(f"{missing} Use --model-impl transformers.")
+    _log.warning("The native decoder cannot run this model, so transformers will. %s", missing)
+    try:
+        return TransformersSource(config, folder, written, rank, memory)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{missing} The transformers backend cannot run the model either. {error}"
+        ) from error
 
 
 def open_draft(config: Config, target: DecoderSpec) -> ModelSource | None:

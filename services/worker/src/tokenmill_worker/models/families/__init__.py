@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from tokenmill_worker.models.config_fields import Fields
-from tokenmill_worker.models.families import gemma, gpt2, llama, mistral, phi3, qwen, smollm3
+from tokenmill_worker.models.families import gemma, glm4, gpt2, llama, mistral, phi3, qwen, smollm3
 from tokenmill_worker.models.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "glm4": glm4.glm4,
     "gpt2": gpt2.gpt2,
     "llama": llama.llama,
     "mistral": mistral.mistral,
