@@ -2,6 +2,8 @@
 #include "path.h"
 
 #include "attention/attention.h"
+#include "attention/latent_attention.h"
+#include "attention/latent_projections.h"
 #include "matmul/experts.h"
 #include "matmul/linear.h"
 #include "matmul/quantize.h"
@@ -14,6 +16,7 @@ namespace tokenmill::TM_PATH {
 
 extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
                        norm,   head_norm,       qk_squares, qk_norm, attention,
+                       slice_norm, head_linear, latent::attention,
                        sample, score,
                        causal_conv};
 

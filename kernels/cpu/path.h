@@ -19,6 +19,7 @@
 #pragma once
 
 #include "attention/args.h"
+#include "attention/latent_args.h"
 #include "matmul/args.h"
 #include "recurrent/conv_args.h"
 #include "rowwise/args.h"
@@ -41,6 +42,9 @@ struct Path {
   void (*qk_squares)(ThreadPool&, const QkSquares&, int);
   void (*qk_norm)(ThreadPool&, const QkNorm&, int);
   void (*attention)(ThreadPool&, const Attention&, int);
+  void (*slice_norm)(ThreadPool&, const SliceNorm&, int);
+  void (*head_linear)(ThreadPool&, const HeadLinear&, int);
+  void (*latent_attention)(ThreadPool&, const LatentAttention&, int);
   void (*sample)(ThreadPool&, const Sample&, int);
   void (*score)(ThreadPool&, const Score&, int);
   void (*causal_conv)(ThreadPool&, const CausalConv&, int);

@@ -2,6 +2,7 @@
 // src/tokenmill_kernels/cpu.pyi documents the calls. The bindings are headers, so that nanobind's
 // own are compiled only once.
 #include "bindings/attention.h"
+#include "bindings/latent_attention.h"
 #include "bindings/conv.h"
 #include "bindings/matmul.h"
 #include "bindings/packing.h"
@@ -61,6 +62,14 @@ NB_MODULE(cpu, m) {
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
            "head_dim"_a, "scale"_a, "soft_cap"_a, "window"_a, "format"_a, "value_dim"_a,
            exact("sinks").none(), "gated"_a, "interleaved"_a)
+      .def("slice_norm", bindings::slice_norm, exact("out"), exact("x"), exact("weight"), "start"_a,
+           "epsilon"_a)
+      .def("head_linear", bindings::head_linear, exact("out"), exact("x"), exact("weight"),
+           "heads"_a, "inputs"_a, "head_stride"_a)
+      .def("latent_attention", bindings::latent_attention, exact("out"), exact("absorbed"),
+           exact("queries"), exact("latents"), exact("keys"), exact("cache"), exact("rotary"),
+           exact("scales"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
+           "query_dim"_a, "interleaved"_a, "format"_a)
       .def("clear_pages", bindings::clear_pages, exact("memory"), exact("pages"))
       .def("sample", bindings::sample, exact("logits"), "params"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),

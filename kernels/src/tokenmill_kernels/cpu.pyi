@@ -195,6 +195,40 @@ class Cpu:
         float16. A block must hold zeros, or what this has written with the same heads.
         """
 
+    def slice_norm(
+        self, out: _Floats, x: _Floats, weight: _Floats, start: int, epsilon: float
+    ) -> None:
+        """An RMS norm of as many columns as there are weights, from `start` on."""
+
+    def head_linear(
+        self, out: _Floats, x: _Floats, weight: _Matrix, heads: int, inputs: int, head_stride: int
+    ) -> None:
+        """Multiply each head's columns by its own matrix, which starts at a new panel."""
+
+    def latent_attention(
+        self,
+        out: _Floats,
+        absorbed: _Floats,
+        queries: _Floats,
+        latents: _Floats,
+        keys: _Floats,
+        cache: _Bytes,
+        rotary: _Floats,
+        scales: _Floats,
+        positions: _Ints,
+        tables: _Ints,
+        blocks: _Ints,
+        block_size: int,
+        query_dim: int,
+        interleaved: bool,
+        format: str,
+    ) -> None:
+        """Write latents and rotated keys to the cache, and return each head's weighted latents.
+
+        The rotary embedding turns the end of each query head, and the end of each row of `keys`.
+        The cache is as in `attention`, but a block may start with any contents.
+        """
+
     def clear_pages(self, memory: _Bytes, pages: _Ints) -> None:
         """Zero these pages of `memory`, which is [plane, page, bytes]."""
 

@@ -13,6 +13,8 @@ from tokenmill_kernels.cuda import matmul, nvrtc, packed
 from tokenmill_kernels.cuda.attention import PagedAttention
 from tokenmill_kernels.cuda.experts import Experts
 from tokenmill_kernels.cuda.gpu import Chip, Gpu
+from tokenmill_kernels.cuda.latent_attention import PagedLatentAttention
+from tokenmill_kernels.cuda.latent_projections import head_linear
 from tokenmill_kernels.cuda.lora import LowRank, RowTiles
 from tokenmill_kernels.cuda.matmul import Matmul
 from tokenmill_worker.startup.gpu_backend import kernel_cache_path
@@ -146,6 +148,27 @@ def test_attention_compiles_with_gates_sinks_and_narrow_values(chip, dtype, tmp_
     for kernel in gpu.compiled:
         assert kernel.metadata.shared <= chip.shared_bytes
         assert max(stack_bytes(kernel.asm["cubin"], tmp_path).values()) <= 64
+
+
+@pytest.mark.slow
+@TARGETS
+def test_latent_attention_compiles_to_tensor_cores(chip, dtype, tmp_path, monkeypatch):
+    gpu = compiling_gpu(chip, dtype, monkeypatch)
+    # In DeepSeek-V3's shapes.
+    blocks, scales = gpu.empty(1, dtype=torch.int32), gpu.empty(1, dtype=torch.float32)
+    absorbed = head_linear(gpu, gpu.empty(128, 512, 128), 192, gpu.empty(1, 128 * 192))
+    attention = PagedLatentAttention(gpu, 128, 512, 192, True, gpu.empty(1, 64), scales)
+    attention.attend(gpu.empty(1, 16, 576), absorbed, gpu.empty(1, 128 * 64), blocks, blocks)
+
+    assert len(gpu.compiled) == 2
+    for kernel in gpu.compiled:
+        ptx = kernel.asm["ptx"]
+        assert kernel.metadata.shared <= chip.shared_bytes
+        assert max(stack_bytes(kernel.asm["cubin"], tmp_path).values()) <= 64
+        assert re.search(r"\b(wgmma|mma)\.(mma_async|sync)", ptx)
+        assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
+        first = re.search(r"griddepcontrol\.wait|(ld|st|atom|async\.c.\.shared)\.global", ptx)[0]
+        assert (first == "griddepcontrol.wait") == chip.overlaps_launches
 
 
 @pytest.mark.slow

@@ -197,6 +197,37 @@ class QkNorm(NamedTuple):
     epsilon: float
 
 
+@dataclass(frozen=True)
+class LatentHeads:
+    """A layer's latent attention: its query heads, which all read one latent and key per token."""
+
+    count: int
+    query_dim: int
+    """The size of a query head, of which the last `rotary_dim` dimensions are rotated."""
+    rank: int
+    """The size of a token's latent."""
+    rotary_dim: int
+    interleaved: bool
+    """Whether neighbouring dimensions are rotated together, and not the two halves."""
+
+    @property
+    def cached(self) -> int:
+        """How many values a token keeps."""
+        return self.rank + self.rotary_dim
+
+
+class LatentRows(NamedTuple, Generic[Tensor]):
+    """The inputs of latent attention. One tensor may be both `queries` and `keys`."""
+
+    absorbed: Tensor
+    """Each head's query in the space of the latents."""
+    queries: Tensor
+    """Starts with the query heads, of which only the rotated dimensions are read."""
+    latents: Tensor
+    keys: Tensor
+    """Ends with the key that all heads share, which is yet to be rotated."""
+
+
 class Expert(NamedTuple):
     gate: Matrix
     up: Matrix
@@ -314,6 +345,18 @@ class Attention(Protocol[Tensor]):
         """
 
 
+class LatentAttention(Protocol[Tensor]):
+    """What a model's layers of latent attention have in common."""
+
+    def layer(
+        self, cache: LayerCache[Tensor]
+    ) -> Callable[[LatentRows[Tensor], Batch[Tensor]], Tensor]:
+        """Return a call that stores latents and keys, and gives each head's weighted latents.
+
+        A step must call the layers in the order in which they were made.
+        """
+
+
 class Ops(Protocol[Tensor]):
     """A backend. It owns the device's copy of the weights, and runs every operation on rows.
 
@@ -418,6 +461,23 @@ class Ops(Protocol[Tensor]):
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         """Its state has the pieces that `conv_pieces` gives."""
+
+    def slice_norm(self, weight: Weight, epsilon: float, start: int) -> Callable[[Tensor], Tensor]:
+        """Return the `rms_norm` of as many columns as there are weights, from `start` on."""
+
+    def head_linear(self, weights: Weight, head_stride: int) -> Callable[[Tensor], Tensor]:
+        """Multiply each head by its own matrix. `weights` is [head, outputs, inputs].
+
+        A head's inputs are the first of its `head_stride` columns. Later columns are not read.
+        """
+
+    def latent_bytes(self, heads: LatentHeads) -> int:
+        """Return the bytes that one token takes in the KV cache of a layer of latent attention."""
+
+    def latent_attention(
+        self, heads: LatentHeads, rotary: Floats, scales: Floats
+    ) -> LatentAttention[Tensor]:
+        """`rotary` is as in `attention`. `scales` multiplies the scores, by a query's position."""
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

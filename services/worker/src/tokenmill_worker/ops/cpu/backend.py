@@ -13,8 +13,9 @@ from tokenmill_kernels.cpu import STRIP, Cpu
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.cpu.arena import Arena
+from tokenmill_worker.ops.cpu.latent_attention import CpuLatentAttention
 from tokenmill_worker.ops.cpu.lora import CpuLoraSlots, CpuOverlay
-from tokenmill_worker.ops.cpu.packing import Packed, pack_gated, pack_side_by_side
+from tokenmill_worker.ops.cpu.packing import Packed, pack_by_head, pack_gated, pack_side_by_side
 from tokenmill_worker.ops.cpu.page_memory import CpuPageMemory
 from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
 from tokenmill_worker.ops.interface import (
@@ -28,6 +29,7 @@ from tokenmill_worker.ops.interface import (
     Floats,
     Heads,
     Ints,
+    LatentHeads,
     LayerCache,
     LayerState,
     Linear,
@@ -163,6 +165,35 @@ class CpuOps:
         settings = *conv.by_tap(), CONV_PIECE_CHANNELS, conv.silu, conv.gated
         width = len(conv.weight) if conv.gated else None
         return self._recurrence(self._cpu.causal_conv, width, *settings)
+
+    def slice_norm(self, weight: Weight, epsilon: float, start: int) -> Callable[[_Array], _Array]:
+        gains = np.array(weight, np.float32)
+
+        def norm(x: _Array) -> _Array:
+            out = self._new_rows(len(x), len(gains))
+            self._submit(self._cpu.slice_norm, out, x, gains, start, epsilon)
+            return out
+
+        return norm
+
+    def head_linear(self, weights: Weight, head_stride: int) -> Callable[[_Array], _Array]:
+        heads, outputs, inputs = weights.shape
+        matrix = pack_by_head(self._cpu, self._arena, weights)
+
+        def multiply(x: _Array) -> _Array:
+            out = self._new_rows(len(x), heads * outputs)
+            self._submit(self._cpu.head_linear, out, x, matrix, heads, inputs, head_stride)
+            return out
+
+        return multiply
+
+    def latent_bytes(self, heads: LatentHeads) -> int:
+        return _round_up(heads.cached, STRIP) * 2
+
+    def latent_attention(
+        self, heads: LatentHeads, rotary: Floats, scales: Floats
+    ) -> CpuLatentAttention:
+        return CpuLatentAttention(self._cpu, self._same_shape, heads, rotary, scales, self.dtype)
 
     def record(
         self, forward: Callable[[Batch[_Array]], _Array], limits: BatchLimits

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
 from tokenmill_worker.ops.cpu.arena import Arena
-from tokenmill_worker.ops.interface import Floats, Ints, Projection
+from tokenmill_worker.ops.interface import Floats, Ints, Projection, Weight
 from tokenmill_worker.ops.precision import exact_dtype
 from tokenmill_worker.ops.quantized import Quantized, row_bytes
 
@@ -38,6 +38,14 @@ def pack_gated(cpu: Cpu, arena: Arena, gate: Projection, up: Projection) -> Pack
     outputs = np.arange(len(gate.weight), dtype=np.int32)
     gates = outputs + outputs // STRIP * STRIP
     return Packed(*_pack(cpu, arena, [gate, up], [gates, gates + STRIP]), len(outputs))
+
+
+def pack_by_head(cpu: Cpu, arena: Arena, weights: Weight) -> PackedMatrix:
+    """Pack [head, outputs, inputs] as one matrix, in which each head starts a new panel."""
+    outputs = np.arange(weights.shape[1], dtype=np.int32)
+    padded = len(outputs) + -len(outputs) % PANEL
+    columns = [outputs + head * padded for head in range(len(weights))]
+    return _pack(cpu, arena, [Projection(own) for own in weights], columns)[0]
 
 
 def _pack(

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from tokenmill_config import DeviceConfig
-from tokenmill_kernels.cuda import packed, sampling
+from tokenmill_kernels.cuda import latent_projections, packed, sampling
 from tokenmill_kernels.cuda import rows as row_kernels
 from tokenmill_kernels.cuda.conv import causal_conv
 from tokenmill_kernels.cuda.experts import Experts
@@ -23,6 +23,7 @@ from tokenmill_worker.ops.cuda.attention import CudaAttention
 from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_params, require_within
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda.graphs import StepGraphs
+from tokenmill_worker.ops.cuda.latent_attention import CudaLatentAttention
 from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
 from tokenmill_worker.ops.cuda.states import recurrence
 from tokenmill_worker.ops.interface import (
@@ -36,6 +37,7 @@ from tokenmill_worker.ops.interface import (
     Floats,
     Heads,
     Ints,
+    LatentHeads,
     Linear,
     Matrix,
     Projection,
@@ -165,6 +167,22 @@ class CudaOps:
         weights, bias = map(self._upload_float32, conv.by_tap())
         settings = weights, bias, CONV_PIECE_CHANNELS, conv.silu, conv.gated
         return recurrence(self._gpu, partial(causal_conv, self._gpu, *settings))
+
+    def slice_norm(self, weight: Weight, epsilon: float, start: int) -> Callable[[Tensor], Tensor]:
+        gains = self._upload_float32(weight)
+        return partial(latent_projections.slice_norm, self._gpu, gains, epsilon, start)
+
+    def head_linear(self, weights: Weight, head_stride: int) -> Callable[[Tensor], Tensor]:
+        held = self._fill(self._gpu.empty(*weights.shape), weights)
+        return partial(latent_projections.head_linear, self._gpu, held, head_stride)
+
+    def latent_bytes(self, heads: LatentHeads) -> int:
+        return heads.cached * self._gpu.dtype.itemsize
+
+    def latent_attention(
+        self, heads: LatentHeads, rotary: Floats, scales: Floats
+    ) -> CudaLatentAttention:
+        return CudaLatentAttention(self._gpu, heads, *map(self._upload_float32, (rotary, scales)))
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

@@ -20,6 +20,7 @@ from tokenmill_worker.ops.interface import (
     Floats,
     Heads,
     Ints,
+    LatentHeads,
     Linear,
     LoraSlots,
     Matrix,
@@ -35,6 +36,10 @@ from tokenmill_worker.ops.interface import (
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads
 from tokenmill_worker.ops.reference.conv import causal_conv
+from tokenmill_worker.ops.reference.latent_attention import (
+    ReferenceLatentAttention,
+    apply_head_linear,
+)
 from tokenmill_worker.ops.reference.linear import ReferenceLoraSlots, apply_activated, apply_linear
 from tokenmill_worker.ops.reference.sampling import sample_row, score_row
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
@@ -162,6 +167,22 @@ class ReferenceOps:
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         return causal_conv(conv, self._device)
+
+    def slice_norm(self, weight: Weight, epsilon: float, start: int) -> Callable[[Tensor], Tensor]:
+        norm, columns = self.rms_norm(weight, epsilon), slice(start, start + len(weight))
+        return lambda x: norm(x[:, columns])
+
+    def head_linear(self, weights: Weight, head_stride: int) -> Callable[[Tensor], Tensor]:
+        return partial(apply_head_linear, self._weight(weights), head_stride)
+
+    def latent_bytes(self, heads: LatentHeads) -> int:
+        return heads.cached * self._dtype.itemsize
+
+    def latent_attention(
+        self, heads: LatentHeads, rotary: Floats, scales: Floats
+    ) -> ReferenceLatentAttention:
+        angles, factors = (torch.from_numpy(own).to(self._device) for own in (rotary, scales))
+        return ReferenceLatentAttention(heads, angles, factors, self._dtype)
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

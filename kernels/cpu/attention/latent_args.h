@@ -1,0 +1,48 @@
+// The arguments of latent attention and of the operations around it.
+#pragma once
+
+#include "matmul/layout.h"
+
+namespace tokenmill {
+
+// An RMS norm of some consecutive columns.
+struct SliceNorm {
+  const float* in;  // The slice's start in the first row.
+  float* out;       // [rows][width]
+  const float* weight;
+  int in_stride, width;
+  float epsilon;
+};
+
+// A matrix for each head, which multiplies that head's columns.
+struct HeadLinear {
+  const float* in;  // A head's inputs start `head_stride` after the last head's.
+  float* out;       // [rows][heads][outputs]
+  Matrix weight;    // The heads side by side, each padded to whole panels.
+  int in_stride, head_stride, heads, outputs;
+};
+
+// A block is [token][latent, rotated key], in 16 bits, with each token padded to a multiple of
+// kStrip. Consecutive rows with the same table are consecutive tokens of one sequence.
+struct LatentAttention {
+  const float* absorbed;  // [rows][heads][rank]
+  const float* queries;   // The part of the first head that is to be rotated.
+  const float* latents;   // [rows][rank]
+  const float* keys;      // The first row's key, which is to be rotated.
+  float* out;             // [rows][heads][rank]
+  uint16_t* cache;
+  size_t block_stride;  // In values.
+  const float* rotary;  // [position][cos, sin][rotary_dim / 2]
+  const float* scales;  // By the query's position.
+  const int32_t* positions;
+  const int32_t* tables;
+  const int32_t* blocks;
+  int query_stride, head_stride, key_stride;
+  int heads, rank, rotary_dim, block_size;
+  bool interleaved;  // Whether neighbours are rotated together, and not the two halves.
+  Format format;     // Of the cache: bf16 or float16.
+
+  constexpr int token_values() const { return round_up(rank + rotary_dim, kStrip); }
+};
+
+}  // namespace tokenmill

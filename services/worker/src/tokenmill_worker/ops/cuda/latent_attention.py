@@ -1,0 +1,40 @@
+"""The CUDA backend's latent attention, which plans each step once for all of its layers."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from tokenmill_kernels.cuda.gpu import Gpu
+from tokenmill_kernels.cuda.latent_attention import PagedLatentAttention
+from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentRows, LayerCache
+
+
+class CudaLatentAttention:
+    def __init__(self, gpu: Gpu, heads: LatentHeads, rotary: Tensor, scales: Tensor) -> None:
+        self._dtype, self._heads, self._layers = gpu.dtype, heads, 0
+        sizes = heads.count, heads.rank, heads.query_dim
+        self._paged = PagedLatentAttention(gpu, *sizes, heads.interleaved, rotary, scales)
+
+    def layer(
+        self, cache: LayerCache[Tensor]
+    ) -> Callable[[LatentRows[Tensor], Batch[Tensor]], Tensor]:
+        shape = len(cache.pages), cache.block_size, self._heads.cached
+        self._layers += 1
+        blocks = cache.pages.view(self._dtype).view(shape)
+        return partial(self._attend, self._layers == 1, blocks, cache.table)
+
+    def _attend(
+        self,
+        first: bool,
+        cache: Tensor,
+        table: int,
+        given: LatentRows[Tensor],
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        positions, tables, blocks = batch.positions, batch.tables[table], batch.blocks
+        if first:
+            self._paged.plan(positions, tables)
+        absorbed, queries, latents, keys = given
+        rotated = self._paged.store(cache, queries, latents, keys, positions, tables, blocks)
+        return self._paged.attend(cache, absorbed, rotated, tables, blocks)

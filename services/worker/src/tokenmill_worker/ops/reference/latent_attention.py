@@ -1,0 +1,67 @@
+"""Paged latent attention in its absorbed form, in plain torch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentRows, LayerCache
+
+
+class ReferenceLatentAttention(NamedTuple):
+    heads: LatentHeads
+    rotary: Tensor
+    scales: Tensor
+    dtype: torch.dtype
+
+    def layer(
+        self, cache: LayerCache[Tensor]
+    ) -> Callable[[LatentRows[Tensor], Batch[Tensor]], Tensor]:
+        shape = len(cache.pages), cache.block_size, self.heads.cached
+        return partial(self._attend, cache.pages.view(self.dtype).view(shape), cache.table)
+
+    def _attend(
+        self, cache: Tensor, table: int, given: LatentRows[Tensor], batch: Batch[Tensor]
+    ) -> Tensor:
+        heads, positions, starts = self.heads, batch.positions, batch.tables[table]
+        block_size = cache.shape[1]
+
+        def locate(tables: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
+            return batch.blocks[tables + positions // block_size], positions % block_size
+
+        keys = self._rotate(given.keys[:, None], positions)[:, 0]
+        cache[locate(starts, positions)] = torch.cat([given.latents, keys], -1)
+        whole = split_columns(given.queries, heads.count, heads.query_dim)
+        absorbed = split_columns(given.absorbed, heads.count, heads.rank)
+        queries = torch.cat([absorbed, self._rotate(whole, positions)], -1).float()
+        queries *= self.scales[positions, None, None]
+
+        out = torch.empty_like(absorbed)
+        for start in set(starts.tolist()):
+            rows = starts == start
+            context = torch.arange(int(positions[rows].max()) + 1, device=cache.device)
+            cached = cache[locate(start, context)].float()
+            hidden = context > positions[rows, None, None]
+            weights = (queries[rows] @ cached.T).masked_fill(hidden, -torch.inf).softmax(-1)
+            out[rows] = (weights @ cached[:, : heads.rank]).to(out)
+        return out.flatten(1)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Return the rotated end of each of [row, head, dimension]."""
+        cos, sin = self.rotary[positions, None].chunk(2, -1)
+        end = x[..., -self.heads.rotary_dim :]
+        a, b = (end[..., 0::2], end[..., 1::2]) if self.heads.interleaved else end.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x)
+
+
+def split_columns(x: Tensor, heads: int, width: int) -> Tensor:
+    """Return the first columns as [row, head, dimension]."""
+    return x[:, : heads * width].reshape(len(x), heads, width)
+
+
+def apply_head_linear(weights: Tensor, head_stride: int, x: Tensor) -> Tensor:
+    heads, _, inputs = weights.shape
+    by_head = split_columns(x, heads, head_stride)[..., :inputs]
+    return torch.einsum("rhi,hoi->rho", by_head, weights).flatten(1)
