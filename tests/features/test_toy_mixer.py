@@ -1,5 +1,6 @@
 """A new mixer is one file: this one gets the prefix cache, preemption and freed blocks for free."""
 
+import json
 import random
 from dataclasses import dataclass, replace
 
@@ -8,11 +9,14 @@ import pytest
 import torch
 
 from tests.support.in_process import InProcess
+from tokenmill_config import ConfigError, ParallelConfig
 from tokenmill_protocol.messages import Generate, Sampling
 from tokenmill_worker.cache.layout import CacheSpec
+from tokenmill_worker.models.describe import describe
 from tokenmill_worker.models.families import FAMILIES
 from tokenmill_worker.models.mixers.mixer import Mixer, MixerSpec
 from tokenmill_worker.models.projections import Sublayer
+from tokenmill_worker.models.shard import cut_shards
 
 WIDTH = 24
 
@@ -103,3 +107,11 @@ def test_it_reads_the_token_that_it_asked_the_cache_to_keep(start):
     shifted, unshifted = scores(20, max_num_batched_tokens=7), scores(150)
     assert (shifted[:20] == unshifted[:20]).all() and (shifted[20:] != unshifted[20:]).mean() > 0.9
     assert abs(shifted - scores(20, dtype="float32")).max() < 0.1 * abs(shifted - unshifted).max()
+
+
+def test_tensor_parallelism_names_the_mixer_that_it_cannot_split(tiny_model):
+    spec = describe(json.loads((tiny_model / "config.json").read_text()), None)
+    first, second = spec.layer_specs
+    spec = replace(spec, layer_specs=(first, replace(second, mixer=TokenShiftSpec(1))))
+    with pytest.raises(ConfigError, match=r"the mixer of layer 1 .* Use 1 or less"):
+        cut_shards(spec, ParallelConfig(tensor_parallel_size=2))

@@ -58,6 +58,8 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Repository:
+    """One revision of a repository on the hub, and its copy in the local cache."""
+
     name: str
     revision: str | None
     download_dir: str | None

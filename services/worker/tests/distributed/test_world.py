@@ -58,7 +58,7 @@ def test_any_number_of_ranks_holds_each_head_once_with_its_keys(spec, queries, k
 
 
 def test_more_workers_than_the_model_can_feed_are_refused(spec):
-    with pytest.raises(ConfigError, match=r"--tensor-parallel-size 7 .* Use 6 or less"):
+    with pytest.raises(ConfigError, match=r"--tensor-parallel-size 7 .* heads .* Use 6 or less"):
         cut(spec, ranks=7)
     with pytest.raises(ConfigError, match=r"--pipeline-parallel-size 5 .* Use 4 or less"):
         cut(spec, stages=5)

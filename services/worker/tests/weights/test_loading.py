@@ -152,6 +152,8 @@ def test_transformers_answers_alike_from_a_process_without_torch(monkeypatch, tm
     assert len(list(tmp_path.glob("tokenmill/transformers/*"))) == 1
     with pytest.raises(ConfigError, match=r"transformers cannot read.*hidden_size"):
         with_defaults({"model_type": "llama", "hidden_size": "wide"})
+    with pytest.raises(ConfigError, match=r"does not know the model type .mine., so"):
+        with_defaults({"model_type": "mine"})
 
 
 def test_a_truncated_or_missing_shard_is_named(folder):

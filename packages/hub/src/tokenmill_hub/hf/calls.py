@@ -36,8 +36,14 @@ def run(function: str, arguments: Mapping[str, Any], files: Mapping[str, bytes])
 
 def config(written: Mapping[str, Any]) -> str:
     """config.json with its defaults filled in and its keys renamed."""
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
+    # transformers' own error lists every type that it knows, which is hundreds.
+    if (model_type := str(written.get("model_type"))) not in CONFIG_MAPPING:
+        raise ConfigError(
+            f"transformers does not know the model type {model_type!r}, so it cannot fill in "
+            "config.json's defaults. Check model_type, or upgrade transformers."
+        )
     try:
         # transformers changes nested values in place.
         fields = json.loads(json.dumps(written))

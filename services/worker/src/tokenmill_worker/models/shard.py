@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tokenmill_config import ConfigError, ParallelConfig
+from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.mixers.mixer import MixerSpec
 from tokenmill_worker.models.projections import TensorRank, scaled, split_evenly
 from tokenmill_worker.models.spec import DecoderSpec, Packing
@@ -70,13 +71,19 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
     """Return each rank's shard."""
     ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     expert_width = spec.experts.width if spec.experts else spec.mlp_width
-    heads = min(layer.mixer.max_ranks for layer in spec.layer_specs)
-    most = min(heads, spec.mlp_width, expert_width, spec.vocab_size)
+    mixers = [layer.mixer for layer in spec.layer_specs]
+    narrowest = min(mixers, key=lambda mixer: mixer.max_ranks)
+    kind = "attention heads" if isinstance(narrowest, AttentionSpec) else "mixer"
+    limits = {
+        f"the {kind} of layer {mixers.index(narrowest)}": narrowest.max_ranks,
+        "an MLP": min(spec.mlp_width, expert_width),
+        "the vocabulary": spec.vocab_size,
+    }
+    part, most = min(limits.items(), key=lambda limit: limit[1])
     if ranks > most:
         raise ConfigError(
-            f"--tensor-parallel-size {ranks} leaves a rank with nothing of a model that has "
-            f"{heads} attention heads. Use {most} or less, and "
-            "--pipeline-parallel-size for more workers."
+            f"--tensor-parallel-size {ranks} is more ranks than {part} can be split over. "
+            f"Use {most} or less, and --pipeline-parallel-size for more workers."
         )
     if stages > spec.layers:
         raise ConfigError(

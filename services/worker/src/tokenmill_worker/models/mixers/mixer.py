@@ -50,6 +50,7 @@ class Mixer(ABC, Generic[Tensor]):
     """
 
     project: Callable[[Tensor], Tensor]
+    """Leads from the normed residual stream to what is mixed, such as queries and keys."""
     output: Linear[Tensor]
     """Leads back to the residual stream. The decoder sums its results over the ranks."""
 
@@ -80,12 +81,20 @@ class LayerLoader(Protocol[Tensor]):
     def linear(
         self, parts: Sequence[WeightSlice], activation: Activation | None = None
     ) -> Linear[Tensor]:
-        """Fuse some projections into one matmul."""
+        """Fuse some projections into one matmul, whose outputs lie side by side.
+
+        With `activation`, two parts give `activation(first) * second`, as in a gated MLP.
+        """
 
     def inner_norm(
         self, widths: Mapping[str, int], build: NormBuilder
     ) -> Callable[[Tensor], Tensor]:
-        """Have `build` make one operation from the gains of some of `MixerSpec.norms`."""
+        """Load the weights of some of `MixerSpec.norms`, and have `build` make their operation.
+
+        `build` gets a backend and the weights, in the order of `widths`. It is called again for
+        each adapter that brings its own, so it must use that backend, as in
+        `lambda ops, gains: ops.rms_norm(gains[0], epsilon)`.
+        """
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,8 @@ class MixerSpec(ABC):
         """
 
     @abstractmethod
-    def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]: ...
+    def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]:
+        """Return the mixer, having read every matrix of `sublayer` and each of `norms`."""
 
     @property
     def norms(self) -> Mapping[str, int]:
@@ -116,7 +126,7 @@ class MixerSpec(ABC):
 
     @property
     def max_ranks(self) -> int:
-        """Over how many ranks tensor parallelism can split it."""
+        """Over how many ranks tensor parallelism can split it. If more than 1, heed `rank`."""
         return 1
 
     def check(self) -> None:  # noqa: B027
