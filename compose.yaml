@@ -18,7 +18,7 @@ x-tokenmill: &tokenmill
     TOKENMILL_ENGINE_HOST: 0.0.0.0
     TOKENMILL_FLEET_SECRET_FILE: /run/tokenmill/secret
     TOKENMILL_HOST: 0.0.0.0
-    # While this is on loopback, frontends refuse a foreign Host as a loopback server does.
+    # While this is on loopback, frontends refuse an unknown Host as a loopback server does.
     TOKENMILL_PUBLISHED_AT: "${PUBLISH:-127.0.0.1:8000}"
   volumes:
     - cache:/cache

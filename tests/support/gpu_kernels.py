@@ -115,7 +115,7 @@ def main() -> int:
     print(
         f"{gpu.chip.name}, torch {torch.__version__}, triton {triton.__version__}: "
         f"{ceilings.bytes_per_second / 1e12:.2f} TB/s in a copy, "
-        f"{ceilings.flops_per_second / 1e12:.0f} TFLOP/s in a bf16 product."
+        f"{ceilings.flops_per_second / 1e12:.0f} TFLOP/s in a bf16 matmul."
     )
     passed = [check(gpu, *model) for model in MODELS.items()]
     passed.append(check(open_first_gpu(torch.float16), *next(iter(MODELS.items()))))

@@ -56,9 +56,9 @@ def steps_taken(engine: Service, secret: str) -> int:
     address = f"tcp://127.0.0.1:{engine.port}"
     with zmq.Context() as context, sockets.connect_dealer(context, address, Keys(secret)) as socket:
         socket.send(sockets.encode(Ping()))
-        beat = sockets.to_frontend_decoder().decode(socket.recv_multipart())
-    assert isinstance(beat, Heartbeat)
-    return beat.steps
+        heartbeat = sockets.to_frontend_decoder().decode(socket.recv_multipart())
+    assert isinstance(heartbeat, Heartbeat)
+    return heartbeat.steps
 
 
 async def measure(
@@ -66,8 +66,8 @@ async def measure(
 ) -> Result:
     loop, tally = asyncio.get_running_loop(), Tally()
     address = ("127.0.0.1", frontend.port)
-    opening = (loop.create_connection(lambda: Reader(tally), *address) for _ in range(streams))
-    connections = [connection for connection, _ in await asyncio.gather(*opening)]
+    connecting = (loop.create_connection(lambda: Reader(tally), *address) for _ in range(streams))
+    connections = [connection for connection, _ in await asyncio.gather(*connecting)]
     for stream, connection in enumerate(connections):
         messages = [{"role": "user", "content": f"Tell story {stream}."}]
         body = json.dumps({"messages": messages, "stream": True, "ignore_eos": True}).encode()

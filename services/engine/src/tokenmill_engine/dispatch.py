@@ -1,4 +1,4 @@
-"""Handing steps to the workers, so that a crash can be traced to a request.
+"""Sends steps to the workers, in such a way that a crash can be traced to a request.
 
 A request under suspicion has its chunk cut out of the step and run with nothing else in flight.
 Answers do not depend on the batch, so neither the scheduler nor a client can tell.

@@ -35,15 +35,15 @@ def passes(headers, bound="127.0.0.1", **settings):
 
 def test_a_foreign_page_is_refused_on_every_route_before_any_work(frontend):
     http = frontend.http
-    for foreign in ({"Origin": "https://evil.example"}, {"Host": "evil.example:8000"}):
-        headers = foreign | {"Content-Type": "text/plain"}
+    for outside in ({"Origin": "https://evil.example"}, {"Host": "evil.example:8000"}):
+        headers = outside | {"Content-Type": "text/plain"}
         for route in (*http.get("/openapi.json").json()["paths"], "/unknown"):
             for reply in (
                 http.get(route, headers=headers),
                 http.post(route, headers=headers, content='{"prompt": "a"}'),
                 http.options(route, headers=headers | PREFLIGHT),
             ):
-                assert reply.status_code == 403, (foreign, route)
+                assert reply.status_code == 403, (outside, route)
                 assert "--allowed-origins" in reply.json()["error"]["message"]
                 assert "access-control-allow-origin" not in reply.headers
     assert frontend.engine.requests == []
@@ -69,12 +69,12 @@ def test_only_local_origins_pass_by_default():
     local = """http://localhost https://localhost:1 http://tauri.localhost http://127.0.0.1:3000
         http://127.9.9.9 http://[::1]:8080 app://obsidian.md tauri://localhost file://
         vscode-file://vscode-app vscode-webview://1a2b capacitor://localhost"""
-    foreign = """null https://example.com http://localhost.evil.example http://evillocalhost
+    outside = """null https://example.com http://localhost.evil.example http://evillocalhost
         http://127.0.0.1.evil.example http://localhost@evil.example http://evil.example/localhost
         http://evil.example#.localhost http://192.168.1.2 http://[::2] http://0.0.0.0:8000
         chrome-extension://abc http://host.docker.internal *"""
     for bound in ("127.0.0.1", "0.0.0.0"):
-        everyone = (local + " " + foreign).split()
+        everyone = (local + " " + outside).split()
         assert [each for each in everyone if passes({"origin": each}, bound)] == local.split()
 
 
@@ -89,9 +89,9 @@ def test_on_loopback_only_names_that_cannot_be_rebound_pass(bound):
     own = f"""localhost LOCALHOST:8000 localhost. a.localhost 127.0.0.1:1 [::1]:8000 0.0.0.0:8000
         192.168.1.2 host.docker.internal:8000 {socket.gethostname()} host.minikube.internal
         host.lima.internal gateway.docker.internal localhost.localdomain ip6-localhost""".split()
-    foreign = ["evil.example", "localhost.evil.example:8000", "127.0.0.1.evil.example", "x", "a b"]
-    foreign += ["host.docker.internal.evil.example", "host.evil.example", "proxy.internal"]
-    assert [host for host in own + foreign if passes({"host": host}, bound)] == own
+    outside = ["evil.example", "localhost.evil.example:8000", "127.0.0.1.evil.example", "x", "a b"]
+    outside += ["host.docker.internal.evil.example", "host.evil.example", "proxy.internal"]
+    assert [host for host in own + outside if passes({"host": host}, bound)] == own
     assert passes({}, bound)
 
 

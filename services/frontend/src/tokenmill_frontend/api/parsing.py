@@ -20,14 +20,14 @@ _INFINITE_BIAS = re.compile(rb'("\d+"\s*:\s*)(-?Infinity)')
 _TOO_DEEP = f"The body's JSON is nested more than {MAX_NESTING} levels deep. Flatten it."
 # Decoding holds the GIL for a time that grows with the number of values, and every stream waits
 # meanwhile. So these characters are limited to one per so many bytes of --max-body-bytes.
-_BYTES_PER_MARK = {"commas": (b",", 16), "of the characters [, { and :": (b"[{:", 64)}
+_BYTES_PER_PUNCTUATION = {"commas": (b",", 16), "of the characters [, { and :": (b"[{:", 64)}
 _USUAL_BODY_BYTES = HttpConfig().max_body_bytes
 
 
 def decode_json(body: bytes, max_body_bytes: int) -> Any:
-    for name, (marks, spacing) in _BYTES_PER_MARK.items():
+    for name, (characters, spacing) in _BYTES_PER_PUNCTUATION.items():
         most = max(max_body_bytes, _USUAL_BODY_BYTES) // spacing
-        if len(body) > most and (count := sum(map(body.count, marks))) > most:
+        if len(body) > most and (count := sum(map(body.count, characters))) > most:
             raise Refusal(
                 413,
                 f"The body has {count} {name}, and the limit is {most}. "

@@ -17,6 +17,8 @@ _MESSAGES_PER_TURN = 16
 
 
 class Connection:
+    """Owns the socket to one engine. Sending never blocks, and `messages` ends with the engine."""
+
     def __init__(self, socket: zmq.Socket[bytes], events: zmq.Socket[bytes]) -> None:
         self.end_reason = ""
         """Why `messages` ended, in words for the log."""

@@ -28,8 +28,8 @@ class EngineClient:
 
         Ours are counted locally, because a burst is routed before any heartbeat reports it.
         """
-        beat = self.heartbeat
-        others = beat.running + beat.waiting - beat.your_running - beat.your_waiting
+        report = self.heartbeat
+        others = report.running + report.waiting - report.your_running - report.your_waiting
         return others + len(self.requests)
 
     def can_run(self, request: ResumableRequest) -> bool:

@@ -123,11 +123,11 @@ class Metrics(Collector):
 
     def _load(self) -> tuple[int, int, float]:
         """Return this frontend's running and waiting requests, and the mean KV cache usage."""
-        beats = [engine.heartbeat for engine in self._pool.engines.values()]
+        heartbeats = [engine.heartbeat for engine in self._pool.engines.values()]
         return (
-            sum(beat.your_running for beat in beats),
-            sum(beat.your_waiting for beat in beats) + len(self._pool.waiting),
-            sum(beat.kv_usage for beat in beats) / max(len(beats), 1),
+            sum(heartbeat.your_running for heartbeat in heartbeats),
+            sum(heartbeat.your_waiting for heartbeat in heartbeats) + len(self._pool.waiting),
+            sum(heartbeat.kv_usage for heartbeat in heartbeats) / max(len(heartbeats), 1),
         )
 
     async def log_periodically(self, seconds: float = 10.0) -> None:
@@ -142,8 +142,9 @@ class Metrics(Collector):
             await asyncio.sleep(seconds)
             prompt, generated = stats.prompt_tokens - prompt, stats.generation_tokens - generated
             (running, waiting, kv_usage), elapsed = self._load(), time.monotonic() - began
-            beats = [engine.heartbeat for engine in self._pool.engines.values()]
-            hits, queries = sum(b.prefix_hits for b in beats), sum(b.prefix_queries for b in beats)
+            heartbeats = [engine.heartbeat for engine in self._pool.engines.values()]
+            hits = sum(heartbeat.prefix_hits for heartbeat in heartbeats)
+            queries = sum(heartbeat.prefix_queries for heartbeat in heartbeats)
             if prompt or generated or running or waiting:
                 _log.info(
                     "Prompt %.1f tokens/s, generation %.1f tokens/s, %d running, %d waiting, "

@@ -35,10 +35,16 @@ class Layer(Generic[Tensor]):
 
 @dataclass(frozen=True)
 class Decoder(Generic[Tensor]):
+    """One rank's layers with their weights, and the forward pass through them.
+
+    It keeps nothing of any sequence: that is in the KV cache, which `bind` hands to the mixers.
+    """
+
     enter: Callable[[Batch[Tensor]], Tensor]
-    """The first layer's input: the tokens' embedding, or the previous stage's work."""
+    """The first layer's input: the tokens' embedding, or the previous stage's output."""
     layers: Sequence[Layer[Tensor]]
     leave: Callable[[Tensor], Tensor]
+    """Sends the last layer's output to the next stage. The last stage returns it as it is."""
     logits: Callable[[Tensor], Tensor] | None
     """None on all but the last pipeline stage."""
 

@@ -86,6 +86,8 @@ def _of_other_stages(shard: Shard, names: WeightNames) -> Iterator[str]:
 
 
 class _Loader(Generic[Tensor]):
+    """Reads a shard's weights, and wraps each operation for LoRA and for the other ranks."""
+
     def __init__(
         self,
         shard: Shard,

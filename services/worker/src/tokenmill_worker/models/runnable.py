@@ -1,4 +1,4 @@
-"""A loaded model and its KV cache, as the step, the other ranks and the drafter call it."""
+"""A loaded model and its KV cache, as `Runner`, `Follower` and a draft model use them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -62,8 +62,8 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
 
     def outputs(self) -> StructuredOutputs | None:
         only_labels = isinstance(self.json_schema, dict) and self.json_schema.keys() <= _LABELS
-        places = (None if only_labels else self.json_schema, self.schema, self.response_schema)
-        schemas = [schema for schema in places if schema]
+        candidates = (None if only_labels else self.json_schema, self.schema, self.response_schema)
+        schemas = [schema for schema in candidates if schema]
         if self.schema == {} and not schemas and self.type == "json_schema":
             return StructuredOutputs(json={})
         match self.type, schemas:

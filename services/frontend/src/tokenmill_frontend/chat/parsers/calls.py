@@ -22,10 +22,10 @@ MAX_CALLS = 32
 
 _FENCE = re.compile(r"```\w*\s*")
 _SPARE_BRACKETS = re.compile(r"[\s}\]]*")
-_OPENING_CHARS = 32
+_FIRST_CHARS = 32
 # The last ends a tag, such as that of a thought which no parser has taken out.
 _SENTENCE_ENDS = tuple(".!?:\N{IDEOGRAPHIC FULL STOP}\uff01\uff1f\uff1a>")
-_ENDING_CHARS = 200
+_LAST_CHARS = 200
 _ANNOUNCES_EXAMPLE = re.compile(
     r"(\b(for (example|instance)|an example|such as|looks? like|like (this|so))\b[^.!?\n]*:"
     r"|(^|[.!?] )\W*examples?( call| usage)?\W*:|\be\.g\.)[\s*:,]*\Z",
@@ -170,8 +170,8 @@ class _Prose:
     """What the content so far says about a call that comes next."""
 
     def __init__(self) -> None:
-        self._opening = ""
-        self._ending = ""
+        self._first_chars = ""
+        self._last_chars = ""
         self.is_at_break = True
         """Whether a line or a sentence starts here, or a colon ends the prose."""
         self._in_block = False
@@ -179,9 +179,9 @@ class _Prose:
         """Counted per line, so that a stray backtick does not turn the rest into code."""
 
     def add(self, piece: str) -> None:
-        if len(self._opening) < _OPENING_CHARS:
-            self._opening = (self._opening + piece).lstrip()[:_OPENING_CHARS]
-        self._ending = (self._ending + piece)[-_ENDING_CHARS:]
+        if len(self._first_chars) < _FIRST_CHARS:
+            self._first_chars = (self._first_chars + piece).lstrip()[:_FIRST_CHARS]
+        self._last_chars = (self._last_chars + piece)[-_LAST_CHARS:]
         for later, line in enumerate(piece.split("\n")):
             if later:
                 self._in_block ^= self._backticks >= 3 and self._backticks % 2 == 1
@@ -193,16 +193,16 @@ class _Prose:
 
     @property
     def announces_example(self) -> bool:
-        return bool(_ANNOUNCES_EXAMPLE.search(self._ending))
+        return bool(_ANNOUNCES_EXAMPLE.search(self._last_chars))
 
     @property
     def is_empty(self) -> bool:
-        return not self._opening
+        return not self._first_chars
 
     @property
     def is_fence(self) -> bool:
         """Whether it only opens a block of code, as some models do around a real call."""
-        return len(self._opening) < _OPENING_CHARS and bool(_FENCE.fullmatch(self._opening))
+        return len(self._first_chars) < _FIRST_CHARS and bool(_FENCE.fullmatch(self._first_chars))
 
     @property
     def quotes_code(self) -> bool:

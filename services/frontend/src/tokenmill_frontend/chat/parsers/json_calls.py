@@ -161,7 +161,7 @@ def _whole_arguments(text: Scanner) -> Parse[tuple[str | None, bool]]:
     if not outer.whole and text.cut == "length":
         return None, False
     reader: LooseJson | None = outer
-    while reader and not reader.guessed:
+    while reader and not reader.repaired:
         source = reader.json.strip()
         if "".join(source.split()) in _NO_ARGUMENTS:
             return ("{}" if outer.whole else None), outer.whole

@@ -44,8 +44,8 @@ class LooseJson:
         """With `python`, quotes, escapes and parentheses mean what they do there."""
         self.whole = True
         """False if the text ended inside the value, so that a part of it may be missing."""
-        self.guessed = False
-        """Whether a part was no literal, such as a bare word or a key without a value."""
+        self.repaired = False
+        """Whether a part had to be repaired, such as a bare word or a key without a value."""
         self._text = text
         self._sink = sink
         self._python = python
@@ -90,7 +90,7 @@ class LooseJson:
                 yield from self._item()
             elif opener := (yield from text.choose(_OPENERS)):
                 self._open.append(_Bracket(opener, "", len(self._pieces)))
-                self.guessed = True
+                self.repaired = True
             else:
                 yield from self._member(self._separator(gap))
 
@@ -127,10 +127,10 @@ class LooseJson:
             return
         layout = f"{_layout(before)}:{_layout(after)}" if colon == ":" else ": "
         self._write(separator + key + layout)
-        self.guessed |= not colon
+        self.repaired |= not colon
         if (yield from text.sees_any((",", *_CLOSERS))):
             self._write("null")
-            self._just_opened, self.guessed = False, True
+            self._just_opened, self.repaired = False, True
         else:
             yield from self._item()
 
@@ -185,7 +185,7 @@ class LooseJson:
             self._write(word)
             return
         literal = scalar(word)
-        self.guessed |= literal is None and not cut
+        self.repaired |= literal is None and not cut
         self._write((literal or quoted(word)) + _layout(source[len(word) :]))
 
 

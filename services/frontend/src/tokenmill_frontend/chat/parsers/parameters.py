@@ -94,7 +94,7 @@ def typed(raw: str, kinds: frozenset[str]) -> str:
     if word.startswith(("{", "[", "(")):
         reader = read_whole(word)
         if reader and ("object" if word[0] == "{" else "array") in kinds:
-            sound = word.endswith(("}", "]")) and reader.whole and not reader.guessed
+            sound = word.endswith(("}", "]")) and reader.whole and not reader.repaired
             return reader.json if sound or not strict else quoted(raw)
     elif not strict:
         return _nearest(scalar(word.strip("\"'")), kinds) or quoted(raw)

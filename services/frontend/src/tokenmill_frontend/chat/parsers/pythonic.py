@@ -42,7 +42,7 @@ def _call(text: Scanner, reply: Reply, tools: Tools) -> Parse[bool]:
     # Nothing streams: an expression in the last argument would make all of it text.
     reader = LooseJson(text, python=True)
     yield from reader.keywords()
-    if reader.guessed:
+    if reader.repaired:
         return False
     arguments = reader.json
     if reader.whole or text.cut != "length":

@@ -12,6 +12,8 @@ from tokenmill_frontend.chat.events import (
 
 
 class Reply:
+    """What a parser reports to. It counts the calls, and drops the whitespace around them."""
+
     def __init__(self, parallel_calls: bool) -> None:
         self.cut_off = False
         self.calls = 0

@@ -29,6 +29,8 @@ def ignore(text: str) -> None:
 
 
 class Scanner:
+    """Owns the text of a reply that a parser has not yet read, or has read and still holds."""
+
     def __init__(self) -> None:
         self.cut: Cut = None
         self.ran_out = False

@@ -138,17 +138,17 @@ def one_call_a_turn(chat: TemplateInput) -> TemplateInput:
         if len(calls) < 2:
             messages += [turn, *results]
             continue
-        # Results come in any order. Those that name no call keep theirs.
-        places = {call.get("id"): place for place, call in enumerate(calls)}
-        by_place: dict[int, list[Json]] = {}
+        # Results come in any order. One that names no call answers the call at its index.
+        numbers = {call.get("id"): number for number, call in enumerate(calls)}
+        by_call: dict[int, list[Json]] = {}
         for index, result in enumerate(results):
-            place = min(index, len(calls) - 1)
+            number = min(index, len(calls) - 1)
             if "tool_call_id" in result:
-                place = places.get(result["tool_call_id"], place)
-            by_place.setdefault(place, []).append(result)
-        for place, call in enumerate(calls):
-            opening = {"role": turn["role"], "content": ""} if place else turn
-            messages += [opening | {"tool_calls": [call]}, *by_place.get(place, ())]
+                number = numbers.get(result["tool_call_id"], number)
+            by_call.setdefault(number, []).append(result)
+        for number, call in enumerate(calls):
+            message = {"role": turn["role"], "content": ""} if number else turn
+            messages += [message | {"tool_calls": [call]}, *by_call.get(number, ())]
     return replace(chat, messages=messages)
 
 

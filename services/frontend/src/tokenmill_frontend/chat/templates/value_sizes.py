@@ -65,8 +65,8 @@ def _rounded(_: Any, arguments: Sequence[Any]) -> int:
 
 def _indented(text: Any, arguments: Sequence[Any]) -> int:
     width = max((len(value) for value in arguments if isinstance(value, str)), default=0)
-    places = 1 + sum(map(text.count, "\n\t")) if isinstance(text, str) else 1
-    return places * max(width, _largest(arguments))
+    indents = 1 + sum(map(text.count, "\n\t")) if isinstance(text, str) else 1
+    return indents * max(width, _largest(arguments))
 
 
 def _formatted(pattern: Any, arguments: Sequence[Any]) -> int:

@@ -29,6 +29,8 @@ NORMED_ATTENTION = AttentionNames(query_and_key_norms=("self_attn.q_norm", "self
 
 @dataclass(frozen=True)
 class AttentionSpec(MixerSpec):
+    """One attention layer. Tensor parallelism splits it by heads."""
+
     heads: Heads
     """Those of all ranks together."""
     rotary: Rotary

@@ -1,4 +1,4 @@
-"""Finding out what a model asks of attention, by running it, and refusing what we cannot give."""
+"""Finding out what a model asks of attention, by running it, and refusing what is not supported."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,8 +52,8 @@ def probe_spec(split: SplitModel, max_model_len: int | None) -> TransformersSpec
         hidden, calls = run_without_attention(split, [0, 1, 2])
         if not calls:
             raise ConfigError(
-                f"{name} does not use transformers' attention interface, as is so of state-space "
-                "models and of those with ALiBi. It is not supported."
+                f"{name} does not use transformers' attention interface, as with state-space "
+                "models and those with ALiBi. It is not supported."
             )
         positions = _positions(text, max_model_len)
         asked = [_heads(call, min(max_model_len or positions, positions)) for call in calls]

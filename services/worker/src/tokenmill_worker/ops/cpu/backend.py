@@ -41,6 +41,12 @@ _Array = NDArray[Any]
 
 
 class CpuOps:
+    """The CPU backend. It owns the packed weights and the kernels' threads.
+
+    An operation calls its kernel at once, or inside `record` is noted on a `Tape` for replay. Both
+    give the same bits, and a row's result depends on that row alone.
+    """
+
     dtypes = ("bfloat16", "float16")
     logit_rows = 48
     keeps_quantized = True

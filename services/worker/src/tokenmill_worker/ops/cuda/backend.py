@@ -49,6 +49,11 @@ _STAGED_BYTES = 32 << 20
 
 
 class CudaOps:
+    """The CUDA backend. It owns one GPU's copy of the weights, and records steps as CUDA graphs.
+
+    Unless --no-batch-invariant hands matmuls to cuBLAS, a row's result depends on that row alone.
+    """
+
     threads = 1
     step_tokens = 2048
     row_block = 1

@@ -38,6 +38,8 @@ from tokenmill_worker.ops.torch_page_memory import TorchPageMemory
 
 
 class ReferenceOps:
+    """The backend that the others are tested against. It runs every operation at once."""
+
     kernel_path = "reference"
     step_tokens = 512
     row_block = 1
