@@ -66,11 +66,11 @@ def test_a_workers_orders_hold_every_setting_but_the_secrets():
     executor = Refusing(configured("mp", seed=5, api_key="hunter2", fleet_secret="hunter2"))
     with (
         zmq.Context() as context,
-        pytest.raises(LookupError) as orders,
+        pytest.raises(LookupError) as launched,
         start_workers(executor, context, "inproc://workers", mock.Mock()),
     ):
         pass
-    assert from_json(*orders.value.args) == configured("mp", seed=5)
+    assert from_json(*launched.value.args) == configured("mp", seed=5)
 
 
 def test_a_ray_that_lacks_the_switch_for_loopback_starts_no_private_cluster(monkeypatch):

@@ -41,7 +41,7 @@ FACTS = messages.ModelFacts(
     kv_bytes=2**27,
 )
 # Most of the load is other frontends'.
-BEAT = messages.Heartbeat("boot", 1, 30, 40, 0.25, 5, 60, 30, your_running=3, your_waiting=4)
+HEARTBEAT = messages.Heartbeat("boot", 1, 30, 40, 0.25, 5, 60, 30, your_running=3, your_waiting=4)
 
 
 def scores(token, top):
@@ -59,7 +59,7 @@ class ScriptedEngine(threading.Thread):
         super().__init__(daemon=True)
         self.address = address
         self.reset()
-        self.beating = True
+        self.sends_heartbeats = True
         self._outbox = queue.SimpleQueue()
         self._closing = False
         self._socket = sockets.bind_router(zmq.Context.instance(), address)
@@ -77,23 +77,23 @@ class ScriptedEngine(threading.Thread):
         self._socket.close(linger=1000)
 
     def run(self):
-        decoder, peer, next_beat = sockets.to_engine_decoder(), None, 0
+        decoder, peer, next_heartbeat = sockets.to_engine_decoder(), None, 0
         while not (self._closing and self._outbox.empty()):
             if self._socket.poll(5):
                 peer, *frames = self._socket.recv_multipart()
                 self._handle(decoder.decode(frames))
-            if peer and self.beating and time.monotonic() > next_beat:
-                next_beat = time.monotonic() + 0.05
-                self._outbox.put(BEAT)
+            if peer and self.sends_heartbeats and time.monotonic() > next_heartbeat:
+                next_heartbeat = time.monotonic() + 0.05
+                self._outbox.put(HEARTBEAT)
             while not self._outbox.empty():
                 with contextlib.suppress(zmq.ZMQError):
                     self._socket.send_multipart([peer, sockets.encode(self._outbox.get())])
 
     def _handle(self, message):
         if isinstance(message, messages.Hello):
-            if self.beating:
+            if self.sends_heartbeats:
                 self._outbox.put(messages.Welcome(messages.Versions(), "boot", FACTS))
-                self._outbox.put(msgspec.structs.replace(BEAT, new_preemptions=2))
+                self._outbox.put(msgspec.structs.replace(HEARTBEAT, new_preemptions=2))
         elif isinstance(message, messages.Abort):
             self.aborted += message.ids
         else:

@@ -51,13 +51,13 @@ def theirs(smol_folder):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@pytest.mark.parametrize(("opening", "continuing"), [(True, False), (False, False), (False, True)])
-def test_ids_equal_transformers(smol_tokenizer, theirs, name, opening, continuing):
+@pytest.mark.parametrize(("new_turn", "continuing"), [(True, False), (False, False), (False, True)])
+def test_ids_equal_transformers(smol_tokenizer, theirs, name, new_turn, continuing):
     config = FrontendConfig(chat_template=TEMPLATES[name], default_chat_template_kwargs={"mood": 1})
     prompts = ChatPrompts(smol_tokenizer, load_chat_template(smol_tokenizer, config), 8192)
     shared = {
         "tools": TOOLS,
-        "add_generation_prompt": opening,
+        "add_generation_prompt": new_turn,
         "continue_final_message": continuing,
     }
     # Clients send arguments as JSON text, and transformers takes them decoded.
@@ -69,15 +69,15 @@ def test_ids_equal_transformers(smol_tokenizer, theirs, name, opening, continuin
     assert prompt.tokens == expected["input_ids"]
 
 
-@pytest.mark.parametrize(("opening", "continuing"), [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize(("new_turn", "continuing"), [(True, False), (False, False), (False, True)])
 def test_the_models_own_template_gives_transformers_ids(
-    smol_tokenizer, theirs, opening, continuing
+    smol_tokenizer, theirs, new_turn, continuing
 ):
     prompts = ChatPrompts(
         smol_tokenizer, load_chat_template(smol_tokenizer, FrontendConfig()), 8192
     )
     chat = [CHAT[0], CHAT[-1]]
-    shared = {"add_generation_prompt": opening, "continue_final_message": continuing}
+    shared = {"add_generation_prompt": new_turn, "continue_final_message": continuing}
     prompt = prompts.build(to_conversation(msgspec.convert(chat, list[Message]), **shared))
     assert prompt.tokens == theirs.apply_chat_template(chat, **shared)["input_ids"]
 

@@ -75,17 +75,17 @@ def test_health_follows_the_engine_and_not_a_stall_of_the_frontend(start_fronten
         survivor, lost = (pool.submit(each.chunks, prompt="a") for each in (stalled, deserted))
         stalled.wait_until(lambda: stalled.engine.requests and deserted.engine.requests)
         stalled.process.send_signal(signal.SIGSTOP)
-        stalled.engine.beating = deserted.engine.beating = False
+        stalled.engine.sends_heartbeats = deserted.engine.sends_heartbeats = False
 
         assert lost.result()[-1]["error"]["code"] == 503
         assert deserted.http.get("/health").status_code == 503
         assert deserted.post(prompt="a").status_code == 503
-        deserted.engine.beating = True
+        deserted.engine.sends_heartbeats = True
         deserted.wait_until(lambda: deserted.http.get("/health").is_success)
 
         stalled.process.send_signal(signal.SIGCONT)
         assert stalled.http.get("/health").status_code == 200
-        stalled.engine.beating = True
+        stalled.engine.sends_heartbeats = True
         stalled.engine.send(Output(stalled.engine.requests[0].id, 1, [827], "length"))
         assert survivor.result()[-1]["choices"][0]["finish_reason"] == "length"
 

@@ -33,7 +33,7 @@ def passes(headers, bound="127.0.0.1", **settings):
     return bool(reached)
 
 
-def test_a_foreign_page_is_refused_on_every_route_before_any_work(frontend):
+def test_a_page_of_another_origin_is_refused_on_every_route_before_any_work(frontend):
     http = frontend.http
     for outside in ({"Origin": "https://evil.example"}, {"Host": "evil.example:8000"}):
         headers = outside | {"Content-Type": "text/plain"}

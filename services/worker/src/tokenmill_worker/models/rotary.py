@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill_config import ConfigError
 from tokenmill_worker.ops.interface import Floats
 
-# Other servers apply these keys and transformers ignores them, so we refuse them.
+# Other servers apply these keys and transformers ignores them, so they are refused.
 _DISPUTED = (
     *("short_mscale", "long_mscale", "extrapolation_factor", "apply_yarn_scaling", "alpha"),
     "llama_4_scaling_beta",

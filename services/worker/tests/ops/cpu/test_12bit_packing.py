@@ -15,8 +15,8 @@ def weights(outputs, inputs, strays=(), share=0.002):
     random = np.random.default_rng([outputs, inputs])
     bits = random.normal(0, 0.1, (outputs, inputs)).astype(ml_dtypes.bfloat16).view(np.uint16)
     if len(strays):
-        places = random.choice(bits.size, int(share * bits.size), replace=False)
-        bits.flat[[0, -1, *places]] = random.choice(strays, len(places) + 2)
+        indices = random.choice(bits.size, int(share * bits.size), replace=False)
+        bits.flat[[0, -1, *indices]] = random.choice(strays, len(indices) + 2)
     return bits
 
 

@@ -19,7 +19,7 @@ from tokenmill_worker.weights.quantizer import QuantizeOnLoad, Quantizer
 def placeholder_parameters(
     meta_model: Any, checkpoint: Safetensors, quantizer: Quantizer
 ) -> dict[str, Tensor]:
-    """Return placeholders, which take almost no memory, for the matrices that we read ourselves."""
+    """Return placeholders, which take almost no memory, for the matrices that are read apart."""
     # transformers loads plain tables itself, because it decides from their values if they are tied.
     tables = meta_model.get_input_embeddings(), meta_model.get_output_embeddings()
     found, rounds = {}, isinstance(quantizer.source, QuantizeOnLoad)
