@@ -119,6 +119,17 @@ def test_a_long_prompt_stalls_neither_a_decode_nor_a_short_prompt_behind_it():
     assert set(sizes[10:30]) == {1 + 16 // 4} and set(sizes[30:-2]) == {16}
 
 
+@pytest.mark.parametrize("second", [60, 12])
+def test_an_admission_leaves_a_windowed_prefill_the_room_for_whole_chunks(second):
+    # A prefill holds 4 blocks between steps and 8 within one, so both would fit, but only just.
+    rig = Rig(blocks=8, groups=(CacheGroup(12),), async_scheduling=False)
+    rig.add(generate([1] * 200))
+    rig.add(generate([2] * second))
+    rig.drain()
+    sizes = [chunk.count for step in rig.steps for chunk in step.chunks if chunk.id == 0]
+    assert sizes == [16] * 12 + [8]
+
+
 def test_a_budget_that_the_operator_chose_is_spent_whole_beside_decodes():
     rig = Rig(async_scheduling=False, max_num_batched_tokens=16)
     rig.add(generate([1], max_tokens=30))

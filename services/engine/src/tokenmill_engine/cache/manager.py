@@ -60,6 +60,7 @@ class CacheManager:
     def __init__(self, model: ModelFacts, *, prefix_caching: bool) -> None:
         self._groups = model.cache_groups
         self._block_size = model.block_size
+        self._step_tokens = model.max_step_tokens
         self._prefix_caching = prefix_caching
         self._windowed = any(group.window for group in self._groups)
         sizes = [group.pages for group in self._groups]
@@ -110,18 +111,20 @@ class CacheManager:
         """
         hashes, size = request.block_hashes() if hit.length else [], self._block_size
         start, whole = hit.length * size, self._blocks_for(len(request.tokens))
-        tables, ends, pages = [], [], 0
+        tables, ends, pages, chunk_pages = [], [], 0, 0
         for number, group in enumerate(self._groups):
             first, end = group.first_block(start, size), whole
             if group.window:
                 held = group.most_blocks(1, size)
                 end = min(whole, max(first + held, self._blocks_for(start + first_chunk)))
+                most = min(whole, first + group.most_blocks(self._step_tokens, size))
+                chunk_pages += (most - end) * group.pages
             found = [self.pool.find(number, each) for each in hashes[first : hit.length]]
             unheld = sum(not block.holders for block in found if block)
             pages += (unheld + end - hit.length) * group.pages
             tables.append(_BlockTable(group, [None] * first + found, first, sent=first))
             ends.append(end)
-        if pages > self.pool.free:
+        if pages + self._prefill_headroom(chunk_pages) > self.pool.free:
             return False
         for table in tables:
             for block in filter(None, table.blocks):
@@ -223,6 +226,20 @@ class CacheManager:
             group.first_block(branch * size, size) <= index < branch
             for branch in self._allocations[request].branches
         )
+
+    def _prefill_headroom(self, chunk_pages: int) -> int:
+        """Return the pages that must stay free when a request is admitted.
+
+        A prefill borrows pages for each chunk, until its windows move on. With none to borrow, it
+        would advance by one block in each step. `chunk_pages` are what the new request borrows.
+        """
+        if not self._windowed or not self._allocations:
+            return 0
+        for request in self._allocations:
+            if request.capacity < len(request.tokens):
+                end = min(request.computed + self._step_tokens, len(request.tokens))
+                chunk_pages = max(chunk_pages, self._pages_lacking(request, self._blocks_for(end)))
+        return chunk_pages
 
     def _pages_lacking(self, request: Request, end: int) -> int:
         tables = self._allocations[request].tables
