@@ -17,7 +17,8 @@ class BatchBuilder:
         self._block_size = block_size
         self._tokens: list[int] = []
         self._positions: list[int] = []
-        self._groups = [_GroupTables(group) for group in groups]
+        self._groups = groups
+        self._sequences: list[tuple[BlockTable, int, int]] = []
 
     def __len__(self) -> int:
         """The number of rows so far."""
@@ -25,25 +26,45 @@ class BatchBuilder:
 
     def add(self, tokens: list[int], start: int, table: BlockTable) -> None:
         """Add a row for each of one sequence's tokens. The first is at position `start`."""
-        end, size = start + len(tokens), self._block_size
+        end = start + len(tokens)
         self._tokens += tokens
         self._positions += range(start, end)
-        for own, pages in zip(self._groups, table.pages, strict=False):
-            first = own.group.first_block(start, size)
-            own.add(pages[:, first : -(-end // size)], first, len(tokens))
+        self._sequences.append((table, start, end))
 
     def build(self) -> Batch[Ints]:
+        joined = [self._join_tables(number) for number in range(len(self._groups))]
         # A table that leaves out its first entries starts before its own part of the array.
-        used = max(0, *(-min(own.taken_starts) for own in self._groups))
+        used = max(0, *(-min(starts) for _, starts in joined))
         tables, blocks = [], [np.zeros(used, np.int32)]
-        for own in self._groups:
-            pages = np.concatenate(own.entries, axis=1)
+        for pages, starts in joined:
             each = np.arange(used, used + pages.size, pages.shape[1], dtype=np.int32)
-            tables.append(each[:, None] + np.array(own.starts, np.int32))
+            tables.append(each[:, None] + np.array(starts, np.int32))
             blocks.append(pages.ravel())
             used += pages.size
         tokens, positions = np.array(self._tokens, np.int32), np.array(self._positions, np.int32)
         return Batch(tokens, positions, np.concatenate(tables), np.concatenate(blocks))
+
+    def _join_tables(self, number: int) -> tuple[Ints, list[int]]:
+        """Put the sequences' entries for one group side by side.
+
+        Also returns, for each row, where its sequence's entry for block 0 is, or would be.
+        """
+        group, size, length = self._groups[number], self._block_size, 0
+        entries: list[Ints] = []
+        starts: list[int] = []
+        taken: set[int] = set()
+        for table, start, end in self._sequences:
+            first, stop = group.window and group.first_block(start, size), -(-end // size)
+            own = table.pages[number][:, first:stop]
+            # Kernels tell sequences apart by where their tables start.
+            while length - first in taken:
+                entries.append(own[:, :1])
+                length += 1
+            taken.add(length - first)
+            starts += [length - first] * (end - start)
+            entries.append(own)
+            length += own.shape[1]
+        return np.concatenate(entries, axis=1), starts
 
 
 def most_entries(
@@ -56,29 +77,6 @@ def most_entries(
         own = sequences * whole
         if group.window:
             seen = sequences * (group.most_blocks(1, block_size) + 1) + rows // block_size
-            own = min(own, seen) + sequences * sequences // 2  # The most that `add` repeats.
+            own = min(own, seen) + sequences * sequences // 2  # Padding between the tables.
         entries += group.pages * own
     return entries
-
-
-class _GroupTables:
-    """The sequences' entries for one cache group, side by side."""
-
-    def __init__(self, group: CacheGroup) -> None:
-        self.group = group
-        self.entries: list[Ints] = []
-        self.starts: list[int] = []
-        """For each row, where its sequence's entry for block 0 is, or would be."""
-        self.taken_starts: set[int] = set()
-        self._length = 0
-
-    def add(self, entries: Ints, first: int, rows: int) -> None:
-        # Kernels tell sequences apart by where their tables start.
-        while self._length - first in self.taken_starts:
-            self.entries.append(entries[:, :1])
-            self._length += 1
-        start = self._length - first
-        self.taken_starts.add(start)
-        self.starts += [start] * rows
-        self.entries.append(entries)
-        self._length += entries.shape[1]
