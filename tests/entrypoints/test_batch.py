@@ -304,7 +304,7 @@ def test_reading_stays_near_writing_when_one_line_is_slow(run, tmp_path, monkeyp
     ahead, read_entry = [], batch.read_entry
 
     def watched(line, config):
-        ahead.append(line.place - target.read_bytes().count(b"\n"))
+        ahead.append(line.index - target.read_bytes().count(b"\n"))
         return read_entry(line, config)
 
     monkeypatch.setattr(batch, "read_entry", watched)
