@@ -31,7 +31,7 @@ inline Format to_format(const std::string& name) {
   using enum Format;
   static constexpr std::pair<const char*, Format> kNames[] = {
       {"bfloat16", kBf16}, {"float16", kF16}, {"float32", kF32}, {"e4m3", kE4M3},
-      {"e5m2", kE5M2},     {"int8", kInt8},   {"int4", kInt4}};
+      {"e5m2", kE5M2},     {"int8", kInt8},   {"int4", kInt4},   {"e2m1", kE2M1}};
   for (const auto& [own, format] : kNames) {
     if (name == own) return format;
   }

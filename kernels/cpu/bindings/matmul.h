@@ -8,8 +8,11 @@ namespace tokenmill::bindings {
 
 inline Activation to_activation(const std::optional<std::string>& name) {
   if (!name) return Activation::kNone;
-  require(name == "silu" || name == "gelu_tanh", "the activation is unknown");
-  return name == "silu" ? Activation::kSilu : Activation::kGeluTanh;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "relu2") return Activation::kRelu2;
+  if (name == "swiglu_oai") return Activation::kSwigluOai;
+  require(name == "gelu_tanh", "the activation is unknown");
+  return Activation::kGeluTanh;
 }
 
 inline Matrix to_matrix(const MatrixFields& fields, int inputs, int columns) {
@@ -51,23 +54,55 @@ inline void linear(Cpu& cpu, OutRows out, Rows in, const MatrixFields& weight,
   });
 }
 
-inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits,
-                    const std::vector<std::tuple<MatrixFields, MatrixFields>>& weights,
-                    std::optional<Rows> residual, int mlp_width, int chosen, bool normalized,
-                    const std::string& activation) {
-  const int count = size(logits, 1), width = size(in, 1);
+// chosen, normalized, scoring, groups, chosen_groups, scale and epsilon.
+using RoutingFields = std::tuple<int, bool, std::string, int, int, float, float>;
+// A matrix and its bias.
+using ExpertFields = std::tuple<MatrixFields, std::optional<Vector>>;
+
+inline Routing to_routing(const RoutingFields& fields, int count,
+                          const std::optional<Vector>& bias) {
+  const auto& [chosen, normalized, scoring, groups, chosen_groups, scale, epsilon] = fields;
+  require(scoring == "softmax" || scoring == "sigmoid", "the scoring is unknown");
+  require(chosen_groups > 0 && chosen_groups <= groups && groups <= Routing::kMostGroups &&
+              count % groups == 0,
+          "the groups do not fit the experts");
+  require(chosen > 0 && chosen <= count / groups * chosen_groups,
+          "the number of chosen experts is out of range");
+  require(!bias || size(*bias) == count, "each expert needs one bias");
+  return {.count = count,
+          .chosen = chosen,
+          .groups = groups,
+          .chosen_groups = chosen_groups,
+          .sigmoid = scoring == "sigmoid",
+          .normalized = normalized,
+          .scale = scale,
+          .epsilon = epsilon,
+          .bias = data_or_null(bias)};
+}
+
+inline ExpertMatrix to_expert_matrix(const ExpertFields& fields, int inputs, int columns) {
+  const auto& [weight, bias] = fields;
+  require(!bias || size(*bias) == columns_of(weight),
+          "the bias needs one value for each packed column");
+  return {to_matrix(weight, inputs, columns), data_or_null(bias)};
+}
+
+inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits, std::optional<Rows> residual,
+                    std::optional<Rows> shared,
+                    const std::vector<std::tuple<ExpertFields, ExpertFields>>& weights,
+                    int mlp_width, const RoutingFields& routing, std::optional<Vector> choice_bias,
+                    const std::string& activation, bool gated) {
+  const int count = size(logits, 1) - shared.has_value(), width = size(in, 1);
   require_shape_of(out, in);
   require(size(logits) == size(in) && weights.size() == size_t(count),
           "each row needs a logit for each expert");
-  require(chosen > 0 && chosen <= count && int64_t(chosen) * size(in) <= INT32_MAX,
-          "the number of chosen experts is out of range");
   require(mlp_width > 0 && mlp_width <= INT32_MAX / 4, "the experts' width is out of range");
-  std::vector<Matrix> gate_up, down;
+  std::vector<ExpertMatrix> gate_up, down;
   const Path* path = cpu.path;
   for (const auto& [first, second] : weights) {
-    gate_up.push_back(to_matrix(first, width, 2 * mlp_width));
-    down.push_back(to_matrix(second, mlp_width, width));
-    for (const Format format : {gate_up.back().format, down.back().format}) {
+    gate_up.push_back(to_expert_matrix(first, width, gated ? 2 * mlp_width : mlp_width));
+    down.push_back(to_expert_matrix(second, mlp_width, width));
+    for (const Format format : {gate_up.back().weight.format, down.back().weight.format}) {
       if (needs_float_operands(format)) path = cpu.path_for(format);
     }
   }
@@ -75,12 +110,13 @@ inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits,
              .out = out.data(),
              .logits = logits.data(),
              .residual = to_residual(residual, out),
-             .count = count,
-             .chosen = chosen,
+             .shared = to_residual(shared, out),
+             .routing = to_routing(routing, count, choice_bias),
              .width = width,
              .mlp_width = mlp_width,
-             .normalized = normalized,
-             .activation = to_activation(activation)};
+             .activation = to_activation(activation),
+             .gated = gated};
+  require(int64_t(op.routing.chosen) * size(in) <= INT32_MAX, "there are too many rows");
   cpu.submit(size(out), [op, gate_up, down, path, pool = cpu.pool.get()](int rows) mutable {
     op.gate_up = gate_up.data();
     op.down = down.data();

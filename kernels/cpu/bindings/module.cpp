@@ -54,8 +54,8 @@ NB_MODULE(cpu, m) {
            exact("bias").none(), exact("residual").none(), "activation"_a.none(), "gated"_a,
            exact("lora").none() = nb::none())
       .def("experts", bindings::experts, exact("out"), exact("x"), exact("logits"),
-           exact("weights"), exact("residual").none(), "mlp_width"_a, "chosen"_a, "normalized"_a,
-           "activation"_a)
+           exact("residual").none(), exact("shared").none(), exact("weights"), "mlp_width"_a,
+           "routing"_a, exact("choice_bias").none(), "activation"_a, "gated"_a)
       .def("causal_conv", bindings::causal_conv, exact("out"), exact("x"), exact("states"),
            exact("weights"), exact("bias"), "piece_channels"_a, "silu"_a, "gated"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),

@@ -15,7 +15,7 @@ struct Quantize {
 // The LoRA adapters of a linear layer, each in a slot. For a row that has an adapter, each
 // projection of a fused layer (a part) adds up(down(in)) to its outputs.
 struct Lora {
-  static constexpr int kMostParts = 3;
+  static constexpr int kMostParts = 8;
 
   // A slot holds two packed bf16 matrices, sized by its adapter's own rank.
   struct Part {
@@ -46,16 +46,41 @@ struct Linear {
   bool non_temporal;  // Whether stores bypass the caches. The kernel sets it.
 };
 
+// How a row's experts are chosen and weighted. `Routing` in the worker's ops/interface.py has more.
+struct Routing {
+  static constexpr int kMostGroups = 32;
+
+  int count, chosen, groups, chosen_groups;
+  bool sigmoid;     // Or else softmax.
+  bool normalized;  // Whether the weights are divided by their sum plus `epsilon`.
+  float scale, epsilon;
+  const float* bias;  // Added to the scores for choosing only. Or null.
+
+  constexpr bool is_plain_softmax() const {
+    return !sigmoid && !bias && chosen_groups == groups && scale == 1 && epsilon == 0;
+  }
+};
+
+// One of an expert's two matmuls.
+struct ExpertMatrix {
+  Matrix weight;
+  const float* bias;  // As in Linear.
+};
+
 struct Experts {
-  const float* in;        // [rows][width]
-  float* out;             // [rows][width]
-  const float* logits;    // [rows][count], from the router.
-  const float* residual;  // [rows][width], or null.
-  const Matrix* gate_up;  // One for each expert, packed as for a gated Linear.
-  const Matrix* down;
-  int count, chosen, width, mlp_width;
-  bool normalized;  // Whether the softmax is over the chosen experts only.
+  const float* in;              // [rows][width]
+  float* out;                   // [rows][width]
+  const float* logits;          // [rows][logits_per_row()], from the router.
+  const float* residual;        // [rows][width], or null.
+  const float* shared;          // [rows][width], added times the last logit's sigmoid. Or null.
+  const ExpertMatrix* gate_up;  // One for each expert, packed as for a Linear.
+  const ExpertMatrix* down;
+  Routing routing;
+  int width, mlp_width;
   Activation activation;
+  bool gated;
+
+  constexpr int logits_per_row() const { return routing.count + (shared != nullptr); }
 };
 
 }  // namespace tokenmill

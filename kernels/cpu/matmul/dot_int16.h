@@ -2,8 +2,7 @@
 // dot product use this.
 #pragma once
 
-#include "isa/simd.h"
-#include "matmul/layout.h"
+#include "matmul/levels_fp4.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -43,17 +42,18 @@ TM_INLINE void round_group(std::byte* to, GroupHeader& header, const float* from
 }
 
 // The sum that a group starts from.
-template <int Bits>
+template <Format F>
 TM_INLINE Ints first_sum(const GroupHeader&, const Pair*) {
   return Ints{};
 }
 
 // Loads the levels that are `shift` bits up in each half of a word.
-template <int Bits>
+template <Format F>
 TM_INLINE Pairs levels_at(const Pair* word, int shift) {
-  constexpr uint16_t kMask = (1 << Bits) - 1;
+  constexpr uint16_t kMask = (1 << bits_of(F)) - 1;
   const Halves shifted = load<Halves>(word) >> shift;
-  return Pairs(shift + Bits == 16 ? shifted : shifted & kMask);
+  const Pairs levels = Pairs(shift + bits_of(F) == 16 ? shifted : shifted & kMask);
+  return F == Format::kE2M1 ? to_steps<F>(levels) & 0x00ff00ffu : levels;
 }
 
 TM_INLINE Factors inputs_at(const std::byte* left) { return load<Pair>(left) + Pairs{}; }

@@ -2,8 +2,7 @@
 // holds them.
 #pragma once
 
-#include "isa/simd.h"
-#include "matmul/layout.h"
+#include "matmul/levels_fp4.h"
 
 namespace tokenmill::TM_PATH {
 
@@ -16,9 +15,10 @@ TM_INLINE Vec load_as_packed(const float* from, int count, int bits) {
 }
 
 // Loads the levels that are `shift` bits up in each byte of a word.
-template <int Bits>
+template <Format F>
 TM_INLINE Pairs load_level_bytes(const Pair* word, int shift) {
-  return Bits == 8 ? load<Pairs>(word) : load<Pairs>(word) >> shift & 0x0f0f0f0fu;
+  if constexpr (bits_of(F) == 8) return load<Pairs>(word);
+  return to_steps<F>(load<Pairs>(word) >> shift & 0x0f0f0f0fu);
 }
 
 }  // namespace tokenmill::TM_PATH

@@ -99,10 +99,10 @@ TM_INLINE void round_group(std::byte* to, GroupHeader& header, const float* from
 }
 
 // Loads both nibbles of a word's bytes for int4, or two whole words for int8.
-template <int Bits>
+template <Format F>
 TM_INLINE Factors levels_at(const Pair* word, int) {
-  return {load_level_bytes<Bits>(word, 0),
-          load_level_bytes<Bits>(Bits == 8 ? word + kStrip : word, 4)};
+  return {load_level_bytes<F>(word, 0),
+          load_level_bytes<F>(bits_of(F) == 8 ? word + kStrip : word, 4)};
 }
 
 TM_INLINE Factors inputs_at(const std::byte* left) {
@@ -124,12 +124,13 @@ TM_INLINE Ints add_products(Ints sum, Factors levels, Factors inputs) {
 }
 
 // The sum that a group starts from: its outlier times that input's weight.
-template <int Bits>
+template <Format F>
 TM_INLINE Ints first_sum(const GroupHeader& header, const Pair* words) {
   const Pairs word = load<Pairs>(words + header.outlier_word);
-  const Pairs level =
+  Pairs level =
       Pairs(_mm256_srlv_epi32(__m256i(word), _mm256_set1_epi32(header.outlier_shift))) &
-      ((1 << Bits) - 1);
+      ((1 << bits_of(F)) - 1);
+  if constexpr (F == Format::kE2M1) level = to_steps<F>(level) & 0xff;
   return Ints(_mm256_madd_epi16(__m256i(level), _mm256_set1_epi16(header.outlier_input)));
 }
 

@@ -61,9 +61,9 @@ TM_INLINE void round_group(std::byte* to, GroupHeader& header, const float* from
   header.high_bytes = fours[0] | fours[1] | fours[2] | fours[3];
 }
 
-template <int Bits>
+template <Format F>
 TM_INLINE Factors levels_at(const Pair* word, int shift) {
-  return load_level_bytes<Bits>(word, shift);
+  return load_level_bytes<F>(word, shift);
 }
 
 TM_INLINE Factors inputs_at(const std::byte* left) { return load<Pair>(left) + Pairs{}; }
@@ -76,11 +76,11 @@ TM_INLINE Ints add_products(Ints sum, Pairs levels, Pairs inputs) {
 }
 
 // The sum that a group starts from: the dot product of its outliers' high bytes.
-template <int Bits>
+template <Format F>
 TM_INLINE Ints first_sum(const GroupHeader& header, const Pair* words) {
-  constexpr int kFours = 8 / Bits;  // In a word.
-  const Pairs levels = levels_at<Bits>(words + size_t(header.outlier_four / kFours) * kStrip,
-                                       header.outlier_four % kFours * Bits);
+  constexpr int kFours = 8 / bits_of(F);  // In a word.
+  const Pairs levels = levels_at<F>(words + size_t(header.outlier_four / kFours) * kStrip,
+                                    header.outlier_four % kFours * bits_of(F));
   return Ints(Pairs(add_products(Ints{}, levels, header.high_bytes + Pairs{})) << 8);
 }
 

@@ -52,7 +52,7 @@ __attribute__((noinline)) inline void epilogue(const Linear& shared, float* sums
     const auto finish = [&](int i, int left) __attribute__((always_inline)) {
       const float* own = sums + i + (op.gated ? i / kStrip * kStrip : 0);
       Vec value = activate(op.activation, load(own));
-      if (op.gated) value *= load(own + kStrip);
+      if (op.gated) value *= up_factor(op.activation, load(own + kStrip));
       if (op.residual) value += load_some(op.residual + at + i, left);
 #if defined(TM_AMX)
       if (op.non_temporal) return store_non_temporal(op.out + at + i, value);

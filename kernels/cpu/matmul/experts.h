@@ -6,55 +6,26 @@
 #pragma once
 
 #include "matmul/linear.h"
+#include "matmul/routing.h"
 
 namespace tokenmill::TM_PATH {
-
-struct Choice {
-  int expert;
-  float weight;
-  int slot;  // Its row in the arrays that are sorted by expert.
-};
 
 // A block of one expert's slots.
 struct ExpertBlock {
   int expert, first, rows;
 };
 
-// Takes the top-k experts one by one. The choices are valid even if the logits are NaN.
-inline void choose_experts(const Experts& op, const float* logits, bool* taken, Choice* choices) {
-  std::memset(taken, 0, op.count);
-  float total = 0;
-  for (int k = 0; k < op.chosen; ++k) {
-    int best = -1;
-    for (int expert = 0; expert < op.count; ++expert) {
-      if (!taken[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
-    }
-    taken[best] = true;
-    choices[k].expert = best;
-    choices[k].weight = exp2(splat((logits[best] - logits[choices[0].expert]) * kLog2E))[0];
-    total += choices[k].weight;
-  }
-  if (!op.normalized) {
-    Vec sums{};
-    for (int i = 0; i < op.count; i += kLanes) {
-      const Vec some = load_some(logits + i, op.count - i, -INFINITY);
-      sums += exp2((some - logits[choices[0].expert]) * kLog2E);
-    }
-    total = sum_of(sums);
-  }
-  for (int k = 0; k < op.chosen; ++k) choices[k].weight /= total;
-}
-
 // A step's choices, sorted by expert, and the memory for their matmuls.
 struct SortedChoices {
-  SortedChoices(ThreadPool& pool, const Experts& op, int rows) : slots(rows * op.chosen) {
-    for (int expert = 0; expert < op.count; ++expert) {
-      stride = greater(stride, greater(Operands::row_bytes(op.gate_up[expert]),
-                                       Operands::row_bytes(op.down[expert])));
+  SortedChoices(ThreadPool& pool, const Experts& op, int rows) : slots(rows * op.routing.chosen) {
+    const int count = op.routing.count;
+    for (int expert = 0; expert < count; ++expert) {
+      stride = greater(stride, greater(Operands::row_bytes(op.gate_up[expert].weight),
+                                       Operands::row_bytes(op.down[expert].weight)));
     }
     const size_t each = stride + (op.width + op.mlp_width) * sizeof(float) + sizeof(Choice) +
                         sizeof(Choice*) + sizeof(ExpertBlock);
-    operands = pool.shared(slots * each + kSpareRows * stride + op.count * sizeof(int));
+    operands = pool.shared(slots * each + kSpareRows * stride + count * sizeof(int));
     by_slot = reinterpret_cast<Choice**>(operands + slots * stride);
     hidden = reinterpret_cast<float*>(by_slot + slots);
     results = hidden + size_t(slots) * op.mlp_width;
@@ -94,17 +65,18 @@ struct SortedChoices {
 
 // Multiplies each slot's input by its expert's matrix. `like` supplies the other arguments.
 template <class Input>
-void grouped_linear(ThreadPool& pool, const SortedChoices& sorted, const Matrix* matrices,
+void grouped_linear(ThreadPool& pool, const SortedChoices& sorted, const ExpertMatrix* matrices,
                     const Linear& like, Input input) {
   const Operands operands{sorted.operands, sorted.stride};
   for_each_row(pool, sorted.slots, 0, [&](size_t slot, std::byte*) {
-    operands.write(matrices[sorted.by_slot[slot]->expert], slot, input(slot));
+    operands.write(matrices[sorted.by_slot[slot]->expert].weight, slot, input(slot));
   });
   const int panels = count_panels(like);
   pool.run(sorted.block_count * panels, kPanelScratchBytes, [&](int task, std::byte* scratch) {
     const ExpertBlock block = sorted.blocks[task / panels];
     Linear op = like;
-    op.weight = matrices[block.expert];
+    op.weight = matrices[block.expert].weight;
+    op.bias = matrices[block.expert].bias;
     op.out += size_t(block.first) * op.outputs;
     const Operands own{operands.start + block.first * operands.stride, operands.stride};
     matmul_block(op, own, task % panels, 0, block.rows, scratch);
@@ -113,29 +85,34 @@ void grouped_linear(ThreadPool& pool, const SortedChoices& sorted, const Matrix*
 
 inline void experts(ThreadPool& pool, const Experts& op, int rows) {
   SortedChoices sorted(pool, op, rows);
-  for_each_row(pool, rows, op.count, [&](size_t row, std::byte* scratch) {
-    choose_experts(op, op.logits + row * op.count, reinterpret_cast<bool*>(scratch),
-                   sorted.choices + row * op.chosen);
+  const int chosen = op.routing.chosen;
+  for_each_row(pool, rows, routing_scratch_bytes(op.routing), [&](size_t row, std::byte* scratch) {
+    choose_experts(op.routing, op.logits + row * op.logits_per_row(), scratch,
+                   sorted.choices + row * chosen);
   });
-  sorted.place_choices(op.count);
+  sorted.place_choices(op.routing.count);
 
-  const Linear widen{
-      .out = sorted.hidden, .outputs = op.mlp_width, .activation = op.activation, .gated = true};
+  const Linear widen{.out = sorted.hidden,
+                     .outputs = op.mlp_width,
+                     .activation = op.activation,
+                     .gated = op.gated};
   grouped_linear(pool, sorted, op.gate_up, widen, [&](size_t slot) {
-    return op.in + (sorted.by_slot[slot] - sorted.choices) / op.chosen * op.width;
+    return op.in + (sorted.by_slot[slot] - sorted.choices) / chosen * op.width;
   });
   grouped_linear(pool, sorted, op.down, {.out = sorted.results, .outputs = op.width},
                  [&](size_t slot) { return sorted.hidden + slot * op.mlp_width; });
 
   for_each_row(pool, rows, 0, [&](size_t row, std::byte*) {
-    const Choice* choices = sorted.choices + row * op.chosen;
+    const Choice* choices = sorted.choices + row * chosen;
+    const Vec gate = 1 / one_plus_exp(splat(-op.logits[(row + 1) * op.logits_per_row() - 1]));
     for (int i = 0; i < op.width; i += kLanes) {
       const int count = op.width - i;
       Vec sum{};
-      for (int k = 0; k < op.chosen; ++k) {
+      for (int k = 0; k < chosen; ++k) {
         const float* result = sorted.results + size_t(choices[k].slot) * op.width;
         sum = multiply_add(load_some(result + i, count), splat(choices[k].weight), sum);
       }
+      if (op.shared) sum += gate * load_some(op.shared + row * op.width + i, count);
       if (op.residual) sum += load_some(op.residual + row * op.width + i, count);
       store_some(op.out + row * op.width + i, sum, count);
     }

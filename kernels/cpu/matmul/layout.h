@@ -24,10 +24,19 @@ static_assert(kStrip * sizeof(Pair) == kLine);
 //   halves.
 // - With FP8, a weight is level * scale. Lines are as in float16, with two levels in place of each
 //   value. E4M3 has no NaN here: all ones is 480.
-enum class Format { kBf16, kF16, kF32, kE4M3, kE5M2, kInt8, kInt4 };
+// - With FP4 (E2M1), the layout is that of int4. Twice a level's value is an integer, so a weight
+//   is (fp4_steps(level) - kFp4Zero) * half the scale, and the integer kernels multiply it.
+enum class Format { kBf16, kF16, kF32, kE4M3, kE5M2, kInt8, kInt4, kE2M1 };
+
+constexpr uint16_t kFp4Zero = 12;
+
+constexpr int fp4_steps(int level) {
+  constexpr int kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12};
+  return kFp4Zero + (level & 8 ? -1 : 1) * kDoubled[level & 7];
+}
 
 constexpr bool is_integer(Format format) {
-  return format == Format::kInt8 || format == Format::kInt4;
+  return format == Format::kInt8 || format == Format::kInt4 || format == Format::kE2M1;
 }
 constexpr bool is_fp8(Format format) { return format == Format::kE4M3 || format == Format::kE5M2; }
 constexpr bool is_quantized(Format format) { return is_integer(format) || is_fp8(format); }
@@ -39,7 +48,7 @@ constexpr bool needs_float_operands(Format format) {
 }
 
 constexpr int bits_of(Format format) {
-  if (is_quantized(format)) return format == Format::kInt4 ? 4 : 8;
+  if (is_quantized(format)) return is_fp8(format) || format == Format::kInt8 ? 8 : 4;
   return format == Format::kF32 ? 32 : 16;
 }
 

@@ -40,6 +40,7 @@ inline void matmul_block(const Linear& op, const Operands& operands, int panel, 
   using enum Format;
   const Format format = op.weight.format;
   if (format == kInt4) return matmul_panel<kInt4>(op, operands, panel, first, rows);
+  if (format == kE2M1) return matmul_panel<kE2M1>(op, operands, panel, first, rows);
 #if !defined(TM_HAS_BF16_DOT)  // See `with_float_operands` in dispatch.h.
   if (format == kF16) return matmul_panel<kF16>(op, operands, panel, first, rows);
   if (format == kF32) return matmul_panel<kF32>(op, operands, panel, first, rows);

@@ -101,7 +101,8 @@ void unpack_integers(const Matrix& matrix, float* out, int column) {
     const Pair* group = from + i / matrix.group * matrix.group_words() * kStrip;
     const Pair word = group[(1 + i % matrix.group / per_word) * kStrip];
     const int level = word >> level_shift(i % per_word, bits) & ((1 << bits) - 1);
-    out[i] = (level - int(*group & kZeroBits)) * std::bit_cast<float>(*group & ~kZeroBits);
+    const int steps = matrix.format == Format::kE2M1 ? fp4_steps(level) : level;
+    out[i] = (steps - int(*group & kZeroBits)) * std::bit_cast<float>(*group & ~kZeroBits);
   }
 }
 
@@ -155,13 +156,14 @@ void pack(ThreadPool& pool, Pair* packed, const Matrix& matrix, const std::byte*
 void pack(ThreadPool& pool, Pair* packed, const Matrix& matrix, const Levels& source,
           const int32_t* columns, int rows) {
   const int groups = matrix.groups();
+  const bool fp4 = matrix.format == Format::kE2M1;
   pool.run(ceil_div(rows, kStrip), 0, [=](int task, std::byte*) {
     for (int g = 0; g < groups; ++g) {
       const int count = std::min(matrix.group, matrix.depth - g * matrix.group);
       for (size_t row = task * kStrip; row < size_t(std::min(rows, (task + 1) * kStrip)); ++row) {
         Pair* to = packed + column_start(columns[row], matrix.column_words()) +
                    g * matrix.group_words() * kStrip;
-        const Pair scale = std::bit_cast<Pair>(source.scales[row * groups + g]);
+        const Pair scale = std::bit_cast<Pair>(source.scales[row * groups + g] * (fp4 ? 0.5f : 1));
         uint8_t levels[kLargestGroup + 8];
         std::memcpy(levels, source.levels + row * matrix.depth + g * matrix.group, count);
         std::memset(levels + count, 0, 8);
@@ -171,7 +173,8 @@ void pack(ThreadPool& pool, Pair* packed, const Matrix& matrix, const Levels& so
           pack_units(column_of_units<F16>(packed, matrix, columns[row], line), levels,
                      ceil_div(count, 2));
         } else {
-          *to = ((scale + kZeroBits / 2) & ~kZeroBits) | source.zeros[row * groups + g];
+          const Pair zero = fp4 ? kFp4Zero : source.zeros[row * groups + g];
+          *to = ((scale + kZeroBits / 2) & ~kZeroBits) | zero;
           (matrix.bits == 8 ? pack_levels<8> : pack_levels<4>)(to + kStrip, levels, count);
         }
       }

@@ -12,7 +12,7 @@ struct Operands {
   // keep the tile unit waiting. int4 weights are not: widening them would take longer than reading
   // them.
   static bool are_integers(const Matrix& matrix) {
-    return kHasAmx ? matrix.format == Format::kInt4 : is_integer(matrix.format);
+    return kHasAmx ? matrix.bits == 4 : is_integer(matrix.format);
   }
 
   static int padded_depth(const Matrix& matrix) {
@@ -86,8 +86,8 @@ __attribute__((noinline)) void matmul_tile(float* results, const std::byte* left
       }
     };
     if constexpr (is_integer(F)) {
-      accumulate_groups<bits_of(F), Rows>(results + column, left, stride, columns, matrix,
-                                          slice.words, fetch);
+      accumulate_groups<F, Rows>(results + column, left, stride, columns, matrix, slice.words,
+                                 fetch);
     } else {
       accumulate_into<Rows, F>(results + column, reinterpret_cast<const Operand*>(left),
                                stride / sizeof(Operand), columns, kStrip, slice.words, fetch);

@@ -1,5 +1,5 @@
-// The microkernel for int8 and int4 weights. Sums are exact integers within a group, and floats
-// across groups.
+// The microkernel for int8, int4 and FP4 weights. Sums are exact integers within a group, and
+// floats across groups.
 //
 // The inputs are quantised too, with a scale for each group of each row. How that is done depends
 // on the instruction set's dot product, so each dot_*.h defines the same names: Input, Factors,
@@ -55,13 +55,13 @@ inline void to_integer_operands(std::byte* to, const float* from, const Matrix& 
 
 // totals[row][column] += left[row] . right[column], group by group in their order.
 // `each_word` runs for each word of levels, for prefetches.
-template <int Bits, int Rows, int Vectors, class EachWord>
+template <Format F, int Rows, int Vectors, class EachWord>
 TM_INLINE void accumulate_groups(float* totals, const std::byte* left, size_t left_stride,
                                  const Pair* const (&right)[Vectors], const Matrix& matrix,
                                  size_t words, EachWord each_word) {
   // A dot product takes kPairs words of a row's inputs. The matching levels take kShift bits of
   // each Input-sized part of a word, and so kWords words of weights.
-  constexpr size_t kPairs = sizeof(Factors) / sizeof(Pairs), kShift = kPairs * Bits;
+  constexpr size_t kPairs = sizeof(Factors) / sizeof(Pairs), kShift = kPairs * bits_of(F);
   constexpr size_t kWords = ceil_div(kShift, 8 * sizeof(Input));
   const size_t group_words = matrix.group_words();
   for (size_t first = 0; first < words; first += group_words) {
@@ -71,7 +71,7 @@ TM_INLINE void accumulate_groups(float* totals, const std::byte* left, size_t le
     TM_UNROLL for (int row = 0; row < Rows; ++row) {
       const auto header = load<GroupHeader>(headers + row * left_stride);
       TM_UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[row][v] = first_sum<Bits>(header, right[v] + (first + 1) * kStrip);
+        sums[row][v] = first_sum<F>(header, right[v] + (first + 1) * kStrip);
       }
     }
     size_t word = first + 1;
@@ -80,7 +80,7 @@ TM_INLINE void accumulate_groups(float* totals, const std::byte* left, size_t le
       TM_UNROLL for (size_t shift = 0; shift < 8 * sizeof(Input); shift += kShift) {
         Factors levels[Vectors];
         TM_UNROLL for (int v = 0; v < Vectors; ++v) {
-          levels[v] = levels_at<Bits>(right[v] + word * kStrip, shift);
+          levels[v] = levels_at<F>(right[v] + word * kStrip, shift);
         }
         TM_UNROLL for (int row = 0; row < Rows; ++row) {
           const Factors inputs = inputs_at(left + row * left_stride);

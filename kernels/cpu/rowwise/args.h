@@ -3,7 +3,7 @@
 
 namespace tokenmill {
 
-enum class Activation { kNone, kSilu, kGeluTanh };
+enum class Activation { kNone, kSilu, kGeluTanh, kRelu2, kSwigluOai };
 
 // out = soft_cap(in * factor) + addend
 struct Pointwise {

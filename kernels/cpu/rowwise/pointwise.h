@@ -10,11 +10,25 @@ TM_INLINE Vec one_plus_exp(Vec x) { return 1 + exp2(lesser(x * kLog2E, splat(127
 
 TM_INLINE Vec tanh(Vec x) { return 1 - 2 / one_plus_exp(2 * x); }
 
+// gpt-oss clamps its gate and up values to this. The comparisons let NaN through.
+constexpr float kSwigluLimit = 7;
+
 TM_INLINE Vec activate(Activation activation, Vec x) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kSilu) return x / one_plus_exp(-x);
+  if (activation == Activation::kRelu2) return x < 0.f ? Vec{} : x * x;
+  if (activation == Activation::kSwigluOai) {
+    x = lesser(x, splat(kSwigluLimit));
+    return x / one_plus_exp(-1.702f * x);
+  }
   // (1 + tanh(u)) / 2 is the logistic function of 2u, and the factor is 2 * sqrt(2 / pi).
   return x / one_plus_exp(-1.5957691f * (x + 0.044715f * x * x * x));
+}
+
+// What a gated layer multiplies its activated gate by.
+TM_INLINE Vec up_factor(Activation activation, Vec up) {
+  if (activation != Activation::kSwigluOai) return up;
+  return greater(lesser(up, splat(kSwigluLimit)), splat(-kSwigluLimit)) + 1;
 }
 
 inline void pointwise(ThreadPool& pool, const Pointwise& op, int rows) {

@@ -13,10 +13,14 @@ _Floats: TypeAlias = NDArray[np.float32]
 _Ints: TypeAlias = NDArray[np.int32]
 _Words: TypeAlias = NDArray[np.uint32]
 _Bytes: TypeAlias = NDArray[np.uint8]
-_Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+_Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "swiglu_oai"]
 # The packed words, their format, the inputs in a quantised group, and their order. The formats are
-# bfloat16, float16 and float32, and the quantised e4m3, e5m2, int8 and int4.
+# bfloat16, float16 and float32, and the quantised e4m3, e5m2, e2m1, int8 and int4.
 _Matrix: TypeAlias = tuple[_Words, str, int, _Ints | None]
+# A matrix and its bias.
+_Biased: TypeAlias = tuple[_Matrix, _Floats | None]
+# Chosen experts, whether to normalise, the scoring, groups, chosen groups, a scale, an epsilon.
+_Routing: TypeAlias = tuple[int, bool, str, int, int, float, float]
 # Each row's slot, the highest rank, and each projection's down, up, ranks and first panel.
 _Lora: TypeAlias = tuple[_Ints, int, Sequence[tuple[_Words, _Words, _Ints, int]]]
 # The cache, the bytes in a page, each piece's entry and offset, the state that each row reads and
@@ -147,14 +151,19 @@ class Cpu:
         out: _Floats,
         x: _Floats,
         logits: _Floats,
-        weights: Sequence[tuple[_Matrix, _Matrix]],
         residual: _Floats | None,
+        shared: _Floats | None,
+        weights: Sequence[tuple[_Biased, _Biased]],
         mlp_width: int,
-        chosen: int,
-        normalized: bool,
+        routing: _Routing,
+        choice_bias: _Floats | None,
         activation: _Activation,
+        gated: bool,
     ) -> None:
-        """Each expert has a gated matrix and a plain one. `logits` are the router's."""
+        """Each expert has an activated matrix and a plain one. `logits` are the router's.
+
+        With `shared`, a row has one more logit, whose sigmoid is the weight of its row of `shared`.
+        """
 
     def causal_conv(
         self,

@@ -20,6 +20,7 @@ from tokenmill_kernels.cuda.ordering import await_previous_kernel
 from tokenmill_kernels.cuda.packed import Packed, widen
 
 _COLUMNS = 64
+_MOST_GROUPS = 32
 # A tile's rows and depth: when experts have few rows each, and when they have many.
 _NARROW, _WIDE = (16, 128), (64, 64)
 
@@ -32,51 +33,106 @@ class _Format(NamedTuple):
     exponent_bits: int = 0
 
 
+class Routing(NamedTuple):
+    """How a row's experts are chosen and weighted, as in the worker's `Routing`."""
+
+    chosen: int
+    normalized: bool
+    scoring: str = "softmax"
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
+    epsilon: float = 0.0
+
+
 class Experts:
-    """A layer's experts. Each has a gate-up matrix with alternating columns, and a down matrix."""
+    """A layer's experts. Each has an activated matrix and a down matrix.
+
+    If `gated`, the first has alternating gate and up columns. `biases` are [expert, column].
+    """
 
     def __init__(
         self,
         gpu: Gpu,
         weights: Sequence[tuple[Tensor | Packed, Tensor | Packed]],
-        chosen: int,
-        normalized: bool,
+        routing: Routing,
         activation: str,
+        gated: bool = True,
+        biases: tuple[Tensor | None, Tensor | None] = (None, None),
+        choice_bias: Tensor | None = None,
     ) -> None:
-        if not 0 < chosen <= len(weights):
+        count, (chosen, _, scoring, groups, chosen_groups, scale, epsilon) = len(weights), routing
+        if not 0 < chosen_groups <= groups <= _MOST_GROUPS or count % groups:
+            raise ValueError("The groups do not fit the experts.")
+        if not 0 < chosen <= count // groups * chosen_groups:
             raise ValueError("The number of chosen experts is out of range.")
-        self._gpu, self._chosen, self._normalized = gpu, chosen, normalized
-        self._gate_up = _Grouped(gpu, [own[0] for own in weights], chosen, activation)
-        self._down = _Grouped(gpu, [own[1] for own in weights], chosen, None)
-        self._sizes = len(weights), weights[0][1].shape[0]
+        plain = (scoring, chosen_groups, scale, epsilon) == ("softmax", groups, 1, 0)
+        if choice_bias is None and not plain:
+            choice_bias = gpu.empty(count, dtype=torch.float32).zero_()
+        self._gpu, self._routing, self._choice_bias = gpu, routing, choice_bias
+        firsts, seconds = zip(*weights, strict=True)
+        self._gate_up = _Grouped(gpu, firsts, biases[0], chosen, activation, gated)
+        self._down = _Grouped(gpu, seconds, biases[1], chosen, None, False)
+        self._sizes = count, seconds[0].shape[0]
 
-    def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
-        gpu, chosen, rows, (count, width) = self._gpu, self._chosen, len(x), self._sizes
-        if x.shape != (rows, width) or logits.shape != (rows, count) or not x.is_contiguous():
+    def __call__(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        residual: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        """With `shared`, a row has one more logit, whose sigmoid is the weight of its `shared`."""
+        gpu, chosen, rows, (count, width) = self._gpu, self._routing.chosen, len(x), self._sizes
+        stride = count + (shared is not None)
+        if x.shape != (rows, width) or logits.shape != (rows, stride) or not x.is_contiguous():
             raise ValueError("The rows or their logits do not fit these experts.")
-        if residual is not None and residual.shape != x.shape:
+        if any(own is not None and own.shape != x.shape for own in (residual, shared)):
             raise ValueError("The residual is not laid out as the result is.")
-        experts = gpu.empty(rows, chosen, dtype=torch.int32)
-        weights = gpu.empty(rows, chosen, dtype=torch.float32)
-        routing = count, chosen, int(self._normalized)
-        gpu.launch("choose_experts", rows, count, experts, weights, logits, *routing)
+        experts, weights = self._choose(logits)
         members = gpu.empty(count, rows, dtype=torch.int32)
         counts = gpu.empty(count, dtype=torch.int32)
         gpu.launch("list_choices", count, rows, members, counts, experts, rows, chosen)
 
         results = self._down(self._gate_up(x, members, counts), members, counts)
         out, added = gpu.empty(rows, width), (x, 0) if residual is None else (residual, 1)
-        gpu.launch("mix_results", rows, width, out, results, weights, *added, chosen, width)
+        gated = (x, logits, 0) if shared is None else (shared, logits, stride)
+        gpu.launch("mix_results", rows, width, out, results, weights, *added, *gated, chosen, width)
         return out
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        gpu, own, (rows, stride), count = self._gpu, self._routing, logits.shape, self._sizes[0]
+        experts = gpu.empty(rows, own.chosen, dtype=torch.int32)
+        weights = gpu.empty(rows, own.chosen, dtype=torch.float32)
+        arguments = experts, weights, logits, stride, count, own.chosen, int(own.normalized)
+        if self._choice_bias is None:
+            gpu.launch("choose_experts", rows, count, *arguments)
+        else:
+            gpu.launch(
+                "choose_experts_by_score",
+                rows,
+                count,
+                *arguments,
+                *(self._choice_bias, int(own.scoring == "sigmoid"), own.groups, own.chosen_groups),
+                *(float(own.scale), float(own.epsilon)),
+            )
+        return experts, weights
 
 
 class _Grouped:
     """A grouped matmul over one matrix of each expert. It finds each by address, with no copy."""
 
     def __init__(
-        self, gpu: Gpu, weights: Sequence[Tensor | Packed], chosen: int, activation: str | None
+        self,
+        gpu: Gpu,
+        weights: Sequence[Tensor | Packed],
+        biases: Tensor | None,
+        chosen: int,
+        activation: str | None,
+        gated: bool,
     ) -> None:
-        self._gpu, self._weights, self._chosen, self._activation = gpu, weights, chosen, activation
+        self._gpu, self._weights, self._biases, self._chosen = gpu, weights, biases, chosen
+        self._activation, self._gated = activation, gated
         # Experts nearly always share one format. Each format gets a launch, which skips the others.
         tables: dict[_Format, NDArray[np.int64]] = {}
         for expert, weight in enumerate(weights):
@@ -87,8 +143,8 @@ class _Grouped:
         self._tables = {form: gpu.upload(table) for form, table in tables.items()}
 
     def __call__(self, x: Tensor, members: Tensor, counts: Tensor) -> Tensor:
-        """Return a result for each choice. `x` has an input per row if gated, else per choice."""
-        gpu, gated, (count, rows) = self._gpu, bool(self._activation), members.shape
+        """Return each choice's result. `x` has an input per row if activated, else per choice."""
+        gpu, gated, (count, rows) = self._gpu, self._gated, members.shape
         choices, columns = rows * self._chosen, self._weights[0].shape[0]
         out = gpu.empty(choices, columns // 2 if gated else columns)
         tile_rows, tile_depth = _NARROW if choices <= _NARROW[0] * count else _WIDE
@@ -98,10 +154,12 @@ class _Grouped:
             gpu.launch_triton(
                 _grouped_matmul,
                 (most_tiles, triton.cdiv(columns, _COLUMNS)),
-                *(out, x, table, members, counts, rows, choices, columns, x.shape[1], form.depth),
-                SHARERS=self._chosen if gated else 1,
+                *(out, x, table, self._biases, members, counts),
+                *(rows, choices, columns, x.shape[1], form.depth),
+                SHARERS=self._chosen if self._activation else 1,
                 EXPERTS=count,
                 EXPERT_LANES=triton.next_power_of_2(count),
+                GATED=gated,
                 ACTIVATION=self._activation,
                 BITS=form.bits,
                 EXPONENT=form.exponent_bits,
@@ -131,6 +189,7 @@ def _grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
     table: tl.tensor,
+    biases: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
@@ -141,6 +200,7 @@ def _grouped_matmul(
     SHARERS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
+    GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BITS: tl.constexpr,
     EXPONENT: tl.constexpr,
@@ -186,8 +246,8 @@ def _grouped_matmul(
             if REORDERED:
                 inner = tl.load(order + inner, inner < depth, 0)
             sums = tl.dot(left, tl.load(own_rows + inner[:, None], wanted, 0.0), sums)
-        GATED: tl.constexpr = ACTIVATION is not None
-        epilogue(out, sums, None, None, choice, choices, first_column, columns, GATED, ACTIVATION)
+        bias = None if biases is None else biases + expert * columns
+        epilogue(out, sums, bias, None, choice, choices, first_column, columns, GATED, ACTIVATION)
 
 
 @triton.jit

@@ -138,10 +138,15 @@ class VendorMatmul(Matmul):
 
 
 def activate_in_torch(x: Tensor, gated: bool, activation: str | None) -> Tensor:
+    if activation == "swiglu_oai":
+        gate, up = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
     if gated:
         return activate_in_torch(x[:, ::2], False, activation) * x[:, 1::2]
     if activation == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
+    if activation == "relu2":
+        return functional.relu(x).square()
     return functional.silu(x) if activation else x
 
 
@@ -250,12 +255,15 @@ def _prefetch(addresses: tl.tensor, size: tl.tensor) -> None:
 
 @triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Apply gelu or, by default, silu. Both are x times a logistic function."""
+    """Apply an activation, by default silu. All but relu2 are x times a logistic function."""
     argument = x
+    if ACTIVATION == "swiglu_oai":
+        x = tl.where(x > 7.0, 7.0, x)  # Unlike a minimum, this lets NaN through.
+        argument = 1.702 * x
     if ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is the logistic function of 2u, and the factor is 2 * sqrt(2 / pi).
         argument = 1.5957691 * (x + 0.044715 * x * x * x)
-    return x / (1.0 + tl.exp(-argument))
+    return tl.where(x < 0.0, 0.0, x * x) if ACTIVATION == "relu2" else x / (1.0 + tl.exp(-argument))
 
 
 @triton.jit
@@ -278,7 +286,10 @@ def epilogue(
     rounded = tl.trans(sums.to(out.dtype.element_ty))
     if GATED:
         gate, up = tl.split(tl.reshape(rounded, (sums.shape[1], COLUMNS // 2, 2)))
-        result = _activate(gate.to(tl.float32), ACTIVATION) * up.to(tl.float32)
+        factor = up.to(tl.float32)
+        if ACTIVATION == "swiglu_oai":
+            factor = tl.where(factor > 7.0, 7.0, tl.where(factor < -7.0, -7.0, factor)) + 1.0
+        result = _activate(gate.to(tl.float32), ACTIVATION) * factor
         column, width = first_column // 2 + tl.arange(0, COLUMNS // 2), columns // 2
     else:
         result = rounded.to(tl.float32)

@@ -1,7 +1,7 @@
 """Weights of 4 or 8 bits, which stay packed in memory and are dequantised in registers.
 
 A weight is stored as a small code, called its level. Its value is (level - zero) * scale, or in FP8
-level * scale, rounded once to the activations' type. From there on, a matmul does the same
+and FP4 level * scale, rounded once to the activations' type. From there on, a matmul does the same
 arithmetic as with plain weights, and is equally batch-invariant.
 """
 
@@ -29,7 +29,7 @@ class Packed(NamedTuple):
     order: Tensor | None
     """The input that each level of a column multiplies, where they are not in order."""
     exponent_bits: int = 0
-    """4 or 5 if the levels are FP8 numbers. With 4 there is no NaN: all ones is 480."""
+    """2 if the levels are FP4 numbers, 4 or 5 if FP8. With 4 there is no NaN: all ones is 480."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -46,7 +46,10 @@ class Packed(NamedTuple):
             levels = torch.stack([levels & 15, levels >> 4], 2)
         grids = self.grids.T[:, :, None]
         levels = levels.view(len(levels), -1, self.group)
-        if self.exponent_bits:
+        if self.exponent_bits == 2:
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=levels.device)
+            weights = torch.cat([sizes, -sizes])[levels.int()].mul_(grids.view(torch.float32))
+        elif self.exponent_bits:
             kind = torch.float8_e4m3fn if self.exponent_bits == 4 else torch.float8_e5m2
             weights = levels.view(kind).float()
             if self.exponent_bits == 4:
@@ -192,5 +195,7 @@ def widen(
         scale = grid.to(tl.float32, bitcast=True)
         if EXPONENT == 4:
             top, scale = (top & 0x8000) | ((top & 0x7F00) >> 1), scale * 256
+        if EXPONENT == 2:  # With three zeros before its exponent, E2M1 is 2 ** 14 times too small.
+            top, scale = ((top & 0x800) << 4) | ((top & 0x700) << 1), scale * 16384
         weights = top.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * scale[:, :, None]
     return tl.reshape(weights, (column.shape[0], DEPTH))

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from tokenmill_kernels.cuda import matmul, nvrtc, packed
 from tokenmill_kernels.cuda.attention import PagedAttention
-from tokenmill_kernels.cuda.experts import Experts
+from tokenmill_kernels.cuda.experts import Experts, Routing
 from tokenmill_kernels.cuda.gpu import Chip, Gpu
 from tokenmill_kernels.cuda.latent_attention import PagedLatentAttention
 from tokenmill_kernels.cuda.latent_projections import head_linear
@@ -116,9 +116,15 @@ def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
     attention.attend(gpu.empty(1, 2, 8, 16, 256).unbind(1), gpu.empty(1, 4096), blocks, blocks)
     weights = [(gpu.empty(1536, 2048), packed.allocate(gpu, 2048, 768, 4, 128, None))] * 128
     for rows in (1, 2048):
-        Experts(gpu, weights, 8, True, "gelu_tanh")(gpu.empty(rows, 2048), gpu.empty(rows, 128))
+        experts = Experts(gpu, weights, Routing(8, True), "gelu_tanh")
+        experts(gpu.empty(rows, 2048), gpu.empty(rows, 128))
+    # gpt-oss's experts, in MXFP4 and with biases.
+    weights = [tuple(packed.allocate(gpu, n, 2880, 4, 32, None, 2) for n in (5760, 2880))] * 32
+    biases = tuple(gpu.empty(32, n, dtype=torch.float32) for n in (5760, 2880))
+    experts = Experts(gpu, weights, Routing(4, True), "swiglu_oai", True, biases)
+    experts(gpu.empty(1, 2880), gpu.empty(1, 32))
 
-    assert len(gpu.compiled) == 10
+    assert len(gpu.compiled) == 12
     for kernel in gpu.compiled:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= chip.shared_bytes

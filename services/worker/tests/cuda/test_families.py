@@ -20,6 +20,7 @@ MODELS = {
     # Fewer positions than tokens, for the rows that pad a step.
     "gpt2": FAMILIES["gpt2"] | {"max_position_embeddings": 32, "num_hidden_layers": 1},
     "mixtral": NARROW | {"num_local_experts": 3, "num_hidden_layers": 1},
+    "glm4_moe": FAMILIES["glm4_moe"] | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     "granite": {"num_hidden_layers": 1},
 }
 
@@ -61,6 +62,7 @@ def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_pa
     [
         ("gpt2", {}, "layer_norm, pointwise, attention"),
         ("qwen3_moe", {"quantization": "int4"}, "head_norm, experts"),
+        pytest.param("glm4_moe", {}, "head_norm, experts, attention", marks=pytest.mark.slow),
     ],
 )
 def test_right_kernels_pass_the_check(machine, tmp_path, monkeypatch, kind, settings, checked):

@@ -101,6 +101,8 @@ def test_tensors_in_the_layout_of_transformers_5_give_the_same_bits(saved, famil
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9}),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "topk_group": 4}),
+        ("llama", {"hidden_act": "relu2"}),
         ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
         ("llama", {"hidden_act": "gelu_new", "rope_scaling": {"type": "dynamic", "factor": 2.0}}),
         ("qwen3", {"rope_scaling": YARN | {"truncate": False, "attention_factor": 1.4}}),
@@ -166,6 +168,9 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
         ("qwen2", {"use_sliding_window": False}, "no sliding_window"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("qwen3_moe", {"decoder_sparse_step": 0, "mlp_only_layers": []}, "malformed"),
+        ("glm4_moe", {"n_group": 5}, "in 2 of 5 equal groups"),
+        ("glm4_moe", {"num_experts_per_tok": 7}, "7 of 12 experts in 2 of 4"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         (
             "gemma3_text",
@@ -212,6 +217,18 @@ def test_gemma_is_refused_with_float16_activations(saved, torch_path):
 def test_dual_chunk_attention_is_served_as_far_as_it_is_plain(saved):
     fields = {"dual_chunk_attention_config": {"chunk_size": 48, "local_size": 8}}
     assert start_runner(configure(saved("qwen2"), hf_overrides=fields))[1].max_model_len == 40
+
+
+def test_the_mtp_layer_of_a_checkpoint_is_passed_over(saved, tmp_path):
+    file = shutil.copytree(saved("glm4_moe"), tmp_path / "copy") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.2.eh_proj.weight"] = tensors["lm_head.weight"].clone()
+    file.unlink()
+    save_file(tensors, file)
+    published = {"num_nextn_predict_layers": 1}
+    assert ours(file.parent, hf_overrides=published).tobytes() == ours(saved("glm4_moe")).tobytes()
+    with pytest.raises(ConfigError, match="eh_proj"):
+        ours(file.parent, hf_overrides={"num_nextn_predict_layers": 0})
 
 
 def test_a_tied_table_may_be_stored_as_the_output_layer(tmp_path):

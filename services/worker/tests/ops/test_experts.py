@@ -1,11 +1,13 @@
 """A mixture of experts: each backend against the reference, and batch invariance."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from tokenmill_worker.ops.interface import Expert, Routing
+from tokenmill_worker.ops.interface import Expert, Projection, Router, Routing
+from tokenmill_worker.ops.quantized import Quantized
 
-from ..support.ops import normal, projection, quantized, run
+from ..support.ops import normal, projection, quantized, relative_error, run
 from ..support.tolerances import TOLERANCES
 
 
@@ -27,7 +29,7 @@ def mixture(ops, count, routing, bits=None, width=70, mlp=45):
     ]
     # Each logit is one input, so that no rounding can send a row to other experts.
     router = np.eye(count, width, dtype=np.float32)
-    return ops.experts(router, iter(experts), routing, "silu")
+    return ops.experts(Router(router), iter(experts), routing, "silu")
 
 
 @pytest.mark.parametrize(
@@ -63,6 +65,52 @@ def test_a_row_of_experts_has_the_same_bits_beside_any_others(backend, bits):
     poisoned = run(backend, layer, x[:9])
     assert np.isnan(poisoned[0]).all()
     assert poisoned[1:].tobytes() == whole[1:9].tobytes()
+
+
+def varied(ops, routing, activation="silu", gated=True, biased=False, shared=False, count=12):
+    def expert(seed):
+        gate, up = (projection(21, 40, 2 * seed + i).weight * 4 for i in range(2))
+        biases = [normal(size, seed=3 * seed + i) for i, size in enumerate((21, 21, 40))]
+        down = projection(40, 21, seed).weight
+        return Expert(gate if gated else None, up, down, *(biases if biased else ()))
+
+    choice_bias = normal(count, scale=0.3) if routing.scoring == "sigmoid" else None
+    router = Router(np.eye(count + shared, 40, dtype=np.float32), None, choice_bias)
+    return ops.experts(router, map(expert, range(count)), routing, activation)
+
+
+@pytest.mark.parametrize(
+    ("routing", "options"),
+    [
+        (Routing(3, True, "sigmoid", 4, 2, 2.5, 0.25), {}),
+        (Routing(2, False, "sigmoid"), {"activation": "relu2", "gated": False}),
+        (Routing(3, False, "softmax", 3, 1, 1.5), {"shared": True}),
+        (Routing(2, True), {"activation": "swiglu_oai", "biased": True, "shared": True}),
+    ],
+)
+def test_variations_of_experts(backend, reference, routing, options):
+    given = [normal(5, 40, seed=seed) for seed in range(3 if options.get("shared") else 2)]
+    ours, theirs = (varied(ops, routing, **options) for ops in (backend, reference))
+    got = run(backend, ours, *given)
+    assert relative_error(got, run(reference, theirs, *given)) < 0.008
+    given[0][3] = np.nan
+    last = run(backend, ours, *(own[3:] for own in given))
+    assert np.isnan(last[0]).all()
+    assert last[1].tobytes() == got[4].tobytes()
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_fp4_weights_keep_their_values(backend, rows):
+    random = np.random.default_rng(0)
+    levels = random.integers(0, 16, (70, 96), np.uint8)
+    scales = np.exp2(random.integers(-9, 3, (70, 3))).astype(np.float32)
+    weight = Quantized(levels, scales, np.zeros((70, 3), np.uint8), 4, 32, 96, exponent_bits=2)
+    exact = levels.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * scales.repeat(32, 1)
+    assert (weight.dequantized() == exact).all()
+    x, layer = normal(rows, 96), backend.linear(Projection(weight))
+    assert relative_error(run(backend, layer, x), x @ exact.T) < 0.01
+    picked = run(backend, layer, np.eye(96, dtype=np.float32)[5::14][:rows].copy())
+    np.testing.assert_allclose(picked, exact.T[5::14][:rows], rtol=1e-4)
 
 
 def test_experts_that_do_not_fit_their_router_are_refused(backend):

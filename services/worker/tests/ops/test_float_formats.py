@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tokenmill_worker.ops.interface import Expert, Heads, LoraUpdate, Projection, Routing
+from tokenmill_worker.ops.interface import Expert, Heads, LoraUpdate, Projection, Router, Routing
 from tokenmill_worker.ops.quantized import Quantized
 
 from ..support.ops import SHAPES, Sequences, on_cuda, rows_of, run
@@ -105,10 +105,11 @@ def experts_of(forms, width=80, inner=48):
 
 
 def test_experts_of_every_format_in_one_layer(native, reference):
-    plain = Expert(*(own.astype(ml_dtypes.bfloat16) for own in experts_of(["float32"])[0]))
+    plain = Expert(*(own.astype(ml_dtypes.bfloat16) for own in experts_of(["float32"])[0][:3]))
     experts, router, x = [plain, *experts_of(FORMATS)], matrix(6, 80, "float16"), rows_of(30, 80)
     ours, theirs = (
-        ops.experts(router, experts, Routing(2, True), "silu") for ops in (native, reference)
+        ops.experts(Router(router), experts, Routing(2, True), "silu")
+        for ops in (native, reference)
     )
     together = ours(x)
     assert_allclose(together, run(reference, theirs, x), atol=3e-5)
@@ -152,11 +153,11 @@ def test_a_gpu_widens_every_fp8_value_exactly(backend, dtype):
 @on_cuda("bfloat16")
 def test_a_gpu_gives_fp8_the_bits_of_its_scaled_weights(backend):
     narrow, x = experts_of(FORMATS[2:], 300, 40), rows_of(3, 300)
-    wide = [Expert(*(own.dequantized() for own in expert)) for expert in narrow]
+    wide = [Expert(*(own.dequantized() for own in expert[:3])) for expert in narrow]
     router, results = matrix(3, 300, "float16"), []
     for experts in (narrow, wide):
         layers = [backend.linear(Projection(expert.gate)) for expert in experts]
-        layers.append(backend.experts(router, experts, Routing(3, True), "silu"))
+        layers.append(backend.experts(Router(router), experts, Routing(3, True), "silu"))
         results.append(np.concatenate([run(backend, layer, x) for layer in layers], axis=1))
     assert np.isfinite(results[0]).all()
     assert_array_equal(*results)

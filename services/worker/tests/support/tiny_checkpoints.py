@@ -36,6 +36,9 @@ def save(folder, model_type, original_format=True, **fields):
         # Norms' weights stay around their neutral value, which is 0 in some models and 1 in others.
         center = weight.data if weight.dim() == 1 else 0
         weight.data = center + torch.normal(0, 0.15, weight.shape)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(0, 0.15)
     model.bfloat16().save_pretrained(folder, save_original_format=original_format)
     (folder / "tokenizer.json").touch()
     return folder
@@ -122,6 +125,19 @@ FAMILIES = {
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 40,
         "mlp_only_layers": [0],
+    },
+    "glm4_moe": {
+        "head_dim": 20,
+        "partial_rotary_factor": 0.4,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 22,
+        "routed_scaling_factor": 1.5,
     },
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,

@@ -28,7 +28,7 @@ _DTYPES = other_spellings(
     {"half": "float16", "float": "float32"}
     | {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")}
 )
-_Quantization = Literal["int8", "int4", "awq", "compressed-tensors", "fp8", "gptq"]
+_Quantization = Literal["int8", "int4", "awq", "compressed-tensors", "fp8", "gptq", "mxfp4"]
 # vLLM also accepts the names of its kernels. moe_wna16 stands for either AWQ or GPTQ.
 _QUANTIZATIONS = other_spellings(
     {name: name for name in get_args(_Quantization)}

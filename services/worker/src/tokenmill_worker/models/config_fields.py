@@ -1,11 +1,11 @@
 """Reading the fields of config.json that several families have."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.missing_option import MissingOption
-from tokenmill_worker.ops.interface import Activation
+from tokenmill_worker.ops.interface import Activation, Routing
 
 Fields = Mapping[str, Any]
 
@@ -17,6 +17,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -26,6 +27,23 @@ def activation(name: str) -> Activation:
             f"The activation {name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}."
         )
     return _ACTIVATIONS[name]
+
+
+def grouped_routing(config: Fields, scoring: Literal["softmax", "sigmoid"] = "sigmoid") -> Routing:
+    """Read DeepSeek-V3's routing, which many families have taken over."""
+    # vLLM follows these two keys, and transformers does not.
+    for key, own in (("scoring_func", scoring), ("topk_method", "noaux_tc")):
+        if scoring == "sigmoid" and config.get(key) not in (None, own):
+            raise ConfigError(f"The {key} {config[key]!r} is not supported; {own} is.")
+    return Routing(
+        chosen=config["num_experts_per_tok"],
+        normalized=bool(config["norm_topk_prob"]),
+        scoring=scoring,
+        groups=int(config["n_group"]),
+        chosen_groups=int(config["topk_group"]),
+        scale=float(config["routed_scaling_factor"]),
+        epsilon=1e-20,
+    )
 
 
 def eos_token_ids(config: Fields) -> tuple[int, ...]:

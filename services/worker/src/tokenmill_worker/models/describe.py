@@ -6,7 +6,8 @@ from tokenmill_config import ConfigError, ModelConfig
 from tokenmill_hub.hf.config import with_defaults
 from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields, refuse_set
 from tokenmill_worker.models.families import FAMILIES
-from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
+from tokenmill_worker.ops.interface import MOST_EXPERT_GROUPS
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +53,6 @@ def describe(raw_config: Fields, max_model_len: int | None) -> DecoderSpec:
 
 
 def _check_sizes(spec: DecoderSpec) -> None:
-    experts = spec.experts
     if min(spec.vocab_size, spec.width, spec.mlp_width, spec.layers, spec.max_positions) < 1:
         raise ConfigError(f"The sizes in config.json must be positive. {CHECK_CONFIG}")
     if not spec.mixers:
@@ -63,8 +63,26 @@ def _check_sizes(spec: DecoderSpec) -> None:
         raise ConfigError(f"The divisor of the logits must be positive. {CHECK_CONFIG}")
     if spec.logit_cap < 0:
         raise ConfigError(f"The soft cap on the logits is negative. {CHECK_CONFIG}")
-    if experts and not (experts.width > 0 and 0 < experts.routing.chosen <= experts.count):
+    if spec.experts:
+        _check_experts(spec.experts)
+
+
+def _check_experts(experts: ExpertsSpec) -> None:
+    count, routing = experts.count, experts.routing
+    if experts.width < 1 or experts.shared_width < 0 or not 0 < routing.chosen <= count:
         raise ConfigError(
-            f"A token cannot go to {experts.routing.chosen} of {experts.count} experts of width "
+            f"A token cannot go to {routing.chosen} of {count} experts of width "
             f"{experts.width}. {CHECK_CONFIG}"
+        )
+    groups, kept = routing.groups, routing.chosen_groups
+    if groups > MOST_EXPERT_GROUPS:
+        raise ConfigError(
+            f"{groups} groups of experts are not supported; up to {MOST_EXPERT_GROUPS} are. "
+            "Use --model-impl transformers."
+        )
+    even = 0 < kept <= groups and count % groups == 0 and (kept == groups or count > groups)
+    if not even or routing.chosen > count // groups * kept:
+        raise ConfigError(
+            f"A token cannot go to {routing.chosen} of {count} experts in {kept} of {groups} "
+            f"equal groups. {CHECK_CONFIG}"
         )

@@ -14,7 +14,7 @@ from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, FeedForwardBlock, Layer, MixerBlock
 from tokenmill_worker.models.mixers.mixer import NormBuilder
-from tokenmill_worker.models.projections import Projections
+from tokenmill_worker.models.projections import Projections, Sublayer
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.shard_slices import ShardSlices
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, WeightNames
@@ -26,6 +26,7 @@ from tokenmill_worker.ops.interface import (
     Linear,
     Ops,
     Projection,
+    Router,
     Tensor,
     Weight,
 )
@@ -140,8 +141,7 @@ class _Loader(Generic[Tensor]):
             mixer = mixer_spec.load(loader)
             mixing = MixerBlock(norm, mixer, self._to_residual(mixer.output, after_mixer))
         if own.feed_forward:
-            norm, experts = self._norm(at + names.mlp_norm), own.sparse and spec.experts
-            mlp = self._experts(index, experts) if experts else self._mlp(index)
+            norm, mlp = self._norm(at + names.mlp_norm), self._feed_forward(index)
             feed_forward = FeedForwardBlock(norm, self._to_residual(mlp, after_mlp))
         return Layer(mixing, feed_forward)
 
@@ -206,17 +206,44 @@ class _Loader(Generic[Tensor]):
         spec = self._spec
         return self._adapted_norm(from_tensors, list(widths), stored)
 
-    def _mlp(self, layer: int) -> Linear[Tensor]:
-        inputs, output = self._slices.mlp(layer)
-        gate_up, down = self.linear(inputs, self._spec.activation), self.linear([output])
+    def _feed_forward(self, layer: int) -> Linear[Tensor]:
+        spec, slices = self._spec, self._slices.mlp(layer)
+        mlp = self._mlp(slices) if slices else None
+        if not (spec.experts and spec.layer_specs[layer].sparse):
+            assert mlp, "A layer without experts has a dense MLP."
+            return mlp
+        experts = (self._expert(layer, expert) for expert in range(spec.experts.count))
+        router = self._router(layer, spec.experts)
+        routed = self._ops.experts(router, experts, spec.experts.routing, spec.activation)
+        if not mlp:
+            return routed
+        if self._names.shared_gate:
+            return lambda x, residual=None: routed(x, residual, mlp(x))
+        return lambda x, residual=None: routed(x, mlp(x, residual))
+
+    def _mlp(self, slices: Sublayer) -> Linear[Tensor]:
+        gate_up = self.linear(slices.inputs, self._spec.activation)
+        down = self.linear([slices.output])
         return lambda x, residual=None: down(gate_up(x), residual)
 
-    def _experts(self, layer: int, spec: ExpertsSpec) -> Linear[Tensor]:
-        name = f"{self._names.layer.format(layer)}{self._names.router}.weight"
-        router = self._weights.tensor(name, spec.count, self._spec.width)
-        mlps = (self._slices.expert(layer, expert) for expert in range(spec.count))
-        experts = (Expert(*map(self._weights.matrix, [*mlp.inputs, mlp.output])) for mlp in mlps)
-        return self._ops.experts(router, experts, spec.routing, self._spec.activation)
+    def _expert(self, layer: int, expert: int) -> Expert:
+        inputs, output = self._slices.expert(layer, expert)
+        *gates, up, down = map(self._weights.projection, [*inputs, output])
+        gate, gate_bias = gates[0] if gates else (None, None)
+        return Expert(gate, up.weight, down.weight, gate_bias, up.bias, down.bias)
+
+    def _router(self, layer: int, spec: ExpertsSpec) -> Router:
+        names, read, width = self._names, self._weights.tensor, self._spec.width
+        at = names.layer.format(layer)
+        weight = read(f"{at}{names.router}.weight", spec.count, width)
+        if names.shared_gate and spec.shared_width:
+            gate = read(f"{at}{names.shared_gate}.weight", 1, width)
+            weight = np.concatenate([weight.astype(np.float32), gate.astype(np.float32)])
+        return Router(
+            weight,
+            read(f"{at}{names.router}.bias", spec.count) if spec.biased else None,
+            read(at + names.choice_bias, spec.count) if names.choice_bias else None,
+        )
 
     def _to_residual(self, own: Linear[Tensor], norm_name: str | None) -> Linear[Tensor]:
         """Wrap a sublayer's last matmul: sum over the ranks, norm or scale, add the residual."""

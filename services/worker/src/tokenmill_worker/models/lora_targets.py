@@ -1,6 +1,7 @@
 """Which of a model's modules LoRA adapters may change, and how much memory their slots take.
 
-They are the embeddings, the output layer, the norms, and the matrices of mixers and dense MLPs.
+They are the embeddings, the output layer, the norms, and the matrices of mixers, dense MLPs and
+shared experts.
 """
 
 import re
@@ -23,7 +24,8 @@ def lora_facts(config: LoraConfig, spec: DecoderSpec) -> LoraFacts:
     layouts, (shard,) = spec.layouts, cut_shards(spec, ParallelConfig())
     prefixes = [names.layer.partition("{}")[0] for names in layouts]
     parts = {part.module.removeprefix(prefixes[0]): part for part in _parts(shard)}
-    gate, up = layouts[0].mlp.gate, layouts[0].mlp.up
+    mlps = filter(None, (layouts[0].mlp, layouts[0].shared_expert))
+    pairs = [(own.gate, own.up) for own in mlps if own.gate not in (None, own.up)]
     return LoraFacts(
         slots=config.max_loras,
         max_rank=config.max_lora_rank,
@@ -32,7 +34,7 @@ def lora_facts(config: LoraConfig, spec: DecoderSpec) -> LoraFacts:
         unused=list(layouts[0].unused),
         outer=_outer_modules(spec),
         replaceable=dict(_replaceable(spec, parts)),
-        together=[(f"{i}.{gate}", f"{i}.{up}") for i in range(spec.layers) if gate and gate != up],
+        together=[(f"{i}.{gate}", f"{i}.{up}") for i in range(spec.layers) for gate, up in pairs],
     )
 
 
@@ -57,6 +59,8 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
         return 0
     sides = sum(len(part.rows) + len(part.columns) for part in spec.mixer_matrices)
     sides += 3 * (spec.width + spec.mlp_width) * sum(own.dense for own in spec.layer_specs)
+    if shared := spec.experts and spec.experts.shared_width:
+        sides += 3 * (spec.width + shared) * sum(own.sparse for own in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
 
 
@@ -117,6 +121,5 @@ def _parts(shard: Shard) -> Iterator[WeightSlice]:
     for index, layer in enumerate(shard.whole.layer_specs):
         if layer.mixer:
             yield from layer.mixer.slices(parts.projections(index))
-        if layer.dense:
-            inputs, output = parts.mlp(index)
-            yield from (*inputs, output)
+        if mlp := parts.mlp(index):
+            yield from (*mlp.inputs, mlp.output)

@@ -29,6 +29,7 @@ class Shard:
     packings: tuple[tuple[Packing, int], ...] = ()
     float32_parameters: int = 0
     precision: Precision = field(default_factory=Precision)
+    shared_mlp: range = range(0)
 
     @property
     def first(self) -> bool:
@@ -62,7 +63,10 @@ class Shard:
             layer_specs=tuple(
                 replace(whole.layer_specs[i], mixer=self.mixer(i)) for i in self.layers
             ),
-            experts=whole.experts and replace(whole.experts, width=len(self.expert_mlp)),
+            experts=whole.experts
+            and replace(
+                whole.experts, width=len(self.expert_mlp), shared_width=len(self.shared_mlp)
+            ),
             packings=self.packings,
             float32_parameters=self.float32_parameters,
         )
@@ -72,12 +76,13 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
     """Return each rank's shard."""
     ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     expert_width = spec.experts.width if spec.experts else spec.mlp_width
+    shared_width = spec.experts.shared_width if spec.experts else 0
     mixers = [layer.mixer for layer in spec.layer_specs]
     narrowest = min(spec.mixers, key=lambda mixer: mixer.max_ranks)
     kind = "attention heads" if isinstance(narrowest, AttentionSpec) else "mixer"
     limits = {
         f"the {kind} of layer {mixers.index(narrowest)}": narrowest.max_ranks,
-        "an MLP": min(spec.mlp_width, expert_width),
+        "an MLP": min(spec.mlp_width, expert_width, shared_width or expert_width),
         "the vocabulary": spec.vocab_size,
     }
     part, most = min(limits.items(), key=lambda limit: limit[1])
@@ -92,9 +97,18 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
             f"Use {spec.layers} or less, and --tensor-parallel-size for more workers."
         )
     mlp, vocab = _split_aligned(spec.mlp_width, ranks), _split_aligned(spec.vocab_size, ranks)
-    expert_mlp = _split_aligned(expert_width, ranks)
+    expert_mlp, shared = _split_aligned(expert_width, ranks), _split_aligned(shared_width, ranks)
     return [
-        Shard(spec, layers, rank, ranks, mlp[rank], expert_mlp[rank], vocab[rank])
+        Shard(
+            spec,
+            layers,
+            rank,
+            ranks,
+            mlp[rank],
+            expert_mlp[rank],
+            vocab[rank],
+            shared_mlp=shared[rank],
+        )
         for layers in split_evenly(range(spec.layers), stages)
         for rank in range(ranks)
     ]

@@ -21,18 +21,28 @@ class ShardSlices:
         names = self._names
         return Projections(self._spec.width, names.layer.format(layer), names.transposed)
 
-    def mlp(self, layer: int) -> Sublayer:
-        return self._mlp(layer, self._names.mlp, 0, self._spec.mlp_width, self._shard.mlp)
+    def mlp(self, layer: int) -> Sublayer | None:
+        """Return the MLP that every token goes through: the dense one, or the shared expert."""
+        spec, shard, own = self._spec, self._shard, self._spec.layer_specs[layer]
+        if own.dense:
+            return self._mlp(layer, self._names.mlp, spec.mlp_width, shard.mlp, spec.mlp_bias)
+        if not (own.sparse and spec.experts and spec.experts.shared_width):
+            return None
+        names = self._names.shared_expert
+        assert names, "A family with a shared expert names it."
+        return self._mlp(layer, names, spec.experts.shared_width, shard.shared_mlp, spec.mlp_bias)
 
     def expert(self, layer: int, expert: int) -> Sublayer:
         names, experts = self._names.expert, self._spec.experts
         assert names and experts, "Only a mixture of experts has sparse layers."
-        return self._mlp(layer, names, expert, experts.width, self._shard.expert_mlp)
+        gate = names.gate and names.gate.format(expert)
+        own = MlpNames(gate, names.up.format(expert), names.down.format(expert))
+        return self._mlp(layer, own, experts.width, self._shard.expert_mlp, experts.biased)
 
-    def _mlp(self, layer: int, names: MlpNames, expert: int, width: int, own: range) -> Sublayer:
-        inputs = [(name.format(expert), width, own) for name in (names.gate, names.up) if name]
-        projections, biased = self.projections(layer), self._spec.mlp_bias
+    def _mlp(self, layer: int, names: MlpNames, width: int, own: range, biased: bool) -> Sublayer:
+        inputs = [(name, width, own) for name in (names.gate, names.up) if name]
+        projections = self.projections(layer)
         return Sublayer(
             projections.column_parallel(inputs, biased),
-            projections.row_parallel(names.down.format(expert), width, own, biased),
+            projections.row_parallel(names.down, width, own, biased),
         )

@@ -41,6 +41,11 @@ class WeightNames:
     router: str = ""
     expert: MlpNames | None = None
     """An expert's projections, with `{}` for its number."""
+    choice_bias: str | None = None
+    """A tensor, not a module. It is added to the experts' scores to choose among them."""
+    shared_expert: MlpNames | None = None
+    shared_gate: str | None = None
+    """A projection to one value, whose sigmoid multiplies the shared expert's output."""
     positions: str | None = None
     """Learned position embeddings. This name is not relative to a layer."""
     transposed: bool = False
@@ -82,6 +87,10 @@ class ExpertsSpec:
     count: int
     width: int
     routing: Routing
+    shared_width: int = 0
+    """Unless 0, every token also goes through an MLP of this width: the shared expert."""
+    biased: bool = False
+    """Whether the router and the experts' projections have biases."""
 
 
 class Packing(NamedTuple):
@@ -170,7 +179,9 @@ class DecoderSpec:
         """The number of weights in matrices. Those in vectors are too few to matter."""
         names, experts = self.layouts[0], self.experts
         dense = (3 if names.mlp.gate else 2) * self.mlp_width
-        sparse = experts.count * (3 * experts.width + 1) if experts else 0
+        each = 2 if names.expert and not names.expert.gate else 3
+        widths = experts.count * experts.width + experts.shared_width if experts else 0
+        sparse = each * widths + (experts.count if experts else 0)
         mlps = sum(sparse * layer.sparse + dense * layer.dense for layer in self.layer_specs)
         tables = self.vocab_size * (1 if self.tied_output else 2)
         tables += self.max_positions if names.positions else 0
@@ -192,6 +203,8 @@ class DecoderSpec:
         mixer = max((_mixer_activations(own, self.width) for own in self.mixers), default=0)
         experts = self.experts
         sparse = 2 * experts.routing.chosen * (experts.width + self.width) if experts else 0
+        if experts and experts.shared_width:
+            sparse += 3 * experts.shared_width + self.width
         return 4 * self.width + mixer + 3 * self.mlp_width + sparse
 
 

@@ -122,8 +122,9 @@ def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:
             projections = parts.projections(layer)
             yield from both(mixer.sublayer(projections), "qkv", "attention output")
             yield from (_Fused("inner", own) for own in mixer.inner_matmuls(projections))
-        if spec.experts and spec.layer_specs[layer].sparse:
-            for expert in range(spec.experts.count):
-                yield from both(parts.expert(layer, expert), "expert gate and up", "expert down")
-        elif spec.layer_specs[layer].dense:
-            yield from both(parts.mlp(layer), "gate and up", "down")
+        sparse = spec.layer_specs[layer].sparse
+        for expert in range(spec.experts.count if spec.experts and sparse else 0):
+            yield from both(parts.expert(layer, expert), "expert gate and up", "expert down")
+        if mlp := parts.mlp(layer):
+            kind = "shared " if sparse else ""
+            yield from both(mlp, f"{kind}gate and up", f"{kind}down")

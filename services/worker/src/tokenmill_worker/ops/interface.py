@@ -27,7 +27,10 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Bitmask = NDArray[np.uint32]
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2", "swiglu_oai"]
+"""relu2 is the squared ReLU. swiglu_oai is gpt-oss's, and needs a gate: with g = min(gate, 7), it
+gives g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1).
+"""
 
 # What sampling returns in place of a token when it fails.
 NOT_FINITE = -1
@@ -229,17 +232,50 @@ class LatentRows(NamedTuple, Generic[Tensor]):
 
 
 class Expert(NamedTuple):
-    gate: Matrix
+    """A layer's experts all have a gate or all lack one, and likewise with each bias."""
+
+    gate: Matrix | None
     up: Matrix
     down: Matrix
+    gate_bias: Weight | None = None
+    up_bias: Weight | None = None
+    down_bias: Weight | None = None
+
+    @property
+    def inputs(self) -> list[Projection]:
+        up = Projection(self.up, self.up_bias)
+        return [up] if self.gate is None else [Projection(self.gate, self.gate_bias), up]
+
+    @property
+    def output(self) -> Projection:
+        return Projection(self.down, self.down_bias)
+
+
+class Router(NamedTuple):
+    weight: Weight
+    """A row for each expert. One more gives the gate of a shared expert: see `Mixture`."""
+    bias: Weight | None = None
+    choice_bias: Weight | None = None
+    """Added to the experts' scores to choose among them, but not to weight them."""
+
+
+MOST_EXPERT_GROUPS = 32
 
 
 class Routing(NamedTuple):
-    """A row goes to its top `chosen` experts, weighted by softmax. Ties go to the lower index."""
+    """A row goes to its top `chosen` experts, weighted by score. Ties go to the lower index."""
 
     chosen: int
     normalized: bool
-    """Whether the softmax is over the chosen experts only."""
+    """Whether the weights are divided by their sum plus `epsilon`."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    """Consecutive experts form a group, whose score is the sum of its best two."""
+    chosen_groups: int = 1
+    """Only the experts of this many groups, the best ones, can be chosen."""
+    scale: float = 1.0
+    """Multiplies the weights last."""
+    epsilon: float = 0.0
 
 
 class SampleParams(NamedTuple):
@@ -290,6 +326,18 @@ class Linear(Protocol[Tensor]):
     """A layer that adds `residual`, if it is given one, to its output."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class Mixture(Protocol[Tensor]):
+    """A mixture of experts, which adds `residual` to its output as a `Linear` does.
+
+    If its router has a gate for a shared expert, it takes that expert's output as `shared`, and
+    adds it times the gate's sigmoid.
+    """
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, shared: Tensor | None = None
+    ) -> Tensor: ...
 
 
 class Embedding(NamedTuple, Generic[Tensor]):
@@ -421,8 +469,8 @@ class Ops(Protocol[Tensor]):
         """Return a backend whose operations free their weights when dropped. Never record them."""
 
     def experts(
-        self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
-    ) -> Linear[Tensor]:
+        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+    ) -> Mixture[Tensor]:
         """Build a mixture of experts. `experts` is lazy, so that one at a time is in memory."""
 
     def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor], Tensor]: ...

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 GROUP_SIZES = (256, 128, 64, 32, 16)
+_FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
 def fp8_values(exponent_bits: int) -> NDArray[np.float32]:
@@ -19,6 +20,8 @@ def fp8_values(exponent_bits: int) -> NDArray[np.float32]:
 
 
 def level_values(levels: NDArray[np.uint8], exponent_bits: int) -> NDArray[np.float32]:
+    if exponent_bits == 2:
+        return np.concatenate([_FP4_SIZES, -_FP4_SIZES])[levels]
     return fp8_values(exponent_bits)[levels] if exponent_bits else levels.astype(np.float32)
 
 
@@ -34,7 +37,7 @@ class Quantized:
     levels: NDArray[np.uint8]
     """[outputs, depth]. The last group may be short."""
     scales: NDArray[np.float32]
-    """[outputs, groups]. With integer levels, backends may keep only 16 significant bits."""
+    """[outputs, groups]. With integer or FP4 levels, backends may keep only 16 significant bits."""
     zeros: NDArray[np.uint8]
     bits: int
     """4 or 8."""
@@ -47,7 +50,7 @@ class Quantized:
     A column that only pads a group has the group's zero as its level.
     """
     exponent_bits: int = 0
-    """4 or 5 if the levels are FP8 numbers, as in `fp8_values`. The zeros are then 0."""
+    """2 if the levels are FP4 numbers, and 4 or 5 if FP8 (`fp8_values`). The zeros are then 0."""
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -59,7 +62,7 @@ class Quantized:
     @property
     def format(self) -> str:
         exponent = self.exponent_bits
-        return f"e{exponent}m{7 - exponent}" if exponent else f"int{self.bits}"
+        return f"e{exponent}m{self.bits - 1 - exponent}" if exponent else f"int{self.bits}"
 
     def dequantized(self) -> NDArray[np.float32]:
         weights, depth = level_values(self.levels, self.exponent_bits), self.levels.shape[1]

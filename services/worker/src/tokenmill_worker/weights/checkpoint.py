@@ -15,9 +15,11 @@ import safetensors
 from tokenmill_config import ConfigError
 from tokenmill_hub.model_layout import weight_files
 from tokenmill_worker.ops.interface import Weight
+from tokenmill_worker.weights.stacked import StackedPart, unstack
 
 DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _QUANTIZED_DTYPES: dict[str, Any] = {
+    "U8": np.uint8,
     "I8": np.int8,
     "I32": np.int32,
     "I64": np.int64,
@@ -26,7 +28,6 @@ _QUANTIZED_DTYPES: dict[str, Any] = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
-_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _REMEDY = "Download or copy the model again."
 
 
@@ -46,11 +47,17 @@ class Checkpoint(Protocol):
 
 
 class _Entry(NamedTuple):
+    name: str
+    """The name in the file, which for one expert's part is that of the stacked tensor."""
     file: Path
     offset: int
-    size: int
     dtype: str
-    shape: tuple[int, ...]
+    stored_shape: tuple[int, ...]
+    part: StackedPart | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.part.shape(self.stored_shape) if self.part else self.stored_shape
 
 
 class Safetensors:
@@ -58,13 +65,19 @@ class Safetensors:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.files = folder, _files(folder)
-        self._entries = {
-            name: entry for file in self.files for name, entry in _read_header(file).items()
-        }
+        stored = {entry.name: entry for file in self.files for entry in _read_header(file)}
+        self._entries: dict[str, _Entry] = {}
+        for name, entry in stored.items():
+            parts = unstack(name, entry.shape, stored) or {name: None}
+            self._entries |= {own: entry._replace(part=part) for own, part in parts.items()}
 
     @property
     def names(self) -> Collection[str]:
         return self._entries.keys()
+
+    def name_in_file(self, name: str) -> str:
+        """Return the name of the stacked tensor that this one is a part of, or else its own."""
+        return self._entries[name].name if name in self._entries else name
 
     def read(self, name: str, shape: tuple[int, ...]) -> Weight:
         entry = self._entry(name)
@@ -121,7 +134,12 @@ def _map(name: str, entry: _Entry, dtypes: dict[str, Any]) -> Weight:
             f"{name} in {entry.file} is of type {entry.dtype}. "
             f"Use a checkpoint in one of {', '.join(dtypes)}."
         )
-    return np.memmap(entry.file, dtypes[entry.dtype], "r", entry.offset, entry.shape)
+    whole = np.memmap(entry.file, dtypes[entry.dtype], "r", entry.offset, entry.stored_shape)
+    if not entry.part:
+        return whole
+    expert, transposed, rows = entry.part
+    own: Weight = whole[expert].T if transposed else whole[expert]
+    return own[rows.start : rows.stop : rows.step]
 
 
 def _files(folder: Path) -> list[Path]:
@@ -133,7 +151,7 @@ def _files(folder: Path) -> list[Path]:
     )
 
 
-def _read_header(path: Path) -> dict[str, _Entry]:
+def _read_header(path: Path) -> list[_Entry]:
     try:
         # The library checks the file against its header, but gives tensors only as copies.
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
@@ -144,26 +162,7 @@ def _read_header(path: Path) -> dict[str, _Entry]:
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"{path} is truncated or unreadable ({error}). {_REMEDY}") from None
     header.pop("__metadata__", None)
-    entries: dict[str, _Entry] = {}
-    for name, tensor in header.items():
-        first, end = tensor["data_offsets"]
-        shape = tuple(tensor["shape"])
-        entries |= _unstacked(
-            name, _Entry(path, start + first, end - first, tensor["dtype"], shape)
-        )
-    return entries
-
-
-def _unstacked(name: str, entry: _Entry) -> dict[str, _Entry]:
-    """transformers 5 can save all of a layer's experts as one tensor. Name them one by one."""
-    layer, _, kind = name.rpartition(".experts.")
-    matrices = _STACKED.get(kind)
-    if not matrices or len(entry.shape) != 3 or not entry.size or entry.shape[1] % len(matrices):
-        return {name: entry}
-    experts, outputs, inputs = entry.shape
-    names = [f"{layer}.experts.{i}.{matrix}.weight" for i in range(experts) for matrix in matrices]
-    size, shape = entry.size // len(names), (outputs // len(matrices), inputs)
-    return {
-        own: entry._replace(offset=entry.offset + index * size, size=size, shape=shape)
-        for index, own in enumerate(names)
-    }
+    return [
+        _Entry(name, path, start + own["data_offsets"][0], own["dtype"], tuple(own["shape"]))
+        for name, own in header.items()
+    ]

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 
 from tokenmill_worker.models.config_fields import Fields
-from tokenmill_worker.models.families import gemma, glm4, gpt2, llama, mistral, phi3, qwen, smollm3
+from tokenmill_worker.models.families import (
+    gemma,
+    glm4,
+    glm4_moe,
+    gpt2,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    smollm3,
+)
 from tokenmill_worker.models.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
@@ -11,6 +21,7 @@ FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
     "glm4": glm4.glm4,
+    "glm4_moe": glm4_moe.glm4_moe,
     "gpt2": gpt2.gpt2,
     "llama": llama.llama,
     "mistral": mistral.mistral,

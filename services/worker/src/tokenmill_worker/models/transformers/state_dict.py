@@ -49,7 +49,7 @@ def other_tensors(
     }
     for path in checkpoint.files:
         file: Any = safetensors.safe_open(path, "pt")
-        for name in sorted({*file.keys()} - {*used, *deferred}):
+        for name in sorted({*file.keys()} - {*map(checkpoint.name_in_file, used), *deferred}):
             if any(fnmatchcase(name, pattern) for pattern in unused):
                 continue
             tensor = file.get_slice(name)

@@ -34,10 +34,12 @@ from tokenmill_worker.ops.interface import (
     LayerState,
     Linear,
     Matrix,
+    Mixture,
     Projection,
     QkNorm,
     ReadyTokens,
     Recurrence,
+    Router,
     Routing,
     SampleParams,
     Weight,
@@ -105,17 +107,18 @@ class CpuOps:
         return other
 
     def experts(
-        self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
-    ) -> Linear[_Array]:
-        route, matrices = self.linear(Projection(router)), []
-        for gate, up, down in experts:
-            gate_up = pack_gated(self._cpu, self._arena, Projection(gate), Projection(up))
-            packed_down = pack_side_by_side(self._cpu, self._arena, [Projection(down)])
-            matrices.append((gate_up.matrix, packed_down.matrix))
-        settings = (gate_up.outputs, *routing, activation)
+        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+    ) -> Mixture[_Array]:
+        route, matrices = self.linear(Projection(router.weight, router.bias)), []
+        for expert in experts:
+            gated = expert.gate is not None
+            first, down = self._pack(expert.inputs, gated), self._pack([expert.output], False)
+            matrices.append(((first.matrix, first.bias), (down.matrix, down.bias)))
+        bias = None if router.choice_bias is None else np.array(router.choice_bias, np.float32)
+        settings = matrices, first.outputs, routing, bias, activation, gated
 
-        def mix(x: _Array, residual: _Array | None = None) -> _Array:
-            return self._same_shape(self._cpu.experts, x, route(x), matrices, residual, *settings)
+        def mix(x: _Array, residual: _Array | None = None, shared: _Array | None = None) -> _Array:
+            return self._same_shape(self._cpu.experts, x, route(x), residual, shared, *settings)
 
         return mix
 
@@ -303,9 +306,12 @@ class CpuOps:
     def _fuse(
         self, activation: Activation | None, parts: Sequence[Projection], lora: object = None
     ) -> Linear[_Array]:
-        cpu, arena, gated = self._cpu, self._arena, bool(activation) and len(parts) > 1
-        packed = pack_gated(cpu, arena, *parts) if gated else pack_side_by_side(cpu, arena, parts)
-        return partial(self._linear, packed, activation, gated, lora=lora)
+        gated = bool(activation) and len(parts) > 1
+        return partial(self._linear, self._pack(parts, gated), activation, gated, lora=lora)
+
+    def _pack(self, parts: Sequence[Projection], gated: bool) -> Packed:
+        cpu, arena = self._cpu, self._arena
+        return pack_gated(cpu, arena, *parts) if gated else pack_side_by_side(cpu, arena, parts)
 
     def _linear(
         self,

@@ -9,10 +9,10 @@ import triton
 from torch import Tensor
 
 from tokenmill_config import DeviceConfig
+from tokenmill_kernels.cuda import experts as expert_kernels
 from tokenmill_kernels.cuda import latent_projections, packed, sampling
 from tokenmill_kernels.cuda import rows as row_kernels
 from tokenmill_kernels.cuda.conv import causal_conv
-from tokenmill_kernels.cuda.experts import Experts
 from tokenmill_kernels.cuda.gpu import Event, Gpu
 from tokenmill_kernels.cuda.matmul import Matmul, VendorMatmul
 from tokenmill_protocol.messages import Logprobs
@@ -40,9 +40,11 @@ from tokenmill_worker.ops.interface import (
     LatentHeads,
     Linear,
     Matrix,
+    Mixture,
     Projection,
     QkNorm,
     Recurrence,
+    Router,
     Routing,
     SampledTokens,
     SampleParams,
@@ -97,15 +99,22 @@ class CudaOps:
         return self._fuse(parts, ALTERNATING if gated else WHOLE, gated, activation)
 
     def experts(
-        self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
-    ) -> Linear[Tensor]:
-        weights = [
-            (self._stack([gate, up], ALTERNATING), self._stack([down], WHOLE))
-            for gate, up, down in experts
-        ]
-        route = self.linear(Projection(router))
-        mix = Experts(self._gpu, weights, *routing, activation)
-        return lambda x, residual=None: mix(x, route(x), residual)
+        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+    ) -> Mixture[Tensor]:
+        weights, biases = [], []
+        for expert in experts:
+            gated = expert.gate is not None
+            first = [part.weight for part in expert.inputs], ALTERNATING if gated else WHOLE
+            weights.append((self._stack(*first), self._stack([expert.down], WHOLE)))
+            biases.append((_alternating_bias(expert), expert.down_bias))
+        firsts, seconds = map(self._stack_biases, zip(*biases, strict=True))
+        route, choice_bias = self.linear(Projection(router.weight, router.bias)), router.choice_bias
+        mix = expert_kernels.Experts(
+            *(self._gpu, weights, expert_kernels.Routing(*routing), activation, gated),
+            (firsts, seconds),
+            None if choice_bias is None else self._upload_float32(choice_bias),
+        )
+        return lambda x, residual=None, shared=None: mix(x, route(x), residual, shared)
 
     def lora_slots(self, count: int, max_rank: int, max_rows: int) -> CudaLoraSlots:
         return CudaLoraSlots(self._gpu, self._fuse, count, max_rank, max_rows)
@@ -258,6 +267,10 @@ class CudaOps:
                 self._fill(bias[rows], part.bias)
         return self.matmul(gpu, weight, bias, gated, activation)
 
+    def _stack_biases(self, biases: Sequence[Weight | None]) -> Tensor | None:
+        given = [bias for bias in biases if bias is not None]
+        return self._upload_float32(np.stack(given)) if given else None
+
     def _upload_float32(self, values: Weight) -> Tensor:
         if not values.size:
             return self._gpu.empty(*values.shape, dtype=torch.float32)
@@ -304,6 +317,11 @@ class _PendingTokens:
     def tokens(self) -> list[int]:
         self._arrived.synchronize()
         return self._arriving.tolist()
+
+
+def _alternating_bias(expert: Expert) -> Weight | None:
+    given = [part.bias for part in expert.inputs if part.bias is not None]
+    return np.stack(given, axis=1).ravel() if given else None
 
 
 def connect_gpus(group: Communicator) -> Communicator:

@@ -24,10 +24,12 @@ from tokenmill_worker.ops.interface import (
     Linear,
     LoraSlots,
     Matrix,
+    Mixture,
     Projection,
     QkNorm,
     ReadyTokens,
     Recurrence,
+    Router,
     Routing,
     SampleParams,
     Weight,
@@ -41,6 +43,7 @@ from tokenmill_worker.ops.reference.latent_attention import (
     apply_head_linear,
 )
 from tokenmill_worker.ops.reference.linear import ReferenceLoraSlots, apply_activated, apply_linear
+from tokenmill_worker.ops.reference.routing import choose_experts
 from tokenmill_worker.ops.reference.sampling import sample_row, score_row
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
 from tokenmill_worker.ops.torch_page_memory import TorchPageMemory
@@ -88,24 +91,26 @@ class ReferenceOps:
         return self
 
     def experts(
-        self, router: Weight, experts: Iterable[Expert], routing: Routing, activation: Activation
-    ) -> Linear[Tensor]:
-        route = self.linear(Projection(router))
+        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+    ) -> Mixture[Tensor]:
+        route = self.linear(Projection(router.weight, router.bias))
         mlps = [
-            (self.activated_linear(activation, gate, up), self.linear(down))
-            for gate, up, down in (map(Projection, expert) for expert in experts)
+            (self.activated_linear(activation, *expert.inputs), self.linear(expert.output))
+            for expert in experts
         ]
+        bias = np.zeros(len(mlps)) if router.choice_bias is None else router.choice_bias
+        choice_bias = torch.from_numpy(np.array(bias, np.float32)).to(self._device)
 
-        def mix(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            ranked = route(x).float().softmax(-1).sort(descending=True, stable=True)
-            weights, chosen = (field[:, : routing.chosen] for field in ranked)
-            if routing.normalized:
-                weights = weights / weights.sum(-1, keepdim=True)
+        def mix(x: Tensor, residual: Tensor | None = None, shared: Tensor | None = None) -> Tensor:
+            logits = route(x).float()
+            chosen, weights = choose_experts(routing, logits[:, : len(mlps)], choice_bias)
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert in set(chosen.flatten().tolist()):
                 rows, choices = torch.where(chosen == expert)
                 gate_up, down = mlps[expert]
                 out[rows] += down(gate_up(x[rows])) * weights[rows, choices, None]
+            if shared is not None:
+                out += logits[:, -1:].sigmoid() * shared
             return (out if residual is None else out + residual).to(x)
 
         return mix

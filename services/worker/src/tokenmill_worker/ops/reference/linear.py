@@ -21,6 +21,8 @@ from tokenmill_worker.ops.interface import (
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: functional.relu(x).square(),
+    "swiglu_oai": lambda x: x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid(),
 }
 
 
@@ -65,6 +67,8 @@ def apply_activated(
     residual: Tensor | None = None,
 ) -> Tensor:
     first, *others = fused(x).chunk(parts, dim=-1)
+    if activation == "swiglu_oai":
+        others = [others[0].clamp(-7, 7) + 1]
     out = _ACTIVATIONS[activation](first) * (others[0] if others else 1)
     return out if residual is None else out + residual
 

@@ -76,7 +76,9 @@ def _shapes(shard: Shard, block_size: int) -> Shapes:
 
     def as_used(matrix: Matrix) -> Matrix:
         if matrix.gated and names and not names.mlp.gate:
-            return matrix._replace(columns=spec.mlp_width, gated=False, activation=spec.activation)
+            return matrix._replace(
+                columns=matrix.columns // 2, gated=False, activation=spec.activation
+            )
         if matrix.gated:
             return matrix._replace(activation=spec.activation)
         # Of the ranks that sum their outputs, only the first adds the bias and the residual.
@@ -84,7 +86,12 @@ def _shapes(shard: Shard, block_size: int) -> Shapes:
             return matrix._replace(biased=False, residual=False)
         return matrix._replace(residual=False) if names and names.output_norms else matrix
 
-    return shapes._replace(matrices=tuple(map(as_used, shapes.matrices)), block_size=block_size)
+    matrices = list(shapes.matrices)
+    if shared := spec.experts and spec.experts.shared_width:
+        own_shapes = decoder_shapes(spec.width, shared, len(shard.vocab), heads, biased)
+        mlp = (own for own in own_shapes.matrices if own.name in ("gate and up", "down"))
+        matrices += (own._replace(name=f"shared {own.name}") for own in mlp)
+    return shapes._replace(matrices=tuple(map(as_used, matrices)), block_size=block_size)
 
 
 def _as_packed(shapes: Shapes, shard: Shard) -> Shapes:

@@ -24,6 +24,7 @@ from tokenmill_worker.ops.interface import (
     Matrix,
     Ops,
     QkNorm,
+    Router,
 )
 from tokenmill_worker.ops.quantized import Quantized
 
@@ -128,8 +129,10 @@ def _experts(
 ) -> Callable[[Any], Any]:
     bits, group, reordered, exponent_bits = form
     width, inner = _shrunk(spec.width), _shrunk(experts.width)
+    names = spec.layouts[0]
+    shared_gate = bool(names.shared_gate and experts.shared_width)
     # Each logit is one input, so that no rounding can send a row to other experts.
-    router = np.eye(width, dtype=np.float32)[np.arange(experts.count) % width]
+    router = np.eye(width, dtype=np.float32)[np.arange(experts.count + shared_gate) % width]
     random = np.random.default_rng(0)
 
     def matrix(outputs: int, inputs: int) -> Matrix:
@@ -143,11 +146,16 @@ def _experts(
             levels, scales, zeros = levels & 0xBF, np.full_like(scales, 0.25), zeros * 0
         return Quantized(levels, scales, zeros, bits, group, inputs, order, exponent_bits)
 
-    kinds = [
-        Expert(matrix(inner, width), matrix(inner, width), matrix(width, inner)) for _ in range(3)
-    ]
-    matrices = itertools.islice(itertools.cycle(kinds), experts.count)
-    return ops.experts(router, matrices, experts.routing, spec.activation)
+    def expert() -> Expert:
+        biases = (random.permutation(_normal(size)) for size in (inner, inner, width))
+        gate = matrix(inner, width) if names.expert and names.expert.gate else None
+        rest = matrix(inner, width), matrix(width, inner)
+        return Expert(gate, *rest, *(biases if experts.biased else ()))
+
+    matrices = itertools.islice(itertools.cycle([expert() for _ in range(3)]), experts.count)
+    choice_bias = random.uniform(0, 0.2, experts.count) if names.choice_bias else None
+    mix = ops.experts(Router(router, None, choice_bias), matrices, experts.routing, spec.activation)
+    return (lambda x: mix(x, None, x)) if shared_gate else mix
 
 
 def _attention(

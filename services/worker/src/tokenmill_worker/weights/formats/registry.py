@@ -8,6 +8,7 @@ from tokenmill_worker.weights.formats.awq import awq
 from tokenmill_worker.weights.formats.compressed_tensors import compressed_tensors
 from tokenmill_worker.weights.formats.fp8 import fp8
 from tokenmill_worker.weights.formats.gptq import gptq
+from tokenmill_worker.weights.formats.mxfp4 import mxfp4
 from tokenmill_worker.weights.formats.stored import Reader, unsupported
 
 _FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
@@ -15,6 +16,7 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
     "compressed-tensors": compressed_tensors,
     "fp8": fp8,
     "gptq": gptq,
+    "mxfp4": mxfp4,
 }
 
 
