@@ -248,7 +248,7 @@ def _attend(
             at, live = _locate(row, tokens, lane, value_dim, GROUP, GROUP_LANES, VALUE_DIM)
         if slot < 0:
             result = _normalize(all_peak, all_mass, all_sums, sinks, lane, GROUP, GROUP_LANES)
-            _write(out, at, live, result, gates, row + lane // GROUP_LANES, value_dim, DIM)
+            _write(out + at, live, result, gates, row, GROUP, GROUP_LANES, DIM)
         else:
             mine = _slot(partials, slot + split - first_split, lane, value_dim, SLOT_LANES)
             tl.store(mine[0], all_peak, lane < SLOT_LANES)
@@ -260,7 +260,7 @@ def _attend(
                 to, used = _locate(row, tokens, few, value_dim, GROUP, GROUP_LANES, VALUE_DIM)
                 top, total, summed = _merge_slots(used, partials, slot, splits, few, value_dim)
                 merged = _normalize(top, total, summed, sinks, few, GROUP, GROUP_LANES)
-                _write(out, to, used, merged, gates, row + few // GROUP_LANES, value_dim, DIM)
+                _write(out + to, used, merged, gates, row, GROUP, GROUP_LANES, DIM)
 
 
 @triton.jit
@@ -368,18 +368,22 @@ def _normalize(
 @triton.jit
 def _write(
     out: tl.tensor,
-    at: tl.tensor,
     live: tl.tensor,
     result: tl.tensor,
     gates: tl.tensor,
-    rows: tl.tensor,
-    dim: tl.tensor,
+    row: tl.tensor,
+    GROUP: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
+    # Rounding before the gate, as transformers does, also halves the registers that are in use.
+    result = result.to(out.dtype.element_ty)
     if gates is not None:
-        # Before a head's gate lie twice the values that lie before its result, its own query, and
-        # the keys and values of the earlier rows.
-        skipped = (rows.to(tl.int64) * tl.num_programs(0) * 2 + 1) * DIM
-        gate = tl.load(gates + (at - dim[None, :]) + at + skipped[:, None], live, 0.0)
-        result /= 1.0 + tl.exp2(gate.to(tl.float32) * -_LOG2_E)
-    tl.store(out + at, result.to(out.dtype.element_ty), live)
+        lane, dim = tl.arange(0, result.shape[0]), tl.arange(0, result.shape[1])
+        width = tl.num_programs(0) * (2 * GROUP + 2) * DIM
+        query = tl.program_id(0) * GROUP + lane % GROUP_LANES
+        at = lane // GROUP_LANES * width + (2 * query + 1) * DIM
+        gate = tl.load(gates + row.to(tl.int64) * width + (at[:, None] + dim[None, :]), live, 0.0)
+        gated = result.to(tl.float32) / (1.0 + tl.exp2(gate.to(tl.float32) * -_LOG2_E))
+        result = gated.to(out.dtype.element_ty)
+    tl.store(out, result, live)
