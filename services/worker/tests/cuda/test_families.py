@@ -21,6 +21,8 @@ MODELS = {
     "gpt2": FAMILIES["gpt2"] | {"max_position_embeddings": 32, "num_hidden_layers": 1},
     "mixtral": NARROW | {"num_local_experts": 3, "num_hidden_layers": 1},
     "glm4_moe": FAMILIES["glm4_moe"] | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "gpt_oss": FAMILIES["gpt_oss"] | NARROW | {"num_hidden_layers": 1},
+    "mimo_v2_flash": FAMILIES["mimo_v2_flash"] | NARROW,
     "granite": {"num_hidden_layers": 1},
 }
 
@@ -63,6 +65,12 @@ def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_pa
         ("gpt2", {}, "layer_norm, pointwise, attention"),
         ("qwen3_moe", {"quantization": "int4"}, "head_norm, experts"),
         pytest.param("glm4_moe", {}, "head_norm, experts, attention", marks=pytest.mark.slow),
+        pytest.param(
+            "mimo_v2_flash",
+            {"hf_overrides": {"num_attention_heads": 2}, "load_format": "dummy"},
+            "pointwise, experts, attention, attention",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_right_kernels_pass_the_check(machine, tmp_path, monkeypatch, kind, settings, checked):

@@ -49,6 +49,23 @@ def test_a_family_runs_on_two_stages_of_two_ranks(saved, family):
     tiny.assert_as_good_as_bfloat16(got, saved(family))
 
 
+PUBLISHED_MIMO = {
+    "hybrid_layer_pattern": [0, 1],
+    "moe_layer_freq": [0, 1],
+    "sliding_window": 20,
+    "sliding_window_size": 20,  # It does not count a token's own key.
+    "rope_theta": 5000000,
+    "swa_rope_theta": 10000,
+    "partial_rotary_factor": 0.334,
+    "swa_num_key_value_heads": 2,
+    "layernorm_epsilon": 1e-5,
+    "add_swa_attention_sink_bias": True,
+    "add_full_attention_sink_bias": False,
+    "routed_scaling_factor": None,
+    "scoring_func": "sigmoid",
+}
+
+
 def as_transformers_4_wrote_it(config):
     config = {key: value for key, value in config.items() if key not in ("dtype", "layer_types")}
     if "text_config" in config:
@@ -56,6 +73,9 @@ def as_transformers_4_wrote_it(config):
     if config["model_type"] == "qwen3_moe":
         config["num_experts"] = config.pop("num_local_experts")
     rope = config.pop("rope_parameters", None)
+    if config["model_type"] == "mimo_v2_flash":  # It came with its own code, and its own keys.
+        del config["mlp_layer_types"], config["rms_norm_eps"]
+        return config | PUBLISHED_MIMO
     if rope and "full_attention" in rope:
         config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         config["sliding_window_pattern"], rope = 2, rope["full_attention"]
@@ -141,7 +161,9 @@ def test_an_override_reaches_the_text_model_of_gemma_3(saved, tmp_path):
         assert_exact(ours(saved("gemma3"), hf_overrides=overrides, **EXACT), narrower)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt2", "phi3", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "gpt2", "phi3", "gemma3", "gpt_oss", "mimo_v2_flash"]
+)
 def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
     plain = ours(saved(family), **LONG)
     int8 = functools.partial(ours, saved(family), quantization="int8", **LONG)
@@ -181,6 +203,9 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_theta": 5.0}, "for each type of layer"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit of 5.0"),
+        ("mimo_v2_flash", {"hybrid_layer_pattern": [1, 0]}, r"hybrid_layer_pattern .* \[0, 1\]"),
+        ("mimo_v2_flash", {"swa_rope_theta": 5.0}, "swa_rope_theta"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "ForSequenceClassification"),
     ],

@@ -59,7 +59,7 @@ def test_a_model_is_divided_among_workers(tmp_path, kind, ranks, stages):
 def test_what_paged_attention_cannot_do_is_refused(tmp_path, kind, fields, reason):
     transformers.AutoConfig.for_model(kind, **tiny.SIZES | fields).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=reason):
-        start_runner(configure(tmp_path, load_format="dummy"))
+        start_runner(configure(tmp_path, load_format="dummy", model_impl="transformers"))
 
 
 def test_chunked_attention_is_served_as_far_as_one_chunk(tmp_path):

@@ -143,6 +143,23 @@ FAMILIES = {
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION | {"num_attention_heads": 1}},
     "glm4": {"head_dim": 20, "rope_theta": 300.0},
+    "gpt_oss": {
+        **WINDOW,
+        "head_dim": 20,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "rope_scaling": YARN | {"truncate": False},
+    },
+    "mimo_v2_flash": {
+        **WINDOW,
+        "num_key_value_heads": 1,
+        "head_dim": 24,
+        "v_head_dim": 14,
+        "attention_bias": True,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+    },
     "smollm3": {
         **WINDOW,
         "use_sliding_window": True,

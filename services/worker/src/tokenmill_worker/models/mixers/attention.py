@@ -49,6 +49,7 @@ class AttentionSpec(MixerSpec):
     output_bias: bool = False
     norm_all_heads: bool = False
     """Whether the query and key norms each span all heads, instead of one head at a time."""
+    value_scale: float = 1.0
 
     @property
     def query_heads(self) -> range:
@@ -100,7 +101,9 @@ class AttentionSpec(MixerSpec):
         kernel = binding.shared(
             (heads, rotary), lambda: ops.attention(heads, rotary.table(binding.max_len))
         )
-        return kernel.layer(cache, sinks)
+        attend, factor = kernel.layer(cache, sinks), self.value_scale
+        # The output is linear in the values, so it can take their factor.
+        return attend if factor == 1 else lambda qkv, batch: ops.scale(attend(qkv, batch), factor)
 
     def own_qk_norm(self, gains: Sequence[Weight], epsilon: float) -> QkNorm:
         """Return this rank's part of the norms over all heads, given their whole gains."""

@@ -74,6 +74,7 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         name, build = ("qk_norm", _qk_norm) if joint else ("head_norm", _head_norm)
         yield rowwise(name, _normal(3, sum(heads.widths)), partial(build, heads))
     scales = {spec.embedding_scale, spec.residual_scale, spec.logit_divisor}
+    scales.update(own.value_scale for own in spec.attention)
     if scales != {1} or (names and (names.positions or names.output_norms)):
         yield rowwise(
             "pointwise", x, lambda ops: lambda x: ops.soft_cap(ops.add(ops.scale(x, 2), x), 4)
