@@ -16,7 +16,12 @@ from ..support.tiny_checkpoints import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*config file")
 ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
-OPTIONS = {"mixtral": ATTENTION, "qwen3_moe": ATTENTION}
+OPTIONS = {
+    "mixtral": ATTENTION,
+    "qwen3_moe": ATTENTION,
+    "minimax_m2": ATTENTION,
+    "glm4_moe": ATTENTION,
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -70,6 +75,18 @@ def test_what_would_not_be_pefts_answer_is_refused(saved, family, options, reaso
     with pytest.raises(InvalidAdapter, match=reason):
         adapter, _ = train(saved(family), tmp_path, **options)
         fit_adapter(adapter, start(saved("llama")).adapters.facts)
+
+
+@pytest.mark.slow
+def test_an_adapter_may_change_a_shared_expert(saved, tmp_path, monkeypatch):
+    # With transformers 5, peft would move these targets to the routed experts.
+    conversion = "peft.utils.transformers_weight_conversion._convert_peft_config_moe"
+    monkeypatch.setattr(conversion, lambda *_: None)
+    folder = saved("glm4_moe")
+    adapter, expected = train(folder, tmp_path, target_modules=r".*\.shared_experts\.\w+_proj")
+    assert score(start(folder, dtype="float32"), adapter) == pytest.approx(expected, abs=2e-4)
+    got, _ = on_workers(folder, 2, 1, lambda runner: score(runner, adapter), **LORA)
+    assert np.median(abs(got - expected)) < 0.015 < np.median(abs(tiny.theirs(folder) - expected))
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])

@@ -107,7 +107,7 @@ def test_a_checkpoint_of_transformers_4_gives_the_same_bits(saved, family, tmp_p
     assert ours(old, **LONG).tobytes() == ours(saved(family), **LONG).tobytes()
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "minimax_m2", "gemma3"])
 def test_tensors_in_the_layout_of_transformers_5_give_the_same_bits(saved, family, tmp_path):
     new = save(tmp_path, family, original_format=False, **FAMILIES[family])
     names = [load_file(folder / "model.safetensors").keys() for folder in (new, saved(family))]
@@ -162,7 +162,7 @@ def test_an_override_reaches_the_text_model_of_gemma_3(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["mixtral", "gpt2", "phi3", "gemma3", "gpt_oss", "mimo_v2_flash"]
+    "family", ["mixtral", "gpt2", "phi3", "gemma3", "gpt_oss", "mimo_v2_flash", "glm4_moe"]
 )
 def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
     plain = ours(saved(family), **LONG)
@@ -193,6 +193,7 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
         ("glm4_moe", {"n_group": 5}, "in 2 of 5 equal groups"),
         ("glm4_moe", {"num_experts_per_tok": 7}, "7 of 12 experts in 2 of 4"),
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
+        ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         (
             "gemma3_text",

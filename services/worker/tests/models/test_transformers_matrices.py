@@ -37,10 +37,12 @@ MODELS = {
     "gpt2": FAMILIES["gpt2"],
     # Experts that transformers renames as it loads them, and a router that is an nn.Linear.
     "phimoe": EXPERTS,
+    # Experts that are stacked under other names than their parameters'.
+    "granitemoe": EXPERTS,
     "opt": SERVED["opt"],
 }
 PLAIN = re.compile(r"\.(gate|router|wpe|embed_positions)\.")
-NARROW = re.compile(r"\.(o_proj|out_proj|c_proj|fc\d|mlp)\.")
+NARROW = re.compile(r"\.(o_proj|out_proj|c_proj|fc\d|mlp|experts)\.")
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,26 @@
 """Experts that a checkpoint stores in one tensor are read one by one."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
 
 from tokenmill_config import ConfigError
+from tokenmill_worker.models.describe import describe
+from tokenmill_worker.models.shard import cut_shards
+from tokenmill_worker.models.weight_plan import open_weights
 from tokenmill_worker.weights.checkpoint import Safetensors
 from tokenmill_worker.weights.formats.registry import open_format
 from tokenmill_worker.weights.formats.stored import Module
+from tokenmill_worker.weights.quantization import open_quantizer, pop_quantization_config
 from tokenmill_worker.weights.regrouping import dequantize
+
+from ..support import tiny_checkpoints as tiny
+from ..support.quantized_files import edit
+from ..support.ranks import on_workers
 
 STACK = np.arange(2 * 6 * 4, dtype=np.float32).reshape(2, 6, 4)
 
@@ -51,3 +62,36 @@ def test_mxfp4_has_the_values_that_transformers_gives_it(tmp_path):
     assert (got == expected[1, columns, 3::2].T).all()
     with pytest.raises(ConfigError, match="weight_blocks has the shape"):
         find(Module(checkpoint, "m.experts.1.up_proj", 3, 64))
+
+
+@pytest.mark.slow
+def test_gpt_oss_in_mxfp4_agrees_with_transformers_and_stays_packed(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96}
+    plain = tiny.save(tmp_path / "plain", "gpt_oss", **tiny.FAMILIES["gpt_oss"] | sizes)
+    packed, meant = shutil.copytree(plain, tmp_path / "packed"), {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = experts, outputs, inputs // 32
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16)).byte()
+            scales = tensors[f"{name}_scales"] = torch.randint(120, 125, shape).byte()
+            meant[name] = convert_moe_packed_tensors(blocks, scales)
+
+    edit(packed, pack, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    edit(plain, lambda tensors: tensors.update(meant))
+    assert tiny.ours(packed, dtype="float32") == pytest.approx(tiny.theirs(plain), abs=1e-4)
+    tiny.assert_as_good_as_bfloat16(tiny.ours(packed, cpu_isa="portable"), plain)
+    whole = tiny.ours(packed, cuts=())
+    assert whole.tobytes() == tiny.ours(packed, cuts=(1, 2, 30), cpu_threads=2).tobytes()
+    for got in (whole, on_workers(packed, 2, 2)[0]):
+        assert np.median(abs(got - tiny.theirs(plain))) < 0.02
+
+    checkpoint, config = Safetensors(packed), tiny.configure(packed)
+    written = json.loads((packed / "config.json").read_text())
+    quantizer = open_quantizer(config, pop_quantization_config(written), checkpoint)
+    (shard,) = cut_shards(describe(written, None), config.parallel)
+    packings = open_weights(shard, checkpoint, quantizer)[0].packings
+    assert [(p.bits, p.exponent_bits, p.group, n) for p, n in packings] == [(4, 2, 32, 10)] * 2

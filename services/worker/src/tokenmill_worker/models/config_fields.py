@@ -31,10 +31,9 @@ def activation(name: str) -> Activation:
 
 def grouped_routing(config: Fields, scoring: Literal["softmax", "sigmoid"] = "sigmoid") -> Routing:
     """Read DeepSeek-V3's routing, which many families have taken over."""
-    # vLLM follows these two keys, and transformers does not.
-    for key, own in (("scoring_func", scoring), ("topk_method", "noaux_tc")):
-        if scoring == "sigmoid" and config.get(key) not in (None, own):
-            raise ConfigError(f"The {key} {config[key]!r} is not supported; {own} is.")
+    if scoring == "sigmoid":
+        require_value(config, "scoring_func", scoring)
+        require_value(config, "topk_method", "noaux_tc")
     return Routing(
         chosen=config["num_experts_per_tok"],
         normalized=bool(config["norm_topk_prob"]),
@@ -44,6 +43,12 @@ def grouped_routing(config: Fields, scoring: Literal["softmax", "sigmoid"] = "si
         scale=float(config["routed_scaling_factor"]),
         epsilon=1e-20,
     )
+
+
+def mtp_layers(config: Fields, key: str) -> list[str]:
+    """Return patterns for the multi-token prediction layers, which follow the model's own."""
+    first = config["num_hidden_layers"]
+    return [f"model.layers.{first + index}.*" for index in range(config.get(key) or 0)]
 
 
 def eos_token_ids(config: Fields) -> tuple[int, ...]:
@@ -65,6 +70,12 @@ def windows(config: Fields) -> list[int]:
     if "sliding_attention" in kinds and not window:
         raise ConfigError("config.json has sliding_attention layers, but no sliding_window.")
     return [window if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def require_value(config: Fields, key: str, supported: str) -> None:
+    """Refuse any other value of an optional key that vLLM follows and transformers ignores."""
+    if config.get(key) not in (None, supported):
+        raise ConfigError(f"The {key} {config[key]!r} is not supported; {supported} is.")
 
 
 def refuse_set(config: Fields, *keys: str) -> None:

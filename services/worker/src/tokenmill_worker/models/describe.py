@@ -6,6 +6,7 @@ from tokenmill_config import ConfigError, ModelConfig
 from tokenmill_hub.hf.config import with_defaults
 from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields, refuse_set
 from tokenmill_worker.models.families import FAMILIES
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import MOST_EXPERT_GROUPS
 
@@ -76,9 +77,8 @@ def _check_experts(experts: ExpertsSpec) -> None:
         )
     groups, kept = routing.groups, routing.chosen_groups
     if groups > MOST_EXPERT_GROUPS:
-        raise ConfigError(
-            f"{groups} groups of experts are not supported; up to {MOST_EXPERT_GROUPS} are. "
-            "Use --model-impl transformers."
+        raise MissingOption(
+            f"{groups} groups of experts are not supported; up to {MOST_EXPERT_GROUPS} are."
         )
     even = 0 < kept <= groups and count % groups == 0 and (kept == groups or count > groups)
     if not even or routing.chosen > count // groups * kept:

@@ -66,8 +66,9 @@ def find_layout(spec: DecoderSpec, weights: Weights) -> WeightNames:
     sparse = [index for index, layer in enumerate(spec.layer_specs) if layer.sparse]
 
     def fits(names: WeightNames) -> bool:
-        routers = [names.layer.format(index) + names.router for index in sparse[:1]]
-        return all(map(weights.has, [names.embedding, *routers]))
+        own = [names.router, names.expert.up.format(0)] if names.expert else []
+        modules = [names.layer.format(index) + name for index in sparse[:1] for name in own]
+        return all(map(weights.has, [names.embedding, *modules]))
 
     names = next(filter(fits, spec.layouts), spec.layouts[0])
     # Some programs keep a tied table only under the output layer's name.

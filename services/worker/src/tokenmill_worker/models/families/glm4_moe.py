@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill_worker.models.config_fields import Fields, grouped_routing, refuse_set
+from tokenmill_worker.models.config_fields import Fields, grouped_routing, mtp_layers, refuse_set
 from tokenmill_worker.models.families.llama import NAMES, like_llama
 from tokenmill_worker.models.families.qwen import EXPERT
 from tokenmill_worker.models.mixers.attention import ATTENTION, NORMED_ATTENTION
@@ -20,9 +20,7 @@ _NAMES = replace(
 def glm4_moe(config: Fields) -> DecoderSpec:
     refuse_set(config, "sliding_window")
     layers, width = config["num_hidden_layers"], config["moe_intermediate_size"]
-    # The layers that draft tokens (MTP) are stored after the model's own.
-    drafting = (f"model.layers.{layers + i}.*" for i in range(config["num_nextn_predict_layers"]))
-    names = replace(_NAMES, unused=(*NAMES.unused, *drafting))
+    names = replace(_NAMES, unused=(*NAMES.unused, *mtp_layers(config, "num_nextn_predict_layers")))
     attention = NORMED_ATTENTION if config["use_qk_norm"] else ATTENTION
     spec = like_llama(
         config, "Glm4MoeForCausalLM", [0] * layers, names, attention, partial_rotary=True

@@ -8,7 +8,7 @@ from tokenmill_worker.models.families.qwen import EXPERT
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, MlpNames
 from tokenmill_worker.ops.interface import Routing
 
-_MIXTRAL_LAYOUTS = (
+MIXTRAL_LAYOUTS = (
     replace(
         NAMES,
         router="block_sparse_moe.gate",
@@ -29,7 +29,7 @@ def mixtral(config: Fields) -> DecoderSpec:
     routing = Routing(config["num_experts_per_tok"], normalized=True)
     return replace(
         spec,
-        layouts=tuple(names.under("model.") for names in _MIXTRAL_LAYOUTS),
+        layouts=tuple(names.under("model.") for names in MIXTRAL_LAYOUTS),
         layer_specs=tuple(replace(layer, sparse=True) for layer in spec.layer_specs),
         experts=ExpertsSpec(config["num_local_experts"], spec.mlp_width, routing),
     )
