@@ -23,6 +23,7 @@ MODELS = {
     "glm4_moe": FAMILIES["glm4_moe"] | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     "gpt_oss": FAMILIES["gpt_oss"] | NARROW | {"num_hidden_layers": 1},
     "mimo_v2_flash": FAMILIES["mimo_v2_flash"] | NARROW,
+    "deepseek_v3": FAMILIES["deepseek_v3"],
     "granite": {"num_hidden_layers": 1},
 }
 
@@ -64,6 +65,7 @@ def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_pa
     [
         ("gpt2", {}, "layer_norm, pointwise, attention"),
         ("qwen3_moe", {"quantization": "int4"}, "head_norm, experts"),
+        pytest.param("deepseek_v3", {}, "latent, experts", marks=pytest.mark.slow),
         pytest.param("glm4_moe", {}, "head_norm, experts, attention", marks=pytest.mark.slow),
         pytest.param(
             "mimo_v2_flash",

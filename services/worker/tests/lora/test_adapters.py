@@ -22,6 +22,11 @@ OPTIONS = {
     "minimax_m2": ATTENTION,
     "glm4_moe": ATTENTION,
 }
+LATENT = ["q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+OPTIONS |= {
+    family: {"target_modules": LATENT}
+    for family in ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral4")
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

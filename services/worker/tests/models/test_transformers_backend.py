@@ -38,9 +38,10 @@ def test_a_model_agrees_with_transformers_and_the_log_says_how_it_runs(tmp_path,
 )
 def test_a_model_is_divided_among_workers(tmp_path, kind, ranks, stages):
     folder, size = save(tmp_path, kind, **SERVED[kind]), ranks * stages
-    got, held = on_workers(folder, ranks, stages, dtype="float32")
+    settings = {"dtype": "float32", "model_impl": "transformers"}
+    got, held = on_workers(folder, ranks, stages, **settings)
     assert got == pytest.approx(theirs(folder), abs=1e-4)
-    assert held < size * start_runner(configure(folder, dtype="float32"))[1].weight_bytes
+    assert held < size * start_runner(configure(folder, **settings))[1].weight_bytes
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_plan_has_the_bytes_that_each_worker_takes(saved, isa, monkeypatch):
         return matrix, bias
 
     monkeypatch.setattr(cpu_packing, "_pack", note)
-    got, planned = on_workers(folder, 2, 2, quantization="int8", cpu_isa=isa)
+    got, planned = on_workers(folder, 2, 2, quantization="int8", cpu_isa=isa, **TRANSFORMERS)
     # transformers' own layers, between the matmuls, round to bf16.
     allowed = 0.01 + TOLERANCES[isa].quantized_median
     assert np.median(abs(got - rounded_logprobs(folder, 8))) < allowed
@@ -91,7 +91,7 @@ def test_the_plan_has_the_bytes_that_each_worker_takes(saved, isa, monkeypatch):
 
 
 def test_a_model_that_fits_only_when_rounded_is_opened(saved):
-    config = partial(configure, saved["deepseek_v3"])
+    config = partial(configure, saved["deepseek_v3"], **TRANSFORMERS)
     half = (saved["deepseek_v3"] / "model.safetensors").stat().st_size // 2
     with pytest.raises(ConfigError, match="into the host's memory"):
         startup.open_model(config(), Memory(half, half))

@@ -66,6 +66,7 @@ def test_a_token_is_right_and_has_the_same_bits_in_any_step(backend, reference, 
     assert mixed.tobytes() == whole[[-4, -3, -2, -1, 2]].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_threads_change_no_bit_of_a_long_decode(isa, reference, dtype):
     length, heads = 2200, LatentHeads(1, 6, 5, 2, True)  # More spans than one round takes.

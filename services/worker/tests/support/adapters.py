@@ -3,7 +3,6 @@
 import numpy as np
 import peft
 import torch
-import transformers
 from msgspec.structs import replace
 
 from tests.support.blocks import groups_of, state_of, whole_table
@@ -19,9 +18,7 @@ LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 20, "max_model_len
 
 def train(model_folder, folder, dtype=torch.float32, **options):
     """An adapter with random weights, and the logprobs that peft gives with it."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        model_folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    base = tiny.from_pretrained(model_folder)
     config = {"r": 5, "lora_alpha": 7, "target_modules": "all-linear", **options}
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **config)).eval()
     torch.manual_seed(1)
@@ -58,9 +55,7 @@ def tune(
     """An adapter with random values, and the logprobs that peft gives once it has loaded it."""
 
     def base():
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            model_folder, dtype=torch.float32, attn_implementation="eager"
-        )
+        model = tiny.from_pretrained(model_folder)
         if vocab_size:
             model.resize_token_embeddings(vocab_size)
         return model

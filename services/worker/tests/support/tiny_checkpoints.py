@@ -27,11 +27,24 @@ SIZES = {
 TOKENS = np.random.default_rng(0).integers(3, 200, 90).tolist()
 
 
+def auto_class(config):
+    """transformers lists these two only among its multimodal models."""
+    if config.model_type in ("kimi_k25", "mistral4"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def from_pretrained(folder, dtype=torch.float32):
+    return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
 def save(folder, model_type, original_format=True, **fields):
     sizes = {} if "text_config" in fields else SIZES
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | fields))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     for weight in model.parameters():
         # Norms' weights stay around their neutral value, which is 0 in some models and 1 in others.
         center = weight.data if weight.dim() == 1 else 0
@@ -79,9 +92,7 @@ def theirs(folder, dtype=torch.float32, length=90):
 @lru_cache(maxsize=32)
 def _theirs(folder, contents, dtype, length):
     """`contents` is part of the cache's key, because some tests change a checkpoint's files."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
-    )
+    model = from_pretrained(folder, dtype)
     with torch.no_grad():
         logprobs = model(torch.tensor([TOKENS[:length]])).logits[0].float().log_softmax(-1)
     return logprobs[range(length - 1), TOKENS[1:length]].numpy()
@@ -112,6 +123,25 @@ LONGROPE = {
     "rope_scaling": {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 9]},
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LATENT = {
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "kv_lora_rank": 21,
+    "q_lora_rank": 27,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 22,
+    "routed_scaling_factor": 1.2,
+}
+DEEPSEEK = LATENT | {
+    "first_k_dense_replace": 1,
+    "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
+}
 
 # A row for each family: what config.json has beside `SIZES`.
 FAMILIES = {
@@ -144,6 +174,19 @@ FAMILIES = {
         "rotary_dim": 8,
         "num_local_experts": 7,
         "num_experts_per_tok": 3,
+    },
+    "deepseek_v3": DEEPSEEK | {"n_shared_experts": 2, "attention_bias": True},
+    "glm4_moe_lite": LATENT | {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 0.01},
+    "kimi_k25": {
+        "text_config": SIZES | DEEPSEEK | {"model_type": "deepseek_v3"},
+        "vision_config": VISION | {"num_attention_heads": 1},
+        "projection_hidden_size": 8,
+        "tie_word_embeddings": False,
+    },
+    "mistral4": {
+        **LATENT,
+        "rope_parameters": YARN
+        | {"rope_theta": 300.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
     },
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,

@@ -12,6 +12,7 @@ from tokenmill_protocol.adapter_fit import Change, fit_adapter
 from tokenmill_protocol.adapters import Adapter, Assembler
 from tokenmill_protocol.messages import AdapterPart, LoraFacts, LoraMemory, Step
 from tokenmill_worker.lora.changes import update_of
+from tokenmill_worker.lora.head_matrices import AdaptedHeads, HeadMatrices
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
 from tokenmill_worker.lora.tables import Tables
@@ -59,6 +60,7 @@ class Adapters(Generic[Tensor]):
         self._slots = ops.lora_slots(facts.slots, facts.max_rank, max_rows)
         self._layers: list[tuple[Sequence[WeightSlice], LoraLinear[Tensor]]] = []
         self._assembler = Assembler()
+        self._heads: list[AdaptedHeads[Tensor]] = []
         self._arrived: deque[Adapter] = deque()
         self._step_slots = self.selection.slots
         self._replacing_layers: set[int] = set()
@@ -84,6 +86,15 @@ class Adapters(Generic[Tensor]):
     ) -> Callable[[Tensor], Tensor]:
         """Wrap a norm. `build` makes its replacement from an adapter's tensors for `modules`."""
         return self._replaceable(base, modules, lambda ops, own: [Replacement(build(ops, own))])
+
+    def head_linear(
+        self, base: Callable[[Tensor], Tensor], matrices: HeadMatrices
+    ) -> Callable[[Tensor], Tensor]:
+        """Wrap what `matrices` built from the model's own weights."""
+        adapted = AdaptedHeads(self._ops, self.selection, base, matrices)
+        self._heads.append(adapted)
+        self.saved_modules.append(adapted)
+        return adapted
 
     def set_spare_memory(self, spare_bytes: int, on_host: bool) -> None:
         """Record in `facts` how much memory is left for adapters' whole matrices."""
@@ -138,7 +149,8 @@ class Adapters(Generic[Tensor]):
         for parts, adapted in self._layers:
             adapted.store(slot, [self._share(part, changes) for part in parts])
         self._replacing_layers.discard(slot)
-        if any(changes[key].saved for key in changes.keys() - self.facts.outer.values()):
+        saves = any(changes[key].saved for key in changes.keys() - self.facts.outer.values())
+        if saves or any(heads.holds(slot) for heads in self._heads):
             self._replacing_layers.add(slot)
 
     def _share(self, part: WeightSlice, changes: Mapping[str, Change]) -> LoraUpdate | None:

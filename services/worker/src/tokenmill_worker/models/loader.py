@@ -11,6 +11,7 @@ import numpy as np
 
 from tokenmill_protocol.adapter_fit import EMBEDDING, POSITIONS
 from tokenmill_worker.lora.adapters import Adapters
+from tokenmill_worker.lora.head_matrices import HeadMatrices
 from tokenmill_worker.lora.modules import Saved
 from tokenmill_worker.models.decoder import Decoder, FeedForwardBlock, Layer, MixerBlock
 from tokenmill_worker.models.mixers.mixer import NormBuilder
@@ -194,6 +195,12 @@ class _Loader(Generic[Tensor]):
             return self._ops.activated_linear(activation, *projections)
         return self._ops.linear(*projections)
 
+    def head_linears(self, cuts: Sequence[HeadMatrices]) -> list[Callable[[Tensor], Tensor]]:
+        (part,) = {cut.part for cut in cuts}
+        whole, adapters = self._weights.tensor(f"{part.module}.weight", *part.shape), self._adapters
+        built = [(cut.build(self._ops, whole), cut) for cut in cuts]
+        return [adapters.head_linear(base, cut) if adapters else base for base, cut in built]
+
     def inner_norm(
         self, widths: Mapping[str, int], build: NormBuilder
     ) -> Callable[[Tensor], Tensor]:
@@ -314,6 +321,9 @@ class _LayerLoader(Generic[Tensor]):
         self, parts: Sequence[WeightSlice], activation: Activation | None = None
     ) -> Linear[Tensor]:
         return self.loader.linear(parts, activation)
+
+    def head_linears(self, *cuts: HeadMatrices) -> list[Callable[[Tensor], Tensor]]:
+        return self.loader.head_linears(cuts)
 
     def inner_norm(
         self, widths: Mapping[str, int], build: NormBuilder

@@ -121,5 +121,6 @@ def _parts(shard: Shard) -> Iterator[WeightSlice]:
     for index, layer in enumerate(shard.whole.layer_specs):
         if layer.mixer:
             yield from layer.mixer.slices(parts.projections(index))
+            yield from layer.mixer.head_projections(parts.projections(index))
         if mlp := parts.mlp(index):
             yield from (*mlp.inputs, mlp.output)

@@ -210,4 +210,5 @@ class DecoderSpec:
 
 def _mixer_activations(mixer: MixerSpec, width: int) -> int:
     *others, output = mixer.slices(Projections(width))
-    return 3 * (sum(len(part.rows) for part in others) + len(output.columns)) // 2
+    matmuls = sum(len(part.rows) for part in others) + len(output.columns)
+    return 3 * matmuls // 2 + mixer.inner_activations

@@ -53,6 +53,11 @@ def open_weights(
             counts.add_dequantized(parts)
         else:
             counts.add_plain(parts, weights)
+    for part in _head_projections(shard, weights):
+        if quantizer and quantizer.is_packed(part):
+            counts.add_unpacked([part])
+        else:
+            counts.add_plain([part], weights)
     return counts.planned(shard), weights
 
 
@@ -73,6 +78,9 @@ class FormatCounts:
 
     def add_dequantized(self, parts: Sequence[WeightSlice]) -> None:
         self._dequantized.append(parts[0].module)
+        self.add_unpacked(parts)
+
+    def add_unpacked(self, parts: Sequence[WeightSlice]) -> None:
         if not self._precision.asked:
             self._add_float32(parts)
 
@@ -103,6 +111,13 @@ class FormatCounts:
 
     def _add_float32(self, parts: Sequence[WeightSlice]) -> None:
         self._float32_parameters += sum(len(part.rows) * len(part.columns) for part in parts)
+
+
+def _head_projections(shard: Shard, weights: Weights) -> Iterator[WeightSlice]:
+    parts = ShardSlices(shard, find_layout(shard.whole, weights))
+    for layer in shard.layers:
+        if mixer := shard.mixer(layer):
+            yield from mixer.head_projections(parts.projections(layer))
 
 
 def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tokenmill_worker.models.config_fields import Fields
 from tokenmill_worker.models.families import (
+    deepseek,
     gemma,
     glm4,
     glm4_moe,
@@ -20,17 +21,21 @@ from tokenmill_worker.models.families import (
 from tokenmill_worker.models.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
     "glm4": glm4.glm4,
     "glm4_moe": glm4_moe.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
+    "kimi_k25": deepseek.kimi_k25,
     "llama": llama.llama,
     "mimo_v2_flash": mimo.mimo_v2_flash,
     "minimax_m2": minimax_m2.minimax_m2,
     "mistral": mistral.mistral,
+    "mistral4": deepseek.mistral4,
     "mixtral": mistral.mixtral,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,

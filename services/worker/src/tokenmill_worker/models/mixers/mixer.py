@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from tokenmill_worker.cache.layout import CacheSpec, StateSpec
+from tokenmill_worker.lora.head_matrices import HeadMatrices
 from tokenmill_worker.models.projections import Projections, Sublayer, TensorRank
 from tokenmill_worker.ops.interface import (
     Activation,
@@ -101,6 +102,9 @@ class LayerLoader(Protocol[Tensor]):
         With `activation`, two parts give `activation(first) * second`, as in a gated MLP.
         """
 
+    def head_linears(self, *cuts: HeadMatrices) -> list[Callable[[Tensor], Tensor]]:
+        """Build an `Ops.head_linear` for each cut of one of `MixerSpec.head_projections`."""
+
     def inner_norm(
         self, widths: Mapping[str, int], build: NormBuilder
     ) -> Callable[[Tensor], Tensor]:
@@ -142,6 +146,15 @@ class MixerSpec(ABC):
     @property
     def plain_parameters(self) -> int:
         """How many weights this rank holds in matrices that come from `LayerLoader.tensor`."""
+        return 0
+
+    def head_projections(self, projections: Projections) -> list[WeightSlice]:
+        """Return the slices that it applies head by head. They are adapted, but never packed."""
+        return []
+
+    @property
+    def inner_activations(self) -> int:
+        """How many values it holds for a row, besides the inputs and outputs of its matmuls."""
         return 0
 
     @abstractmethod

@@ -14,6 +14,7 @@ from tokenmill_kernels.cuda.checks import Finding
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.attention import AttentionSpec
+from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import (
     Batch,
@@ -27,6 +28,7 @@ from tokenmill_worker.ops.interface import (
     Router,
 )
 from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.startup.cuda_check.latent_attention import latent_attention
 
 # In units of the type's epsilon. These operations round two or three times on their way.
 _ALLOWED_ERROR = 4
@@ -79,6 +81,9 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         yield rowwise(
             "pointwise", x, lambda ops: lambda x: ops.soft_cap(ops.add(ops.scale(x, 2), x), 4)
         )
+    for latent in {own for own in spec.mixers if isinstance(own, LatentAttentionSpec)}:
+        make = partial(latent_attention, latent, _normal, SPLIT_KEYS + 3, block_size)
+        yield _Variation("latent attention", make, SPLIT_KEYS + 3)
     if experts := spec.experts:
         # Enough rows for the wider tile.
         given = _normal(16 * experts.count // experts.routing.chosen + 1, _shrunk(width))
