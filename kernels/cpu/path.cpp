@@ -8,8 +8,10 @@
 #include "matmul/linear.h"
 #include "matmul/quantize.h"
 #include "recurrent/conv.h"
+#include "recurrent/scan.h"
 #include "rowwise/norm.h"
 #include "rowwise/pointwise.h"
+#include "rowwise/split_norm.h"
 #include "sampling/sample.h"
 
 namespace tokenmill::TM_PATH {
@@ -18,6 +20,7 @@ extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
                        norm,   head_norm,       qk_squares, qk_norm, attention,
                        slice_norm, head_linear, latent::attention,
                        sample, score,
+                       split_squares, split_norm, selective_scan,
                        causal_conv};
 
 }  // namespace tokenmill::TM_PATH

@@ -22,7 +22,9 @@
 #include "attention/latent_args.h"
 #include "matmul/args.h"
 #include "recurrent/conv_args.h"
+#include "recurrent/scan_args.h"
 #include "rowwise/args.h"
+#include "rowwise/split_norm_args.h"
 #include "sampling/args.h"
 
 namespace tokenmill {
@@ -47,6 +49,9 @@ struct Path {
   void (*latent_attention)(ThreadPool&, const LatentAttention&, int);
   void (*sample)(ThreadPool&, const Sample&, int);
   void (*score)(ThreadPool&, const Score&, int);
+  void (*split_squares)(ThreadPool&, const SplitSquares&, int);
+  void (*split_norm)(ThreadPool&, const SplitNorm&, int);
+  void (*selective_scan)(ThreadPool&, const SelectiveScan&, int);
   void (*causal_conv)(ThreadPool&, const CausalConv&, int);
 };
 

@@ -4,6 +4,7 @@
 #include "bindings/attention.h"
 #include "bindings/latent_attention.h"
 #include "bindings/conv.h"
+#include "bindings/mamba.h"
 #include "bindings/matmul.h"
 #include "bindings/packing.h"
 #include "bindings/rowwise.h"
@@ -56,6 +57,12 @@ NB_MODULE(cpu, m) {
       .def("experts", bindings::experts, exact("out"), exact("x"), exact("logits"),
            exact("residual").none(), exact("shared").none(), exact("weights"), "mlp_width"_a,
            "routing"_a, exact("choice_bias").none(), "activation"_a, "gated"_a)
+      .def("split_squares", bindings::split_squares, exact("means"), exact("x"), "group"_a,
+           "factor"_a)
+      .def("split_norm", bindings::split_norm, exact("out"), exact("x"), exact("means"),
+           exact("weight"), "group"_a, "epsilon"_a)
+      .def("selective_scan", bindings::selective_scan, exact("out"), exact("x"), exact("states"),
+           exact("weights"), "groups"_a, "state_size"_a, "min_time_step"_a, "max_time_step"_a)
       .def("causal_conv", bindings::causal_conv, exact("out"), exact("x"), exact("states"),
            exact("weights"), exact("bias"), "piece_channels"_a, "silu"_a, "gated"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),

@@ -165,6 +165,27 @@ class Cpu:
         With `shared`, a row has one more logit, whose sigmoid is the weight of its row of `shared`.
         """
 
+    def split_squares(self, means: _Floats, x: _Floats, group: int, factor: float) -> None:
+        """Put each row's sum of squares, times `factor`, in column `group`, and 0 in the others."""
+
+    def split_norm(
+        self, out: _Floats, x: _Floats, means: _Floats, weight: _Floats, group: int, epsilon: float
+    ) -> None:
+        """An RMS norm, whose mean square is in column `group` of `means`."""
+
+    def selective_scan(
+        self,
+        out: _Floats,
+        x: _Floats,
+        states: _States,
+        weights: _Floats,
+        groups: int,
+        state_size: int,
+        min_time_step: float,
+        max_time_step: float,
+    ) -> None:
+        """Mamba-2. `weights` has a row each for the heads' rates, time biases and skips."""
+
     def causal_conv(
         self,
         out: _Floats,

@@ -24,6 +24,9 @@ MODELS = {
     "gpt_oss": FAMILIES["gpt_oss"] | NARROW | {"num_hidden_layers": 1},
     "mimo_v2_flash": FAMILIES["mimo_v2_flash"] | NARROW,
     "deepseek_v3": FAMILIES["deepseek_v3"],
+    "lfm2": FAMILIES["lfm2"],
+    "nemotron_h": FAMILIES["nemotron_h"]
+    | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_head_dim": 4},
     "granite": {"num_hidden_layers": 1},
 }
 
@@ -64,6 +67,13 @@ def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_pa
     ("kind", "settings", "checked"),
     [
         ("gpt2", {}, "layer_norm, pointwise, attention"),
+        pytest.param("lfm2", {}, "causal_conv, head_norm", marks=pytest.mark.slow),
+        pytest.param(
+            "granitemoehybrid",
+            {},
+            "causal_conv, selective_scan, group_norm, pointwise, experts, attention",
+            marks=pytest.mark.slow,
+        ),
         ("qwen3_moe", {"quantization": "int4"}, "head_norm, experts"),
         pytest.param("deepseek_v3", {}, "latent, experts", marks=pytest.mark.slow),
         pytest.param("glm4_moe", {}, "head_norm, experts, attention", marks=pytest.mark.slow),

@@ -8,11 +8,12 @@ from tokenmill_config import ConfigError
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.ops.cuda import backend as cuda
 from tokenmill_worker.ops.cuda.backend import CudaOps
-from tokenmill_worker.startup.worker import start_rank
+from tokenmill_worker.startup.worker import start_rank, start_runner
 from tokenmill_worker.step.runner import Runner
 
 from ..support.emulated_serving import assert_alike, configure, generate, plan
 from ..support.emulation.ranks import EnqueuedGloo, Rendezvous
+from ..support.tiny_checkpoints import FAMILIES, save
 
 SAMPLING = {"count": 2, "seed": 3, "logprobs": 3, "prompt_logprobs": 0}
 
@@ -65,3 +66,26 @@ def test_tensor_parallel_ranks_replay_their_collectives(model, expected, machine
         answers, _ = pool.map(serve, range(2))
     assert_alike(answers, expected, 0.1)
     assert [gpu.replays for gpu in machine.gpus[2:]] == [2, 2]
+
+
+@pytest.mark.slow
+def test_ranks_that_split_a_mamba_group_replay_its_norm(tmp_path, machine, monkeypatch):
+    small = {"num_hidden_layers": 1, "layer_types": ["mamba"], "num_local_experts": 0}
+    fields = FAMILIES["granitemoehybrid"] | small | {"mamba_expand": 1}
+    folder, rendezvous = save(tmp_path, "granitemoehybrid", **fields), Rendezvous()
+
+    def serve(rank):
+        config = configure(folder, tensor_parallel_size=2, cpu_threads=1 << 10, dtype="float16")
+        runner, _ = start_rank(config, World(rendezvous, rank, ["here"] * 2))
+        if rank == 0:
+            return generate(runner, temperature=0, logprobs=3)
+        return [runner.run(step) for step in plan([0, 1, 2], 3, runner)]
+
+    machine.count = 2
+    monkeypatch.setattr(CudaOps, "connect", lambda ops, group: EnqueuedGloo(ops._gpu, group))
+    with ThreadPoolExecutor(2) as pool:
+        answers, _ = pool.map(serve, range(2))
+    assert all(gpu.replays for gpu in machine.gpus)
+    machine.count = 0
+    reference, _ = start_runner(configure(folder, dtype="float32"))
+    assert_alike(answers, generate(reference, temperature=0, logprobs=3), 0.02)

@@ -21,6 +21,9 @@ OPTIONS = {
     "qwen3_moe": ATTENTION,
     "minimax_m2": ATTENTION,
     "glm4_moe": ATTENTION,
+    "lfm2_moe": {"target_modules": r".*(in_proj|out_proj|q_proj|feed_forward\.w2)"},
+    "granitemoehybrid": {"target_modules": r".*(_proj|shared_mlp\.\w+_linear)"},
+    "nemotron_h": {"target_modules": r".*(mixer|shared_experts)\.(in|q|o|up|down)_proj"},
 }
 LATENT = ["q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 OPTIONS |= {

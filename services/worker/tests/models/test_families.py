@@ -67,7 +67,10 @@ PUBLISHED_MIMO = {
 
 
 def as_transformers_4_wrote_it(config):
-    config = {key: value for key, value in config.items() if key not in ("dtype", "layer_types")}
+    # These families have listed their layers' types from the start.
+    listed = config["model_type"] in ("lfm2", "lfm2_moe", "granitemoehybrid")
+    newer = ("dtype",) if listed else ("dtype", "layer_types")
+    config = {key: value for key, value in config.items() if key not in newer}
     if "text_config" in config:
         config["text_config"] = as_transformers_4_wrote_it(config["text_config"])
     if config["model_type"] == "qwen3_moe":

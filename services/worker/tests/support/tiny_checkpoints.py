@@ -142,6 +142,7 @@ DEEPSEEK = LATENT | {
     "first_k_dense_replace": 1,
     "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
 }
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 
 # A row for each family: what config.json has beside `SIZES`.
 FAMILIES = {
@@ -215,6 +216,44 @@ FAMILIES = {
         "no_rope_layer_interval": 2,
         "attention_bias": True,
         "mlp_bias": True,
+    },
+    "lfm2": LFM2 | {"conv_bias": True, "block_multiple_of": 20, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": {
+        **LFM2,
+        "conv_L_cache": 4,
+        "num_dense_layers": 1,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+        "routed_scaling_factor": 1.5,
+    },
+    # One group, which the ranks split.
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "mamba_n_heads": 3,
+        "mamba_d_state": 9,
+        "mamba_proj_bias": True,
+        "num_local_experts": 5,
+        "shared_intermediate_size": 40,
+        "embedding_multiplier": 2.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M-*ME",
+        "head_dim": 10,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 10,
+        "n_groups": 3,
+        "ssm_state_size": 7,
+        "time_step_limit": [0.01, 1.0],
+        "n_routed_experts": 5,
+        "moe_intermediate_size": 40,
+        "moe_shared_expert_intermediate_size": 24,
+        "routed_scaling_factor": 1.5,
     },
     "phi3": {**WINDOW, **LONGROPE},
     "gpt2": {"n_inner": 72, "scale_attn_by_inverse_layer_idx": True},

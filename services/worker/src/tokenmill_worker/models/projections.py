@@ -66,5 +66,20 @@ def split_evenly(whole: range, parts: int) -> list[range]:
     return [whole[ends[part] : ends[part + 1]] for part in range(parts)]
 
 
+def split_grouped(heads: int, groups: int, rank: TensorRank) -> tuple[range, range]:
+    """Return a rank's heads and groups, where the heads of a group share some weights.
+
+    With more ranks than groups, a group's weights are replicated and its heads are divided.
+    """
+    each = heads // groups
+    if rank.size <= groups:
+        own = split_evenly(range(groups), rank.size)[rank.number]
+        return scaled(own, each), own
+    sharers = split_evenly(range(rank.size), groups)
+    group = next(group for group, ranks in enumerate(sharers) if rank.number in ranks)
+    parts = split_evenly(range(group * each, (group + 1) * each), len(sharers[group]))
+    return parts[rank.number - sharers[group].start], range(group, group + 1)
+
+
 def scaled(units: range, size: int) -> range:
     return range(units.start * size, units.stop * size)

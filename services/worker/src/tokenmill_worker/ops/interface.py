@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 
 Tensor = TypeVar("Tensor")
@@ -506,6 +507,17 @@ class Ops(Protocol[Tensor]):
 
     def attention(self, heads: Heads, rotary: Floats) -> Attention[Tensor]:
         """`rotary` is [position, cosines then sines], for as many of a head's first dimensions."""
+
+    def group_norm(self, gains: Floats, epsilon: float) -> Callable[[Tensor], Tensor]:
+        """An RMS norm of each group of a row's columns. `gains` is [group, column]."""
+
+    def split_norm(
+        self, norm: SplitNorm, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        """`sum_over_ranks` gets each row's mean squares, one for each group, in float32."""
+
+    def selective_scan(self, scan: SelectiveScan) -> Recurrence[Tensor]:
+        """Its state has the pieces that `scan.heads` gives."""
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         """Its state has the pieces that `conv_pieces` gives."""

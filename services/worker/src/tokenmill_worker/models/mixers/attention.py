@@ -15,7 +15,7 @@ from tokenmill_worker.models.mixers.mixer import (
     Mixer,
     MixerSpec,
 )
-from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_evenly
+from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_grouped
 from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.ops.interface import Heads, LayerCache, Ops, QkNorm, Tensor, Weight
 
@@ -140,19 +140,8 @@ class AttentionSpec(MixerSpec):
         return queries, scaled(keys, heads.dim), scaled(keys, heads.output_dim)
 
     def _split_heads(self) -> tuple[range, range]:
-        """Return this rank's query heads and KV heads.
-
-        With more ranks than KV heads, a KV head is replicated and its query heads are divided.
-        """
-        keys, group = self.heads.keys, self.heads.queries // self.heads.keys
-        number, size = self.rank
-        if size <= keys:
-            own = split_evenly(range(keys), size)[number]
-            return scaled(own, group), own
-        sharers = split_evenly(range(size), keys)
-        key = next(key for key, ranks in enumerate(sharers) if number in ranks)
-        queries = split_evenly(range(key * group, (key + 1) * group), len(sharers[key]))
-        return queries[number - sharers[key].start], range(key, key + 1)
+        """Return this rank's query heads and KV heads."""
+        return split_grouped(self.heads.queries, self.heads.keys, self.rank)
 
 
 class _Attention(Mixer[Tensor]):

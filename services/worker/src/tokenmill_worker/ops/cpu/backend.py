@@ -45,6 +45,7 @@ from tokenmill_worker.ops.interface import (
     Weight,
 )
 from tokenmill_worker.ops.lora_factors import MAX_TERMS
+from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 
 _Array = NDArray[Any]
 
@@ -169,6 +170,28 @@ class CpuOps:
 
     def attention(self, heads: Heads, rotary: Floats) -> "_Attention":
         return _Attention(partial(self._attend, heads, rotary))
+
+    def group_norm(self, gains: Floats, epsilon: float) -> Callable[[_Array], _Array]:
+        own = np.array(gains)
+        return lambda x: self._same_shape(self._cpu.head_norm, x, own, epsilon, 0)
+
+    def split_norm(
+        self, norm: SplitNorm, sum_over_ranks: Callable[[_Array], _Array]
+    ) -> Callable[[_Array], _Array]:
+        gains = np.array(norm.gains)
+
+        def normed(x: _Array) -> _Array:
+            means = self._new_rows(len(x), norm.groups)
+            self._submit(self._cpu.split_squares, means, x, norm.group, 1 / norm.group_width)
+            means = sum_over_ranks(means)
+            return self._same_shape(self._cpu.split_norm, x, means, gains, norm.group, norm.epsilon)
+
+        return normed
+
+    def selective_scan(self, scan: SelectiveScan) -> Recurrence[_Array]:
+        heads = scan.heads
+        settings = np.array(scan.weights), heads.groups, heads.state_size, *scan.time_steps
+        return self._recurrence(self._cpu.selective_scan, heads.widths[0], *settings)
 
     def causal_conv(self, conv: Convolution) -> Recurrence[_Array]:
         settings = *conv.by_tap(), CONV_PIECE_CHANNELS, conv.silu, conv.gated

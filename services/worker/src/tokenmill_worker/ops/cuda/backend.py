@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenmill_config import DeviceConfig
 from tokenmill_kernels.cuda import experts as expert_kernels
-from tokenmill_kernels.cuda import latent_projections, packed, sampling
+from tokenmill_kernels.cuda import latent_projections, mamba, packed, sampling
 from tokenmill_kernels.cuda import rows as row_kernels
 from tokenmill_kernels.cuda.conv import causal_conv
 from tokenmill_kernels.cuda.gpu import Event, Gpu
@@ -50,6 +50,7 @@ from tokenmill_worker.ops.interface import (
     SampleParams,
     Weight,
 )
+from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
 from tokenmill_worker.ops.torch_page_memory import TorchPageMemory
@@ -176,6 +177,24 @@ class CudaOps:
 
     def attention(self, heads: Heads, rotary: Floats) -> CudaAttention:
         return CudaAttention(self._gpu, heads, self._upload_float32(rotary))
+
+    def group_norm(self, gains: Floats, epsilon: float) -> Callable[[Tensor], Tensor]:
+        return partial(row_kernels.head_norm, self._gpu, self._upload_float32(gains), epsilon)
+
+    def split_norm(
+        self, norm: SplitNorm, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        gpu, gains = self._gpu, self._upload_float32(norm.gains)
+
+        def normed(x: Tensor) -> Tensor:
+            means = mamba.split_squares(gpu, norm.group, norm.groups, 1 / norm.group_width, x)
+            return mamba.split_norm(gpu, gains, norm.group, norm.epsilon, x, sum_over_ranks(means))
+
+        return normed
+
+    def selective_scan(self, scan: SelectiveScan) -> Recurrence[Tensor]:
+        settings = self._upload_float32(scan.weights), scan.heads, scan.time_steps
+        return recurrence(self._gpu, partial(mamba.selective_scan, self._gpu, *settings))
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         weights, bias = map(self._upload_float32, conv.by_tap())

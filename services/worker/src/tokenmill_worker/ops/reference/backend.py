@@ -35,6 +35,7 @@ from tokenmill_worker.ops.interface import (
     Weight,
     eager,
 )
+from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads
 from tokenmill_worker.ops.reference.conv import causal_conv
@@ -43,6 +44,7 @@ from tokenmill_worker.ops.reference.latent_attention import (
     apply_head_linear,
 )
 from tokenmill_worker.ops.reference.linear import ReferenceLoraSlots, apply_activated, apply_linear
+from tokenmill_worker.ops.reference.mamba import group_norm, selective_scan, split_norm
 from tokenmill_worker.ops.reference.routing import choose_experts
 from tokenmill_worker.ops.reference.sampling import sample_row, score_row
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put
@@ -171,6 +173,17 @@ class ReferenceOps:
 
     def attention(self, heads: Heads, rotary: Floats) -> ReferenceAttention:
         return ReferenceAttention(heads, torch.from_numpy(rotary).to(self._device), self._dtype)
+
+    def group_norm(self, gains: Floats, epsilon: float) -> Callable[[Tensor], Tensor]:
+        return partial(group_norm, torch.tensor(gains, device=self._device), epsilon)
+
+    def split_norm(
+        self, norm: SplitNorm, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        return split_norm(norm, sum_over_ranks, self._device)
+
+    def selective_scan(self, scan: SelectiveScan) -> Recurrence[Tensor]:
+        return selective_scan(scan, self._device)
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         return causal_conv(conv, self._device)

@@ -23,6 +23,10 @@ def causal_conv(conv: Convolution, device: torch.device | str) -> Recurrence[Ten
         if conv.silu:
             out = functional.silu(out)
         out = out * rest[channels:] if conv.gated else torch.cat([out, rest])
-        return out, window[1:].split(CONV_PIECE_CHANNELS, dim=1)
+        return out, _cut(window[1:])
 
-    return recurrence([piece.shape for piece in weights[1:].split(CONV_PIECE_CHANNELS, 1)], step)
+    return recurrence([piece.shape for piece in _cut(weights[1:])], step)
+
+
+def _cut(inputs: Tensor) -> Sequence[Tensor]:
+    return torch.split(inputs, CONV_PIECE_CHANNELS, dim=1)

@@ -29,6 +29,7 @@ from tokenmill_worker.ops.interface import (
 )
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.startup.cuda_check.latent_attention import latent_attention
+from tokenmill_worker.startup.cuda_check.mamba import mamba_cases
 
 # In units of the type's epsilon. These operations round two or three times on their way.
 _ALLOWED_ERROR = 4
@@ -67,6 +68,7 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
             name, lambda ops: partial(_on_last_rows, ops, make(ops), given), len(given)
         )
 
+    yield from itertools.starmap(_Variation, mamba_cases(spec, _normal))
     if spec.norm == "layer":
         yield rowwise("layer_norm", x + 1, lambda ops: ops.layer_norm(x[0], x[1], 1e-5))
     normed = [a for a in spec.attention if a.norms]
