@@ -44,7 +44,8 @@ struct Queries {
 
   static size_t bytes(const Attention& op, size_t count) {
     return count * (sizeof(Vec) + (padded_value_dim(op) + 1) * sizeof(float) + sizeof(int)) +
-           padded_dim(op) * sizeof(float) + (count + kSpareRows) * query_depth(op) * sizeof(Operand);
+           padded_dim(op) * sizeof(float) +
+           (count + kSpareRows) * query_depth(op) * sizeof(Operand);
   }
 
   TM_INLINE KeyRange visible(const Attention& op, const KvTile& kv_tile, int query) const {

@@ -49,6 +49,12 @@ def test_a_family_runs_on_two_stages_of_two_ranks(saved, family):
     tiny.assert_as_good_as_bfloat16(got, saved(family))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["minimax_m2", "gpt_oss"])
+def test_norms_and_sinks_are_exact_when_ranks_share_a_kv_head(saved, family):
+    assert_exact(on_workers(saved(family), 3, 1, **EXACT)[0], saved(family))
+
+
 PUBLISHED_MIMO = {
     "hybrid_layer_pattern": [0, 1],
     "moe_layer_freq": [0, 1],
