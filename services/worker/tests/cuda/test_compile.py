@@ -123,8 +123,9 @@ def test_the_triton_kernels_compile_to_tensor_cores_and_wide_loads(
     biases = tuple(gpu.empty(32, n, dtype=torch.float32) for n in (5760, 2880))
     experts = Experts(gpu, weights, Routing(4, True), "swiglu_oai", True, biases)
     experts(gpu.empty(1, 2880), gpu.empty(1, 32))
+    Matmul(gpu, gpu.empty(1024, 512), None, False, "relu2")(gpu.empty(1, 512))
 
-    assert len(gpu.compiled) == 12
+    assert len(gpu.compiled) == 13
     for kernel in gpu.compiled:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= chip.shared_bytes

@@ -68,8 +68,9 @@ class Safetensors:
         stored = {entry.name: entry for file in self.files for entry in _read_header(file)}
         self._entries: dict[str, _Entry] = {}
         for name, entry in stored.items():
-            parts = unstack(name, entry.shape, stored) or {name: None}
-            self._entries |= {own: entry._replace(part=part) for own, part in parts.items()}
+            parts = unstack(name, entry.shape, stored).items()
+            unstacked = {own: entry._replace(part=part) for own, part in parts}
+            self._entries |= unstacked or {name: entry}
 
     @property
     def names(self) -> Collection[str]:

@@ -161,7 +161,8 @@ def _experts(
         return Expert(gate, *rest, *(biases if experts.biased else ()))
 
     matrices = itertools.islice(itertools.cycle([expert() for _ in range(3)]), experts.count)
-    choice_bias = random.uniform(0, 0.2, experts.count) if names.choice_bias else None
+    # With these few biases, no two experts' keys are close enough for rounding to swap them.
+    choice_bias = random.integers(0, 3, experts.count) / 16 if names.choice_bias else None
     mix = ops.experts(Router(router, None, choice_bias), matrices, experts.routing, spec.activation)
     return (lambda x: mix(x, None, x)) if shared_gate else mix
 
