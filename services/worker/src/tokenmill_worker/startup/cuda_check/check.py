@@ -86,7 +86,12 @@ def _shapes(shard: Shard, block_size: int) -> Shapes:
             return matrix._replace(biased=False, residual=False)
         return matrix._replace(residual=False) if names and names.output_norms else matrix
 
-    matrices = list(shapes.matrices)
+    qkv, output, *matrices = shapes.matrices
+    # Heads may have gates, or values of another size than their keys.
+    matrices[:0] = (
+        qkv._replace(columns=sum(own.widths)),
+        output._replace(depth=own.queries * own.output_dim),
+    )
     if shared := spec.experts and spec.experts.shared_width:
         own_shapes = decoder_shapes(spec.width, shared, len(shard.vocab), heads, biased)
         mlp = (own for own in own_shapes.matrices if own.name in ("gate and up", "down"))
