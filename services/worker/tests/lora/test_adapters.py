@@ -28,7 +28,7 @@ OPTIONS = {
 LATENT = ["q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 OPTIONS |= {
     family: {"target_modules": LATENT}
-    for family in ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral4")
+    for family in ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral3", "mistral4")
 }
 
 

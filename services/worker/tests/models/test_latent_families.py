@@ -110,3 +110,9 @@ def test_an_adapter_reaches_the_absorbed_projection(saved, tmp_path, options):
 def test_what_is_not_implemented_is_refused(saved, fields, reason):
     with pytest.raises(ConfigError, match=reason):
         start_runner(configure(saved("deepseek_v3"), hf_overrides=fields))
+
+
+def test_mistrals_wrapper_is_native_only_around_mistral_4(saved):
+    other = {"text_config": {"model_type": "ministral3"}}
+    with pytest.raises(ConfigError, match="'ministral3' is not supported for mistral3"):
+        start_runner(configure(saved("mistral3"), hf_overrides=other, model_impl="vllm"))

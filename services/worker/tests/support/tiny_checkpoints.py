@@ -28,8 +28,8 @@ TOKENS = np.random.default_rng(0).integers(3, 200, 90).tolist()
 
 
 def auto_class(config):
-    """transformers lists these two only among its multimodal models."""
-    if config.model_type in ("kimi_k25", "mistral4"):
+    """transformers lists these only among its multimodal models."""
+    if config.model_type in ("kimi_k25", "mistral3", "mistral4"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -143,6 +143,8 @@ DEEPSEEK = LATENT | {
     "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
 }
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+GROWING = {"rope_theta": 300.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+MISTRAL4 = LATENT | {"rope_parameters": YARN | GROWING}
 
 # A row for each family: what config.json has beside `SIZES`.
 FAMILIES = {
@@ -184,10 +186,11 @@ FAMILIES = {
         "projection_hidden_size": 8,
         "tie_word_embeddings": False,
     },
-    "mistral4": {
-        **LATENT,
-        "rope_parameters": YARN
-        | {"rope_theta": 300.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    "mistral4": MISTRAL4,
+    "mistral3": {
+        "text_config": SIZES | MISTRAL4 | {"model_type": "mistral4"},
+        "vision_config": VISION | {"num_attention_heads": 1, "patch_size": 14},
+        "tie_word_embeddings": False,
     },
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,

@@ -41,6 +41,7 @@ FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "mimo_v2_flash": mimo.mimo_v2_flash,
     "minimax_m2": minimax_m2.minimax_m2,
     "mistral": mistral.mistral,
+    "mistral3": deepseek.mistral3,
     "mistral4": deepseek.mistral4,
     "mixtral": mistral.mixtral,
     "nemotron_h": nemotron_h.nemotron_h,

@@ -8,6 +8,7 @@ from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids, grouped_routing, refuse_set
 from tokenmill_worker.models.families.llama import NAMES, like_llama
 from tokenmill_worker.models.families.qwen import EXPERT
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
 from tokenmill_worker.models.rotary import read_rotary
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, MlpNames, WeightNames
@@ -68,6 +69,25 @@ def mistral4(config: Fields) -> DecoderSpec:
     assert isinstance(mixer, LatentAttentionSpec), "Every layer has the same latent attention."
     mixer = replace(mixer, scale_growth=float(growth), scale_period=int(period))
     return replace(spec, layer_specs=tuple(replace(own, mixer=mixer) for own in spec.layer_specs))
+
+
+def mistral3(config: Fields) -> DecoderSpec:
+    """The multimodal wrapper in which Mistral 4 is published. It runs as its text model."""
+    if (kind := config["text_config"]["model_type"]) != "mistral4":
+        raise MissingOption(f"A text model of the type {kind!r} is not supported for mistral3.")
+    text = mistral4(config["text_config"])
+    names = replace(_MISTRAL_NAMES, unused=("*vision_tower.*", "*multi_modal_projector.*"))
+    return replace(
+        text,
+        architecture="Mistral3ForConditionalGeneration",
+        layouts=(
+            names.under("language_model.model.", output="language_model.lm_head"),
+            names.under("language_model.", output="language_model.lm_head"),
+            names.under("model.language_model."),
+        ),
+        tied_output=bool(config["tie_word_embeddings"]),
+        eos_token_ids=eos_token_ids(config) or text.eos_token_ids,
+    )
 
 
 def _like_deepseek(config: Fields, architecture: str, sparse: Sequence[bool]) -> DecoderSpec:
