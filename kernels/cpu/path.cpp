@@ -8,6 +8,7 @@
 #include "matmul/linear.h"
 #include "matmul/quantize.h"
 #include "recurrent/conv.h"
+#include "recurrent/delta.h"
 #include "recurrent/scan.h"
 #include "rowwise/norm.h"
 #include "rowwise/pointwise.h"
@@ -17,7 +18,7 @@
 namespace tokenmill::TM_PATH {
 
 extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
-                       norm,   head_norm,       qk_squares, qk_norm, attention,
+                       norm,   head_norm,       qk_squares, qk_norm, delta_rule, attention,
                        slice_norm, head_linear, latent::attention,
                        sample, score,
                        split_squares, split_norm, selective_scan,

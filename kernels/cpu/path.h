@@ -22,6 +22,7 @@
 #include "attention/latent_args.h"
 #include "matmul/args.h"
 #include "recurrent/conv_args.h"
+#include "recurrent/delta_args.h"
 #include "recurrent/scan_args.h"
 #include "rowwise/args.h"
 #include "rowwise/split_norm_args.h"
@@ -43,6 +44,7 @@ struct Path {
   void (*head_norm)(ThreadPool&, const HeadNorm&, int);
   void (*qk_squares)(ThreadPool&, const QkSquares&, int);
   void (*qk_norm)(ThreadPool&, const QkNorm&, int);
+  void (*delta_rule)(ThreadPool&, const DeltaRule&, int);
   void (*attention)(ThreadPool&, const Attention&, int);
   void (*slice_norm)(ThreadPool&, const SliceNorm&, int);
   void (*head_linear)(ThreadPool&, const HeadLinear&, int);

@@ -4,6 +4,7 @@
 #include "bindings/attention.h"
 #include "bindings/latent_attention.h"
 #include "bindings/conv.h"
+#include "bindings/delta.h"
 #include "bindings/mamba.h"
 #include "bindings/matmul.h"
 #include "bindings/packing.h"
@@ -63,6 +64,9 @@ NB_MODULE(cpu, m) {
            exact("weight"), "group"_a, "epsilon"_a)
       .def("selective_scan", bindings::selective_scan, exact("out"), exact("x"), exact("states"),
            exact("weights"), "groups"_a, "state_size"_a, "min_time_step"_a, "max_time_step"_a)
+      .def("delta_rule", bindings::delta_rule, exact("out"), exact("x"), exact("states"),
+           exact("ba"), exact("columns"), exact("rates"), exact("time_biases"), exact("gains"),
+           "key_dim"_a, "epsilon"_a)
       .def("causal_conv", bindings::causal_conv, exact("out"), exact("x"), exact("states"),
            exact("weights"), exact("bias"), "piece_channels"_a, "silu"_a, "gated"_a)
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),

@@ -186,6 +186,21 @@ class Cpu:
     ) -> None:
         """Mamba-2. `weights` has a row each for the heads' rates, time biases and skips."""
 
+    def delta_rule(
+        self,
+        out: _Floats,
+        x: _Floats,
+        states: _States,
+        ba: _Floats,
+        columns: _Ints,
+        rates: _Floats,
+        time_biases: _Floats,
+        gains: _Floats,
+        key_dim: int,
+        epsilon: float,
+    ) -> None:
+        """The gated delta rule. `columns` is [value head, 6]: see recurrent/delta_args.h."""
+
     def causal_conv(
         self,
         out: _Floats,

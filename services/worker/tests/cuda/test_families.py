@@ -3,6 +3,7 @@
 import pytest
 
 from tokenmill_config import ConfigError
+from tokenmill_kernels.cuda import delta
 from tokenmill_kernels.cuda import rows as row_kernels
 from tokenmill_worker.startup.cuda_check import check as cuda_check
 from tokenmill_worker.startup.cuda_check.variations import check_variations
@@ -27,6 +28,7 @@ MODELS = {
     "lfm2": FAMILIES["lfm2"],
     "nemotron_h": FAMILIES["nemotron_h"]
     | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_head_dim": 4},
+    "qwen3_next": FAMILIES["qwen3_next"],
     "granite": {"num_hidden_layers": 1},
 }
 
@@ -96,6 +98,17 @@ def test_right_kernels_pass_the_check(machine, tmp_path, monkeypatch, kind, sett
     start_runner(configure(folder, enforce_eager=True, **SMALL | settings))
     assert ", ".join(finding.name.split()[0] for finding in findings) == checked
     assert all(finding.correct and finding.repeatable for finding in findings), findings
+
+
+@pytest.mark.slow
+def test_the_check_covers_the_gated_delta_rule(machine, saved, monkeypatch):
+    machine.checked, launch = True, delta.delta_rule
+    monkeypatch.setattr(cuda_check, "check_kernels", lambda *_: ())
+    config = configure(saved("qwen3_5_text"), backend="cuda", enforce_eager=True, **SMALL)
+    assert start_runner(config)[1].backend.startswith("cuda")
+    monkeypatch.setattr(delta, "delta_rule", lambda *arguments: launch(*arguments) * 1.1)
+    with pytest.raises(ConfigError, match="delta_rule is off by"):
+        start_runner(config)
 
 
 def test_a_gpu_follows_the_checkpoint_unless_float16_would_overflow(machine, tmp_path, caplog):

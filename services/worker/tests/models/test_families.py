@@ -79,6 +79,8 @@ def as_transformers_4_wrote_it(config):
     config = {key: value for key, value in config.items() if key not in newer}
     if "text_config" in config:
         config["text_config"] = as_transformers_4_wrote_it(config["text_config"])
+    if "linear_num_key_heads" in config:
+        config["full_attention_interval"] = 2
     if config["model_type"] == "qwen3_moe":
         config["num_experts"] = config.pop("num_local_experts")
     rope = config.pop("rope_parameters", None)

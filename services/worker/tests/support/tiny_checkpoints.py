@@ -28,8 +28,8 @@ TOKENS = np.random.default_rng(0).integers(3, 200, 90).tolist()
 
 
 def auto_class(config):
-    """transformers lists these only among its multimodal models."""
-    if config.model_type in ("kimi_k25", "mistral3", "mistral4"):
+    """For these types, the class that checkpoints name is among the multimodal models."""
+    if config.model_type in ("kimi_k25", "mistral3", "mistral4", "qwen3_5", "qwen3_5_moe"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -117,6 +117,21 @@ GEMMA3 = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 28}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+}
+DELTA_MOE = DELTA | {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 24,
+}
+QWEN_VISION = {"vision_config": {"depth": 1, "hidden_size": 8, "num_heads": 1, "patch_size": 2}}
 LONGROPE = {
     "original_max_position_embeddings": 64,
     "partial_rotary_factor": 0.5,
@@ -192,6 +207,15 @@ FAMILIES = {
         "vision_config": VISION | {"num_attention_heads": 1, "patch_size": 14},
         "tie_word_embeddings": False,
     },
+    "qwen3_5_text": DELTA | {"attention_bias": True, "linear_conv_kernel_dim": 3},
+    "qwen3_5": {
+        "text_config": SIZES | DELTA | {"tie_word_embeddings": True},
+        "tie_word_embeddings": True,
+        **QWEN_VISION,
+    },
+    "qwen3_5_moe_text": DELTA_MOE | {"linear_num_value_heads": 3},
+    "qwen3_5_moe": {"text_config": SIZES | DELTA_MOE, **QWEN_VISION},
+    "qwen3_next": DELTA_MOE | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION | {"num_attention_heads": 1}},

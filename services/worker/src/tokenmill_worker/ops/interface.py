@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 
@@ -106,6 +107,9 @@ class LayerState(NamedTuple, Generic[Tensor]):
         """Return the view of some of the pieces, for one of the layer's operations."""
         return self._replace(pieces=self.pieces[first : first + count])
 
+
+DeltaRecurrence = Callable[[LayerState[Tensor]], Callable[[Tensor, Tensor, Batch[Tensor]], Tensor]]
+"""A `Recurrence` with two inputs: the queries, keys, values and output gates, and then b and a."""
 
 Recurrence = Callable[[LayerState[Tensor]], Callable[[Tensor, Batch[Tensor]], Tensor]]
 """An operation that keeps a state. Given its pieces of the cache, it returns the call on rows."""
@@ -518,6 +522,9 @@ class Ops(Protocol[Tensor]):
 
     def selective_scan(self, scan: SelectiveScan) -> Recurrence[Tensor]:
         """Its state has the pieces that `scan.heads` gives."""
+
+    def delta_rule(self, rule: DeltaRule) -> DeltaRecurrence[Tensor]:
+        """Its state has the pieces `rule.heads.state_pieces`."""
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         """Its state has the pieces that `conv_pieces` gives."""

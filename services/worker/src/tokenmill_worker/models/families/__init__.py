@@ -19,6 +19,7 @@ from tokenmill_worker.models.families import (
     nemotron_h,
     phi3,
     qwen,
+    qwen_hybrid,
     smollm3,
 )
 from tokenmill_worker.models.spec import DecoderSpec
@@ -48,6 +49,11 @@ FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5": qwen_hybrid.qwen3_5,
+    "qwen3_5_moe": qwen_hybrid.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen_hybrid.qwen3_5_moe_text,
+    "qwen3_5_text": qwen_hybrid.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen_hybrid.qwen3_next,
     "smollm3": smollm3.smollm3,
 }

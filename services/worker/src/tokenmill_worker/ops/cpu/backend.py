@@ -18,12 +18,14 @@ from tokenmill_worker.ops.cpu.lora import CpuLoraSlots, CpuOverlay
 from tokenmill_worker.ops.cpu.packing import Packed, pack_by_head, pack_gated, pack_side_by_side
 from tokenmill_worker.ops.cpu.page_memory import CpuPageMemory
 from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
+from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.interface import (
     CONV_PIECE_CHANNELS,
     Activation,
     Batch,
     BatchLimits,
     Convolution,
+    DeltaRecurrence,
     Embedding,
     Expert,
     Floats,
@@ -192,6 +194,16 @@ class CpuOps:
         heads = scan.heads
         settings = np.array(scan.weights), heads.groups, heads.state_size, *scan.time_steps
         return self._recurrence(self._cpu.selective_scan, heads.widths[0], *settings)
+
+    def delta_rule(self, rule: DeltaRule) -> DeltaRecurrence[_Array]:
+        heads, kernel = rule.heads, self._cpu.delta_rule
+        arrays = heads.first_columns(), rule.rates, rule.time_biases, rule.gains
+        width, settings = heads.values * heads.value_dim, (*arrays, heads.key_dim, rule.epsilon)
+
+        def run(state: LayerState[_Array], x: _Array, ba: _Array, batch: Batch[_Array]) -> _Array:
+            return self._recurrence(kernel, width, ba, *settings)(state)(x, batch)
+
+        return lambda state: partial(run, state)
 
     def causal_conv(self, conv: Convolution) -> Recurrence[_Array]:
         settings = *conv.by_tap(), CONV_PIECE_CHANNELS, conv.silu, conv.gated

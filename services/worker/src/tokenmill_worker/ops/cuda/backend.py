@@ -21,17 +21,20 @@ from tokenmill_worker.distributed.nccl import Nccl, find_library
 from tokenmill_worker.distributed.nccl_communicator import NcclGroups
 from tokenmill_worker.ops.cuda.attention import CudaAttention
 from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_params, require_within
+from tokenmill_worker.ops.cuda.delta_rule import delta_rule
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda.graphs import StepGraphs
 from tokenmill_worker.ops.cuda.latent_attention import CudaLatentAttention
 from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
 from tokenmill_worker.ops.cuda.states import recurrence
+from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.interface import (
     CONV_PIECE_CHANNELS,
     Activation,
     Batch,
     BatchLimits,
     Convolution,
+    DeltaRecurrence,
     Embedding,
     Expert,
     Floats,
@@ -195,6 +198,9 @@ class CudaOps:
     def selective_scan(self, scan: SelectiveScan) -> Recurrence[Tensor]:
         settings = self._upload_float32(scan.weights), scan.heads, scan.time_steps
         return recurrence(self._gpu, partial(mamba.selective_scan, self._gpu, *settings))
+
+    def delta_rule(self, rule: DeltaRule) -> DeltaRecurrence[Tensor]:
+        return delta_rule(self._gpu, rule)
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         weights, bias = map(self._upload_float32, conv.by_tap())

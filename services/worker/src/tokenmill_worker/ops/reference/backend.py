@@ -10,11 +10,13 @@ from torch.nn import functional
 
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.interface import (
     Activation,
     Batch,
     BatchLimits,
     Convolution,
+    DeltaRecurrence,
     Embedding,
     Expert,
     Floats,
@@ -39,6 +41,7 @@ from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads
 from tokenmill_worker.ops.reference.conv import causal_conv
+from tokenmill_worker.ops.reference.delta_rule import delta_rule
 from tokenmill_worker.ops.reference.latent_attention import (
     ReferenceLatentAttention,
     apply_head_linear,
@@ -184,6 +187,9 @@ class ReferenceOps:
 
     def selective_scan(self, scan: SelectiveScan) -> Recurrence[Tensor]:
         return selective_scan(scan, self._device)
+
+    def delta_rule(self, rule: DeltaRule) -> DeltaRecurrence[Tensor]:
+        return delta_rule(rule, self._device)
 
     def causal_conv(self, conv: Convolution) -> Recurrence[Tensor]:
         return causal_conv(conv, self._device)

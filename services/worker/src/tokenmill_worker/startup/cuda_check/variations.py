@@ -14,6 +14,7 @@ from tokenmill_kernels.cuda.checks import Finding
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.attention import AttentionSpec
+from tokenmill_worker.models.mixers.gated_delta import GatedDeltaSpec
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import (
@@ -28,6 +29,11 @@ from tokenmill_worker.ops.interface import (
     Router,
 )
 from tokenmill_worker.ops.quantized import Quantized
+from tokenmill_worker.startup.cuda_check.gated_delta import (
+    DELTA_ROWS,
+    check_convolution,
+    check_delta_rule,
+)
 from tokenmill_worker.startup.cuda_check.latent_attention import latent_attention
 from tokenmill_worker.startup.cuda_check.mamba import mamba_cases
 
@@ -69,6 +75,9 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         )
 
     yield from itertools.starmap(_Variation, mamba_cases(spec, _normal))
+    for delta in dict.fromkeys(own for own in spec.mixers if isinstance(own, GatedDeltaSpec)):
+        yield _Variation("causal_conv", partial(check_convolution, delta), DELTA_ROWS)
+        yield _Variation("delta_rule", partial(check_delta_rule, delta), DELTA_ROWS)
     if spec.norm == "layer":
         yield rowwise("layer_norm", x + 1, lambda ops: ops.layer_norm(x[0], x[1], 1e-5))
     normed = [a for a in spec.attention if a.norms]
