@@ -9,9 +9,9 @@ import torch
 from tokenmill_config import ConfigError
 from tokenmill_worker.startup.worker import start_runner
 
-from ..support.quantized_files import edit
+from ..support.quantized_files import edit, fp8
 from ..support.ranks import on_workers
-from ..support.tiny_checkpoints import configure, ours, theirs
+from ..support.tiny_checkpoints import FAMILIES, configure, ours, save, theirs
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +25,25 @@ def test_heads_with_long_memories_agree_with_transformers_on_uneven_ranks(saved,
     got, _ = on_workers(folder, 2, 1, dtype="float32")
     assert got == pytest.approx(theirs(folder), abs=1e-4)
     assert np.median(abs(ours(folder) - got)) < 0.01
+
+
+def test_block_fp8_stays_packed_beside_b_and_a_in_bf16(saved, tmp_path, caplog):
+    folder, plain = (shutil.copytree(saved("qwen3_5_text"), tmp_path / name) for name in "ab")
+    skip = "embed", "lm_head", "in_proj_a", "in_proj_b", "conv1d"
+    meant = fp8(folder, skip=skip, weight_block_size=[16, 16])
+    assert any("in_proj_z" in name for name in meant)
+    edit(plain, lambda tensors: tensors.update({k: torch.tensor(meant[k]) for k in meant}))
+    exact = ours(folder, dtype="float32")
+    assert exact == pytest.approx(theirs(plain), abs=1e-4)
+    assert np.median(abs(ours(folder) - exact)) < 0.01
+    assert "held unpacked" not in caplog.text
+
+
+def test_stacked_experts_give_the_same_bits(saved, tmp_path):
+    stacked = save(tmp_path, "qwen3_5_moe_text", False, **FAMILIES["qwen3_5_moe_text"])
+    folders = stacked, saved("qwen3_5_moe_text")
+    assert [b"gate_up_proj" in (f / "model.safetensors").read_bytes() for f in folders] == [1, 0]
+    assert ours(stacked).tobytes() == ours(folders[1]).tobytes()
 
 
 def test_a_draft_head_is_passed_over(saved, tmp_path):
