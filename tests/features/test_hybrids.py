@@ -21,7 +21,7 @@ from tokenmill_worker.startup import speculation
 
 LENGTH = 320
 # One for each kind of recurrence.
-HYBRIDS = ["lfm2", pytest.param("nemotron_h", marks=pytest.mark.slow)]
+HYBRIDS = ["qwen3_next", *(pytest.param(f, marks=pytest.mark.slow) for f in ("lfm2", "nemotron_h"))]
 
 
 def text(seed, length):
