@@ -28,6 +28,7 @@ struct Attention {
   Format format;          // Of the cache: bf16 or float16.
   bool gated;             // Each query is followed by a gate, whose sigmoid scales its output.
   bool interleaved;       // The rotary embedding turns neighbours, and not a head's two halves.
+  bool borrowed;          // Another layer has written the cache, and `qkv` holds only queries.
 };
 
 }  // namespace tokenmill

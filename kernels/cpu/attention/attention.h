@@ -139,7 +139,7 @@ inline int max_group_rows(const Attention& op, int rows, int threads) {
 }
 
 inline void attention(ThreadPool& pool, const Attention& op, int rows) {
-  write_kv(pool, op, rows);
+  if (!op.borrowed) write_kv(pool, op, rows);
 
   auto* row_groups =
       reinterpret_cast<RowGroup*>(pool.shared(rows * (sizeof(RowGroup) + sizeof(int))));

@@ -27,7 +27,9 @@ TM_INLINE Pair* find_subblock(const Attention& op, size_t row, int position, int
 TM_INLINE int query_stride(const Attention& op) { return (1 + op.gated) * op.head_dim; }
 
 // The width of a row's keys and values together.
-TM_INLINE int kv_width(const Attention& op) { return op.kv_heads * (op.head_dim + op.value_dim); }
+TM_INLINE int kv_width(const Attention& op) {
+  return op.borrowed ? 0 : op.kv_heads * (op.head_dim + op.value_dim);
+}
 
 TM_INLINE const float* find_query(const Attention& op, size_t row, int head) {
   return op.qkv + (row * op.heads + head) * query_stride(op) + row * kv_width(op);

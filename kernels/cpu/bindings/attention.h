@@ -29,7 +29,7 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows ro
                       Indices positions, Indices tables, Indices blocks, int block_size,
                       int head_dim, float scale, float soft_cap, int window,
                       const std::string& format, int value_dim, std::optional<Vector> sinks,
-                      bool gated, bool interleaved) {
+                      bool gated, bool interleaved, int borrowed_heads) {
   require(format == "bfloat16" || format == "float16", "the cache is not bfloat16 or float16");
   const int rotary_dim = size(rotary, 1), rows = size(out);
   require(head_dim > 0 && head_dim % 2 == 0 && value_dim > 0 && scale > 0 && rotary_dim % 2 == 0 &&
@@ -39,11 +39,11 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows ro
   const int heads = size(out, 1) / value_dim;
   const int64_t kv_width = size(qkv, 1) - int64_t(heads) * (1 + gated) * head_dim;
   const int64_t kv_dim = int64_t(head_dim) + value_dim;
-  require(heads > 0 && size(out, 1) % value_dim == 0 && kv_width > 0 && kv_width % kv_dim == 0 &&
-              heads % (kv_width / kv_dim) == 0,
+  const int kv_heads = borrowed_heads ? borrowed_heads : kv_width / kv_dim;
+  require(heads > 0 && size(out, 1) % value_dim == 0 && kv_heads > 0 && heads % kv_heads == 0 &&
+              kv_width == (borrowed_heads ? 0 : kv_heads * kv_dim),
           "the widths do not fit the heads");
   require(!sinks || size(*sinks) == heads, "each query head needs a sink");
-  const int kv_heads = kv_width / kv_dim;
   const Attention op{.qkv = qkv.data(),
                      .out = out.data(),
                      .cache = reinterpret_cast<Pair*>(cache.data()),
@@ -64,7 +64,8 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows ro
                      .soft_cap = soft_cap,
                      .format = to_format(format),
                      .gated = gated,
-                     .interleaved = interleaved};
+                     .interleaved = interleaved,
+                     .borrowed = borrowed_heads != 0};
   const int cached_dims = round_up(head_dim, kStrip) + round_up(value_dim, kStrip);
   require(block_size > 0 && block_size % kSubblock == 0 &&
               cache.shape(1) == sizeof(Pair) / 2 * block_size * kv_heads * cached_dims,

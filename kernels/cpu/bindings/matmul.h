@@ -91,7 +91,8 @@ inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits, std::optional<R
                     std::optional<Rows> shared,
                     const std::vector<std::tuple<ExpertFields, ExpertFields>>& weights,
                     int mlp_width, const RoutingFields& routing, std::optional<Vector> choice_bias,
-                    const std::string& activation, bool gated) {
+                    const std::string& activation, bool gated,
+                    std::optional<Vector> expert_scales) {
   const int count = size(logits, 1) - shared.has_value(), width = size(in, 1);
   require_shape_of(out, in);
   require(size(logits) == size(in) && weights.size() == size_t(count),
@@ -116,6 +117,8 @@ inline void experts(Cpu& cpu, OutRows out, Rows in, Rows logits, std::optional<R
              .mlp_width = mlp_width,
              .activation = to_activation(activation),
              .gated = gated};
+  require(!expert_scales || size(*expert_scales) == count, "each expert needs a scale");
+  op.routing.expert_scales = data_or_null(expert_scales);
   require(int64_t(op.routing.chosen) * size(in) <= INT32_MAX, "there are too many rows");
   cpu.submit(size(out), [op, gate_up, down, path, pool = cpu.pool.get()](int rows) mutable {
     op.gate_up = gate_up.data();

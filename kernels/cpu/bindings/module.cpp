@@ -51,13 +51,14 @@ NB_MODULE(cpu, m) {
       .def("qk_norm", bindings::qk_norm, exact("out"), exact("x"), exact("means"),
            exact("query_weight"), exact("key_weight"), "epsilon"_a)
       .def("pointwise", bindings::pointwise, exact("out"), exact("x"), "factor"_a, "cap"_a,
-           exact("addend").none())
+           exact("addend").none(), exact("multiplier").none() = nb::none())
       .def("linear", bindings::linear, exact("out"), exact("x"), exact("weight"),
            exact("bias").none(), exact("residual").none(), "activation"_a.none(), "gated"_a,
            exact("lora").none() = nb::none())
       .def("experts", bindings::experts, exact("out"), exact("x"), exact("logits"),
            exact("residual").none(), exact("shared").none(), exact("weights"), "mlp_width"_a,
-           "routing"_a, exact("choice_bias").none(), "activation"_a, "gated"_a)
+           "routing"_a, exact("choice_bias").none(), "activation"_a, "gated"_a,
+           exact("expert_scales").none() = nb::none())
       .def("split_squares", bindings::split_squares, exact("means"), exact("x"), "group"_a,
            "factor"_a)
       .def("split_norm", bindings::split_norm, exact("out"), exact("x"), exact("means"),
@@ -72,7 +73,7 @@ NB_MODULE(cpu, m) {
       .def("attention", bindings::attention, exact("out"), exact("qkv"), exact("cache"),
            exact("rotary"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
            "head_dim"_a, "scale"_a, "soft_cap"_a, "window"_a, "format"_a, "value_dim"_a,
-           exact("sinks").none(), "gated"_a, "interleaved"_a)
+           exact("sinks").none(), "gated"_a, "interleaved"_a, "borrowed_heads"_a = 0)
       .def("slice_norm", bindings::slice_norm, exact("out"), exact("x"), exact("weight"), "start"_a,
            "epsilon"_a)
       .def("head_linear", bindings::head_linear, exact("out"), exact("x"), exact("weight"),

@@ -53,10 +53,12 @@ inline void qk_norm(Cpu& cpu, OutRows out, Rows in, Rows means, Vector query_wei
 }
 
 inline void pointwise(Cpu& cpu, OutRows out, Rows in, float factor, float cap,
-                      std::optional<Rows> addend) {
+                      std::optional<Rows> addend, std::optional<Rows> multiplier) {
   require_shape_of(out, in);
   if (addend) require_shape_of(out, *addend);
-  const Pointwise op{in.data(), out.data(), data_or_null(addend), size(in, 1), factor, cap};
+  if (multiplier) require_shape_of(out, *multiplier);
+  const Pointwise op{in.data(),   out.data(), data_or_null(addend), data_or_null(multiplier),
+                     size(in, 1), factor,     cap};
   cpu.submit(size(out), cpu.path->pointwise, op);
 }
 

@@ -55,9 +55,11 @@ struct Routing {
   bool normalized;  // Whether the weights are divided by their sum plus `epsilon`.
   float scale, epsilon;
   const float* bias;  // Added to the scores for choosing only. Or null.
+  const float* expert_scales = nullptr;  // If set, they multiply the weights last.
 
   constexpr bool is_plain_softmax() const {
-    return !sigmoid && !bias && chosen_groups == groups && scale == 1 && epsilon == 0;
+    return !sigmoid && !bias && !expert_scales && chosen_groups == groups && scale == 1 &&
+           epsilon == 0;
   }
 };
 

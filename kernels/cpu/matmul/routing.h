@@ -98,6 +98,8 @@ inline void choose_experts(const Routing& op, const float* logits, std::byte* sc
   }
   const float divisor = op.normalized ? total + op.epsilon : 1;
   for (int k = 0; k < op.chosen; ++k) choices[k].weight = choices[k].weight / divisor * op.scale;
+  if (!op.expert_scales) return;
+  for (int k = 0; k < op.chosen; ++k) choices[k].weight *= op.expert_scales[choices[k].expert];
 }
 
 }  // namespace tokenmill::TM_PATH

@@ -5,11 +5,12 @@ namespace tokenmill {
 
 enum class Activation { kNone, kSilu, kGeluTanh, kRelu2, kSwigluOai };
 
-// out = soft_cap(in * factor) + addend
+// out = soft_cap(in * factor) * multiplier + addend
 struct Pointwise {
   const float* in;
   float* out;
-  const float* addend;  // Or null.
+  const float* addend;      // Or null.
+  const float* multiplier;  // Or null.
   int width;
   float factor, cap;  // A cap of 0 means no cap.
 };

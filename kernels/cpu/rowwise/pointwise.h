@@ -37,6 +37,7 @@ inline void pointwise(ThreadPool& pool, const Pointwise& op, int rows) {
       const size_t at = row * op.width + i;
       Vec value = load_some(op.in + at, op.width - i) * op.factor;
       if (op.cap) value = op.cap * tanh(value / op.cap);
+      if (op.multiplier) value *= load_some(op.multiplier + at, op.width - i);
       if (op.addend) value += load_some(op.addend + at, op.width - i);
       store_some(op.out + at, value, op.width - i);
     }

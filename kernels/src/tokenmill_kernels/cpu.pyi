@@ -131,9 +131,15 @@ class Cpu:
         """An RMS norm of a row's queries and one of its keys, given their mean squares."""
 
     def pointwise(
-        self, out: _Floats, x: _Floats, factor: float, cap: float, addend: _Floats | None
+        self,
+        out: _Floats,
+        x: _Floats,
+        factor: float,
+        cap: float,
+        addend: _Floats | None,
+        multiplier: _Floats | None = None,
     ) -> None:
-        """Multiply, soft-cap unless `cap` is 0, and add."""
+        """Scale, soft-cap unless `cap` is 0, multiply, and add."""
 
     def linear(
         self,
@@ -159,6 +165,7 @@ class Cpu:
         choice_bias: _Floats | None,
         activation: _Activation,
         gated: bool,
+        expert_scales: _Floats | None = None,
     ) -> None:
         """Each expert has an activated matrix and a plain one. `logits` are the router's.
 
@@ -233,8 +240,12 @@ class Cpu:
         sinks: _Floats | None,
         gated: bool,
         interleaved: bool,
+        borrowed_heads: int = 0,
     ) -> None:
         """Apply the rotary embedding, write keys and values to the cache, and attend.
+
+        Unless `borrowed_heads` is 0, `qkv` holds only queries, and another layer has written that
+        many KV heads to the cache.
 
         The cache is [block, bytes], with any stride between blocks. Its format is bfloat16 or
         float16. A block must hold zeros, or what this has written with the same heads.

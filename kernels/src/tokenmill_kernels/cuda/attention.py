@@ -55,7 +55,7 @@ class PagedAttention:
         self._value_dim, self._gated, self._interleaved = value_dim or dim, gated, interleaved
         if gated and self._value_dim != dim:
             raise ValueError("A gated head's values must have the size of its keys.")
-        self._row_width = query_heads * (1 + gated) * dim + kv_heads * (dim + self._value_dim)
+        self._query_width = query_heads * (1 + gated) * dim
         self._query_heads, self._kv_heads, self._dim = query_heads, kv_heads, dim
         self._scale = scale * math.log2(math.e)
         self._cap = soft_cap * math.log2(math.e)
@@ -63,12 +63,15 @@ class PagedAttention:
         self._rotary = rotary
         # A tile has a lane for each token and each query head that shares the tile's KV head.
         self._group_lanes = triton.next_power_of_2(query_heads // kv_heads)
-        self._lanes, self._slot_lanes = max(64, self._group_lanes), max(16, self._group_lanes)
         self._width = max(16, triton.next_power_of_2(dim))
         self._value_width = max(16, triton.next_power_of_2(self._value_dim))
         self._widest = max(self._width, self._value_width)
         # Before Hopper, keys and values pass through registers, and more of them would spill.
         self._keys = 64 if self._widest <= (128 if gpu.chip.architecture == 90 else 64) else 32
+        lanes, self._stages = 64, 5 if gpu.chip.shared_bytes >= 160 << 10 else 3
+        if self._widest > 256:  # Larger tiles would fit in neither registers nor shared memory.
+            lanes, self._keys = 32, 16
+        self._lanes, self._slot_lanes = max(lanes, self._group_lanes), max(16, self._group_lanes)
         # This divides a block of keys, so all of a tile's tokens end in the same block and split.
         self._tile_tokens = min(self._keys, self._lanes // self._group_lanes)
         self._slots = _SLOTS_PER_PROCESSOR * gpu.chip.processors
@@ -94,21 +97,32 @@ class PagedAttention:
         )
 
     def store(
-        self, cache: KeysAndValues, qkv: Tensor, positions: Tensor, tables: Tensor, blocks: Tensor
+        self,
+        cache: KeysAndValues,
+        qkv: Tensor,
+        positions: Tensor,
+        tables: Tensor,
+        blocks: Tensor,
+        borrowed: bool = False,
     ) -> Tensor:
-        """Rotate, write keys and values to the cache, and return the queries."""
-        rows, width = qkv.shape
-        if width != self._row_width:
+        """Rotate, write keys and values to the cache, and return the queries.
+
+        If the cache is `borrowed` from another layer, `qkv` holds only queries.
+        """
+        if borrowed and self._gated:
+            raise ValueError("Gated heads cannot borrow a cache.")
+        (rows, width), stored = qkv.shape, 0 if borrowed else self._kv_heads
+        if width != self._query_width + stored * (self._dim + self._value_dim):
             raise ValueError("The rows do not hold these heads' queries, keys and values.")
         queries = self._gpu.empty(rows, self._query_heads * self._dim)
         keys, values = cache
         arguments = (
             *(queries, keys[0], values[0], qkv, self._rotary, positions, tables, blocks),
-            *(self._query_heads, self._kv_heads, self._dim, self._rotary.shape[1] // 2),
+            *(self._query_heads, stored, self._dim, self._rotary.shape[1] // 2),
             *(keys.shape[2], keys.stride(0)),
         )
         if self._gated or self._interleaved or self._value_dim != self._dim:
-            threads = 32 * (self._query_heads + self._kv_heads)
+            threads = 32 * (self._query_heads + stored)
             options = self._value_dim, int(self._gated), int(self._interleaved)
             self._gpu.launch("rotate_and_store_any", rows, threads, *arguments, *options)
         else:
@@ -153,7 +167,7 @@ class PagedAttention:
             num_warps=4 if self._lanes * self._widest <= 64 * 128 else 8,
             # Half the stages go to the block table, so keys and values load one or two blocks
             # ahead.
-            num_stages=5 if gpu.chip.shared_bytes >= 160 << 10 else 3,
+            num_stages=self._stages,
         )
         return out
 

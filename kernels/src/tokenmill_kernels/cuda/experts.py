@@ -49,6 +49,7 @@ class Experts:
     """A layer's experts. Each has an activated matrix and a down matrix.
 
     If `gated`, the first has alternating gate and up columns. `biases` are [expert, column].
+    `scales` has a float32 for each expert, which multiplies its weight once it is chosen.
     """
 
     def __init__(
@@ -60,12 +61,16 @@ class Experts:
         gated: bool = True,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
         choice_bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> None:
         count, (chosen, _, scoring, groups, chosen_groups, scale, epsilon) = len(weights), routing
         if not 0 < chosen_groups <= groups <= _MOST_GROUPS or count % groups:
             raise ValueError("The groups do not fit the experts.")
         if not 0 < chosen <= count // groups * chosen_groups:
             raise ValueError("The number of chosen experts is out of range.")
+        if scales is not None and scales.shape != (count,):
+            raise ValueError("Each expert needs a scale.")
+        self._scales = scales
         plain = (scoring, chosen_groups, scale, epsilon) == ("softmax", groups, 1, 0)
         if choice_bias is None and not plain:
             choice_bias = gpu.empty(count, dtype=torch.float32).zero_()
@@ -116,6 +121,8 @@ class Experts:
                 *(self._choice_bias, int(own.scoring == "sigmoid"), own.groups, own.chosen_groups),
                 *(float(own.scale), float(own.epsilon)),
             )
+        if self._scales is not None:
+            gpu.launch("scale_choices", rows, 32, weights, experts, self._scales, own.chosen)
         return experts, weights
 
 

@@ -75,6 +75,14 @@ def pointwise(
     return out
 
 
+def multiply(gpu: Gpu, x: Tensor, y: Tensor) -> Tensor:
+    if x.shape != y.shape:
+        raise ValueError("The factors of a product differ in shape.")
+    out, count = gpu.empty(*x.shape), x.numel()
+    gpu.launch("multiply", -(-count // 256), 256, out, x, y, count)
+    return out
+
+
 def silu_gate(gpu: Gpu, pairs: Tensor) -> Tensor:
     """silu(a) * b for each pair of neighbouring columns."""
     rows, width = len(pairs), pairs.shape[1] // 2

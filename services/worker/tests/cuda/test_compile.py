@@ -159,6 +159,20 @@ def test_attention_compiles_with_gates_sinks_and_narrow_values(chip, dtype, tmp_
 
 @pytest.mark.slow
 @TARGETS
+def test_attention_compiles_with_heads_of_512(chip, dtype, tmp_path, monkeypatch):
+    gpu = compiling_gpu(chip, dtype, monkeypatch)
+    # Gemma 4's layers of full attention.
+    attention = PagedAttention(gpu, 32, 4, 512, 1.0, gpu.empty(1, 512))
+    blocks = gpu.empty(1, dtype=torch.int32)
+    attention.attend(gpu.empty(1, 2, 4, 16, 512).unbind(1), gpu.empty(1, 16384), blocks, blocks)
+
+    (kernel,) = gpu.compiled
+    assert kernel.metadata.shared <= chip.shared_bytes
+    assert max(stack_bytes(kernel.asm["cubin"], tmp_path).values()) <= 64
+
+
+@pytest.mark.slow
+@TARGETS
 def test_latent_attention_compiles_to_tensor_cores(chip, dtype, tmp_path, monkeypatch):
     gpu = compiling_gpu(chip, dtype, monkeypatch)
     # In DeepSeek-V3's shapes.

@@ -12,12 +12,22 @@ from tokenmill_worker.startup.worker import start_runner
 from ..support.emulated_serving import assert_alike, generate
 from ..support.marks import slow_except
 from ..support.quantized_files import edit
-from ..support.tiny_checkpoints import FAMILIES, configure, save
+from ..support.tiny_checkpoints import FAMILIES, GEMMA4_EXPERTS, GEMMA4_SHARED, configure, save
 
 SMALL = {"max_num_batched_tokens": 20, "max_cudagraph_capture_size": 4, "max_model_len": 32}
 NARROW = {"sliding_window": 5}
 MODELS = {
     "gemma3_text": FAMILIES["gemma3_text"] | NARROW | {"final_logit_softcapping": 3.0},
+    "gemma4_text": GEMMA4_SHARED
+    | GEMMA4_EXPERTS
+    | NARROW
+    | {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention"] * 2,
+        "num_kv_shared_layers": 1,
+        "hidden_size_per_layer_input": 14,
+        "use_double_wide_mlp": False,
+    },
     # Fewer positions than tokens, for the rows that pad a step.
     "gpt2": FAMILIES["gpt2"] | {"max_position_embeddings": 32, "num_hidden_layers": 1},
     "mixtral": NARROW | {"num_local_experts": 3, "num_hidden_layers": 1},
@@ -77,6 +87,15 @@ def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_pa
             marks=pytest.mark.slow,
         ),
         ("qwen3_moe", {"quantization": "int4"}, "head_norm, experts"),
+        pytest.param(
+            "gemma4_text",
+            {
+                "hf_overrides": MODELS["gemma4_text"] | {"per_layer_config": {}},
+                "load_format": "dummy",
+            },
+            "head_norm, pointwise, multiply, experts, attention",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("deepseek_v3", {}, "latent, experts", marks=pytest.mark.slow),
         pytest.param("glm4_moe", {}, "head_norm, experts, attention", marks=pytest.mark.slow),
         pytest.param(

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*confi
 ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 OPTIONS = {
     "mixtral": ATTENTION,
+    "gemma4": {"target_modules": r".*(self_attn|mlp)\.\w+_proj"},
     "qwen3_moe": ATTENTION,
     "minimax_m2": ATTENTION,
     "glm4_moe": ATTENTION,

@@ -73,6 +73,12 @@ PUBLISHED_MIMO = {
 
 
 def as_transformers_4_wrote_it(config):
+    if config["model_type"].startswith("gemma4"):  # Published before per_layer_config existed.
+        text = config.get("text_config", config)
+        (own,) = text.pop("per_layer_config").values()
+        text["global_head_dim"] = own["head_dim"]
+        text["num_global_key_value_heads"] = own["num_key_value_heads"]
+        return config
     # These families have listed their layers' types from the start.
     listed = config["model_type"] in ("lfm2", "lfm2_moe", "granitemoehybrid")
     newer = ("dtype",) if listed else ("dtype", "layer_types")

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from tokenmill_worker.cache.kv_cache import KVCache
+from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.rotary import read_rotary
 from tokenmill_worker.ops.interface import Batch, Heads, QkNorm
 
@@ -28,6 +30,7 @@ KINDS = {
     "sinks": (Heads(3, 1, 16, 0.3, soft_cap=3.0), 16, [4.0, -np.inf, 200.0]),
     "narrow values": (Heads(4, 2, 48, 0.2, window=70, value_dim=11), 16, [1.0, 5.0, -2.0, 3.0]),
     "wide values": (Heads(2, 2, 6, 0.4, value_dim=70), 6, None),
+    "heads of 512": (Heads(8, 1, 512, 0.04), 512, None),
 }
 
 
@@ -103,6 +106,20 @@ def test_a_wide_value_that_overflows_spoils_only_the_tokens_that_see_it(backend)
     got = spoiled.step((0, 0, 7))
     assert got[:5].tobytes() == clean.step((0, 0, 5)).tobytes()
     assert np.isnan(got[5:, 70:]).all() and np.isfinite(got[:, :70]).all()
+
+
+@pytest.mark.parametrize("heads", [Heads(6, 2, 16, 0.2, window=9), KINDS["wide values"][0]])
+def test_a_borrower_gets_the_bits_of_the_layer_that_wrote_the_cache(backend, heads):
+    cache = KVCache(backend, lay_out([CacheSpec(backend.kv_bytes(heads))], 16), 2)
+    attention = backend.attention(heads, read_rotary({"rope_theta": 1000}, 6).table(20))
+    source, borrower = (attention.layer(cache.layers[0], borrowed=own) for own in (False, True))
+    positions, qkv = np.arange(20, dtype=np.int32), normal(20, sum(heads.widths))
+    batch = Batch(*map(backend.upload, cache.trial_batch(positions, positions)))
+    expected = backend.download(source(backend.upload(qkv), batch))
+    queries = backend.upload(qkv[:, : heads.widths[0]].copy())
+    assert backend.download(borrower(queries, batch)).tobytes() == expected.tobytes()
+    with pytest.raises(ValueError, match=r"do not (fit|hold)"):
+        borrower(backend.upload(qkv), batch)
 
 
 def test_each_query_head_needs_a_sink(backend):

@@ -52,6 +52,8 @@ def save(folder, model_type, original_format=True, **fields):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, 0.15)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.bfloat16().save_pretrained(folder, save_original_format=original_format)
     (folder / "tokenizer.json").touch()
     return folder
@@ -115,6 +117,36 @@ GEMMA3 = {
     "rope_theta": 900.0,
     "rope_local_base_freq": 50.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+# Like the 31B.
+GEMMA4 = {
+    **WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 10,
+    "global_head_dim": 20,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS = GEMMA4 | {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 22,
+    "use_bidirectional_attention": "vision",
+}
+# Like the E2B.
+GEMMA4_SHARED = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+    ],
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 14,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 28}
 DELTA = {
@@ -219,6 +251,8 @@ FAMILIES = {
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION | {"num_attention_heads": 1}},
+    "gemma4_text": GEMMA4 | {"attention_bias": True},
+    "gemma4": {"text_config": SIZES | GEMMA4_EXPERTS},
     "glm4": {"head_dim": 20, "rope_theta": 300.0},
     "gpt_oss": {
         **WINDOW,

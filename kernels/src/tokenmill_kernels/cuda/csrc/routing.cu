@@ -134,3 +134,13 @@ extern "C" __global__ void __launch_bounds__(1024)
     out[row * width + i] = narrow(has_residual ? sum + widen(residual[row * width + i]) : sum);
   }
 }
+
+// A block for each row, which multiplies the weight of each of its choices by that expert's scale.
+extern "C" __global__ void scale_choices(float* weights, const int* experts, const float* scales,
+                                         int chosen) {
+  await_previous_kernel();
+  const i64 first = i64(blockIdx.x) * chosen;
+  for (int k = threadIdx.x; k < chosen; k += blockDim.x) {
+    weights[first + k] *= scales[experts[first + k]];
+  }
+}

@@ -128,6 +128,13 @@ extern "C" __global__ void pointwise(Half* out, const Half* x, const Half* adden
   out[i] = narrow(has_addend ? value + widen(addend[i]) : value);
 }
 
+// A thread for each value.
+extern "C" __global__ void multiply(Half* out, const Half* x, const Half* y, int count) {
+  await_previous_kernel();
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) out[i] = narrow(widen(x[i]) * widen(y[i]));
+}
+
 template <int N>
 __device__ void gate_row(Half* out, const Half* pairs, int width) {
   for (int i = threadIdx.x; i < width / N; i += blockDim.x) {

@@ -42,6 +42,9 @@ class Layer(Generic[Tensor]):
 
     mixing: MixerBlock[Tensor] | None
     feed_forward: FeedForwardBlock[Tensor] | None
+    per_layer_input: Callable[[Tensor, Tensor, Batch[Tensor]], Tensor] | None = None
+    """Given the residual stream and the tokens' embedding, adds the layer's own embedding."""
+    scale: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,12 @@ class Decoder(Generic[Tensor]):
     """Sends the last layer's output to the next stage. The last stage returns it as it is."""
     logits: Callable[[Tensor], Tensor] | None
     """None on all but the last pipeline stage."""
+    borrowers: int = 0
+    """How many of the last mixers write no cache, so that filling the cache can skip them."""
 
     def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
         """Return a `Mix` for each layer that has a mixer."""
-        binding = Binding(max_len)
+        binding = Binding(max_len, caches)
         pairs = zip(self.layers, caches, strict=True)
         return [layer.mixing.mixer.bind(cache, binding) for layer, cache in pairs if layer.mixing]
 
@@ -70,12 +75,17 @@ class Decoder(Generic[Tensor]):
     ) -> Tensor:
         """Without `outputs` it stops once the cache is filled, and the result means nothing."""
         x, left = self.enter(batch), deque(mixes)
+        embedded = x if self.layers[0].per_layer_input else None
         for layer in self.layers:
             if mixing := layer.mixing:
                 mixed = left.popleft()(mixing.mixer.project(mixing.norm(x)), batch)
-                if not outputs and not left:
+                if not outputs and len(left) == self.borrowers:
                     return mixed
                 x = mixing.output(mixed, residual=x)
             if block := layer.feed_forward:
                 x = block.mlp(block.norm(x), residual=x)
+            if layer.per_layer_input and embedded is not None:
+                x = layer.per_layer_input(x, embedded, batch)
+            if layer.scale:
+                x = layer.scale(x)
         return self.leave(x)

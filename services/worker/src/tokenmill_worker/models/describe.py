@@ -7,10 +7,13 @@ from tokenmill_hub.hf.config import with_defaults
 from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields, refuse_set
 from tokenmill_worker.models.families import FAMILIES
 from tokenmill_worker.models.missing_option import MissingOption
+from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import MOST_EXPERT_GROUPS
 
 _log = logging.getLogger(__name__)
+
+_READ_PER_LAYER_CONFIG = ("gemma4", "gemma4_text")
 
 
 def needs_transformers(model: ModelConfig, raw_config: Fields) -> bool:
@@ -28,7 +31,9 @@ def describe(raw_config: Fields, max_model_len: int | None) -> DecoderSpec:
             f"These are: {', '.join(FAMILIES)}."
         )
     for own in (raw_config, raw_config.get("text_config") or {}):
-        refuse_set(own, "per_layer_config", "add_cross_attention")
+        refuse_set(own, "add_cross_attention")
+        if raw_config["model_type"] not in _READ_PER_LAYER_CONFIG:
+            refuse_set(own, "per_layer_config")
         if own.get("is_causal") is False:
             raise ConfigError("config.json turns is_causal off, so the model is not a decoder.")
     try:
@@ -60,12 +65,26 @@ def _check_sizes(spec: DecoderSpec) -> None:
         raise ConfigError(f"No layer of the model looks at earlier tokens. {CHECK_CONFIG}")
     for mixer in spec.mixers:
         mixer.check()
+    _check_borrowers(spec)
+    if spec.per_layer_width < 0:
+        raise ConfigError(f"The width of the per-layer embeddings is negative. {CHECK_CONFIG}")
     if not spec.logit_divisor > 0:
         raise ConfigError(f"The divisor of the logits must be positive. {CHECK_CONFIG}")
     if spec.logit_cap < 0:
         raise ConfigError(f"The soft cap on the logits is negative. {CHECK_CONFIG}")
     if spec.experts:
         _check_experts(spec.experts)
+
+
+def _check_borrowers(spec: DecoderSpec) -> None:
+    for own in spec.attention:
+        if own.kv_source is not None:
+            source = spec.layer_specs[own.kv_source].mixer
+            if not isinstance(source, AttentionSpec) or source.heads != own.heads:
+                raise ConfigError(
+                    f"A layer reads the keys and values of layer {own.kv_source}, whose heads "
+                    f"differ from its own. {CHECK_CONFIG}"
+                )
 
 
 def _check_experts(experts: ExpertsSpec) -> None:

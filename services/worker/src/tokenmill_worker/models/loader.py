@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Generic
 
 import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
@@ -18,13 +19,14 @@ from tokenmill_worker.models.mixers.mixer import NormBuilder
 from tokenmill_worker.models.projections import Projections, Sublayer
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.shard_slices import ShardSlices
-from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, WeightNames
+from tokenmill_worker.models.spec import BranchNames, DecoderSpec, ExpertsSpec, WeightNames
 from tokenmill_worker.ops.interface import (
     Activation,
     Batch,
     Embedding,
     Expert,
     Linear,
+    Mixture,
     Ops,
     Projection,
     Router,
@@ -56,7 +58,9 @@ def load_decoder(
     if collectives and not shard.last:
         decoder = Decoder(enter, layers, collectives.to_next_stage, None)
     else:
-        decoder = Decoder(enter, layers, lambda x: x, loader.logits(embedding))
+        borrowers = takewhile(lambda own: own.borrows, reversed(shard.spec.mixers))
+        logits = loader.logits(embedding)
+        decoder = Decoder(enter, layers, lambda x: x, logits, len(list(borrowers)))
     if adapters and (shard.first or shard.last):
         adapters.tables.tied = loader.tied
     weights.refuse_unread([*_of_other_stages(shard, names), *names.unused])
@@ -142,10 +146,14 @@ class _Loader(Generic[Tensor]):
             loader = _LayerLoader(self, self._ops, projections, spec.norm_epsilon, index)
             mixer = mixer_spec.load(loader)
             mixing = MixerBlock(norm, mixer, self._to_residual(mixer.output, after_mixer))
-        if own.feed_forward:
+        if own.sparse and names.branches:
+            # Each branch has a norm of its own, and sums over the ranks before another.
+            branches = self._branches(index, names.branches)
+            feed_forward = FeedForwardBlock(lambda x: x, self._adjusted(branches, after_mlp))
+        elif own.feed_forward:
             norm, mlp = self._norm(at + names.mlp_norm), self._feed_forward(index)
             feed_forward = FeedForwardBlock(norm, self._to_residual(mlp, after_mlp))
-        return Layer(mixing, feed_forward)
+        return Layer(mixing, feed_forward, self._per_layer_input(index), self._layer_scale(at))
 
     def logits(self, embedding: Embedding[Tensor] | None) -> Callable[[Tensor], Tensor]:
         ops, cap, adapters = self._ops, self._spec.logit_cap, self._adapters
@@ -220,14 +228,66 @@ class _Loader(Generic[Tensor]):
         if not (spec.experts and spec.layer_specs[layer].sparse):
             assert mlp, "A layer without experts has a dense MLP."
             return mlp
-        experts = (self._expert(layer, expert) for expert in range(spec.experts.count))
-        router = self._router(layer, spec.experts)
-        routed = self._ops.experts(router, experts, spec.experts.routing, spec.activation)
+        routed = self._experts(layer, spec.experts)
         if not mlp:
             return routed
         if self._names.shared_gate:
             return lambda x, residual=None: routed(x, residual, mlp(x))
         return lambda x, residual=None: routed(x, mlp(x, residual))
+
+    def _branches(self, layer: int, names: BranchNames) -> Linear[Tensor]:
+        """Return the sum of the experts and the shared expert, given the residual stream."""
+        spec, slices, at = self._spec, self._slices.mlp(layer), self._names.layer.format(layer)
+        assert spec.experts and slices, "The branches are experts and a shared expert."
+        gains = self.tensor(at + names.router_gains, spec.width).astype(np.float32)
+        for_router = self._ops.rms_norm(gains * spec.width**-0.5, spec.norm_epsilon)
+        for_experts, for_shared = (
+            self._norm(at + names.experts_norm),
+            self._norm(at + self._names.mlp_norm),
+        )
+        routed = self._experts(layer, spec.experts)
+        experts = self._to_residual(
+            lambda x, residual=None: routed(for_experts(x), residual, routed_by=for_router(x)),
+            at + names.experts_output_norm,
+        )
+        shared = self._to_residual(self._mlp(slices), at + names.shared_output_norm)
+        return lambda x, residual=None: experts(x, shared(for_shared(x), residual))
+
+    def _per_layer_input(
+        self, layer: int
+    ) -> Callable[[Tensor, Tensor, Batch[Tensor]], Tensor] | None:
+        spec, ops, names = self._spec, self._ops, self._names.per_layer
+        if not (names and (slices := self._slices.per_layer(layer))):
+            return None
+        own = ops.embedding(self._weights.matrix(slices.table)).lookup
+        lookup = self._collectives.embedding(own) if self._collectives else own
+        project, gate = (
+            self.linear([slices.projection]),
+            self.linear([slices.gate], spec.activation),
+        )
+        norm_name = self._names.layer.format(layer) + names.output_norm
+        output = self._adjusted(self.linear([slices.output]), norm_name)
+        # Both terms are divided by sqrt(2). The projection is divided by sqrt(width) before its
+        # norm, which is the same as a larger epsilon.
+        gains = self.tensor(f"{names.projection_norm}.weight", spec.per_layer_width)
+        norm = ops.rms_norm(gains.astype(np.float32) * 0.5**0.5, spec.norm_epsilon * spec.width)
+        factor = (spec.per_layer_width / 2) ** 0.5
+
+        def add_input(x: Tensor, embedded: Tensor, batch: Batch[Tensor]) -> Tensor:
+            given = ops.add(norm(project(embedded)), ops.scale(lookup(batch.tokens), factor))
+            return output(ops.multiply(gate(x), given), x)
+
+        return add_input
+
+    def _layer_scale(self, prefix: str) -> Callable[[Tensor], Tensor] | None:
+        name, ops = self._names.layer_scalar, self._ops
+        factor = float(self.tensor(prefix + name, 1)[0]) if name else 1
+        return None if factor == 1 else lambda x: ops.scale(x, factor)
+
+    def _experts(self, layer: int, spec: ExpertsSpec) -> Mixture[Tensor]:
+        experts = (self._expert(layer, expert) for expert in range(spec.count))
+        router = self._router(layer, spec)
+        return self._ops.experts(router, experts, spec.routing, self._spec.activation)
 
     def _mlp(self, slices: Sublayer) -> Linear[Tensor]:
         gate_up = self.linear(slices.inputs, self._spec.activation)
@@ -251,11 +311,15 @@ class _Loader(Generic[Tensor]):
             weight,
             read(f"{at}{names.router}.bias", spec.count) if spec.biased else None,
             read(at + names.choice_bias, spec.count) if names.choice_bias else None,
+            read(at + names.expert_scales, spec.count) if names.expert_scales else None,
         )
 
     def _to_residual(self, own: Linear[Tensor], norm_name: str | None) -> Linear[Tensor]:
         """Wrap a sublayer's last matmul: sum over the ranks, norm or scale, add the residual."""
         whole = self._collectives.summed(own) if self._collectives else own
+        return self._adjusted(whole, norm_name)
+
+    def _adjusted(self, whole: Linear[Tensor], norm_name: str | None) -> Linear[Tensor]:
         ops, factor = self._ops, self._spec.residual_scale
         if not norm_name and factor == 1:
             return whole

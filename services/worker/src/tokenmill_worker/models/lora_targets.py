@@ -1,7 +1,7 @@
 """Which of a model's modules LoRA adapters may change, and how much memory their slots take.
 
-They are the embeddings, the output layer, the norms, and the matrices of mixers, dense MLPs and
-shared experts.
+They are the embeddings, the output layer, the norms, and the matrices of mixers, dense MLPs,
+shared experts and per-layer embeddings' projections.
 """
 
 import re
@@ -58,7 +58,10 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
     if not config.enable_lora:
         return 0
     sides = sum(len(part.rows) + len(part.columns) for part in spec.mixer_matrices)
-    sides += 3 * (spec.width + spec.mlp_width) * sum(own.dense for own in spec.layer_specs)
+    dense = (own for own in spec.layer_specs if own.dense)
+    sides += sum(3 * (spec.width + spec.mlp_width * own.mlp_multiple) for own in dense)
+    if spec.per_layer_width:
+        sides += 3 * (spec.width + spec.per_layer_width) * spec.layers
     if shared := spec.experts and spec.experts.shared_width:
         sides += 3 * (spec.width + shared) * sum(own.sparse for own in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
@@ -79,6 +82,8 @@ def _outer_modules(spec: DecoderSpec) -> dict[str, str]:
     for names in spec.layouts:
         keys |= {names.embedding: EMBEDDING, names.final_norm: _FINAL_NORM, names.output: OUTPUT}
         keys |= {names.positions: POSITIONS} if names.positions else {}
+        if spec.per_layer_width and names.per_layer:
+            keys[names.per_layer.projection] = names.per_layer.projection
     return keys
 
 
@@ -90,6 +95,8 @@ def _replaceable(
     if names.positions:
         yield f"{POSITIONS}.weight", [spec.max_positions, spec.width]
     for key, part in parts.items():
+        if names.per_layer and key == names.per_layer.projection:
+            continue  # It lies outside the layers, yet runs inside each of them.
         yield f"{key}.weight", _stored_shape(part)
         if part.biased:
             yield f"{key}.bias", [part.shape[0]]
@@ -107,6 +114,11 @@ def _replaceable(
 def _norms(spec: DecoderSpec, layer: LayerSpec) -> dict[str, int]:
     names = spec.layouts[0]
     norms = dict.fromkeys(names.output_norms or (), spec.width)
+    if layer.sparse and (own := names.branches):
+        inner = own.experts_norm, own.experts_output_norm, own.shared_output_norm
+        norms |= dict.fromkeys(inner, spec.width)
+    if spec.per_layer_width and names.per_layer:
+        norms[names.per_layer.output_norm] = spec.width
     if layer.mixer:
         norms |= {names.mixer_norm: spec.width, **layer.mixer.norms}
     return norms | {names.mlp_norm: spec.width} if layer.feed_forward else norms
@@ -124,3 +136,5 @@ def _parts(shard: Shard) -> Iterator[WeightSlice]:
             yield from layer.mixer.head_projections(parts.projections(index))
         if mlp := parts.mlp(index):
             yield from (*mlp.inputs, mlp.output)
+        if per_layer := parts.per_layer(index):
+            yield from per_layer.matmuls

@@ -69,6 +69,17 @@ def read_rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int
             )
 
 
+def proportional_rotary(parameters: Mapping[str, Any], head_dim: int) -> Rotary:
+    """Pair the halves of the whole head, but leave the pairs with the lowest frequencies still."""
+    share = parameters.get("partial_rotary_factor", 1)
+    if not 0 <= share <= 1:
+        raise ConfigError(f"partial_rotary_factor is {share}, and must be from 0 to 1.")
+    linear = {"rope_type": "linear", "factor": parameters.get("factor", 1)}
+    whole = read_rotary({**parameters, **linear, "partial_rotary_factor": 1}, head_dim).frequencies
+    turning = int(share * head_dim // 2)
+    return Rotary(whole[:turning] + (0.0,) * (len(whole) - turning))
+
+
 def _llama3(plain: Floats, parameters: Mapping[str, Any]) -> Rotary:
     """Keep the high frequencies, divide the low ones by `factor`, and blend those between."""
     turns = parameters["original_max_position_embeddings"] * plain / (2 * np.pi)

@@ -96,6 +96,11 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
             f"--pipeline-parallel-size {stages} is more than the model's {spec.layers} layers. "
             f"Use {spec.layers} or less, and --tensor-parallel-size for more workers."
         )
+    if stages > 1 and (spec.per_layer_width or any(own.borrows for own in spec.mixers)):
+        raise ConfigError(
+            "--pipeline-parallel-size cannot split a model with per-layer embeddings, or whose "
+            "layers share keys and values. Use --tensor-parallel-size instead."
+        )
     mlp, vocab = _split_aligned(spec.mlp_width, ranks), _split_aligned(spec.vocab_size, ranks)
     expert_mlp, shared = _split_aligned(expert_width, ranks), _split_aligned(shared_width, ranks)
     return [

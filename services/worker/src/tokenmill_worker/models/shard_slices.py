@@ -1,9 +1,24 @@
 """Which rectangles of which stored matrices make up a shard's projections."""
 
-from tokenmill_worker.models.projections import Projections, Sublayer
+from typing import NamedTuple
+
+from tokenmill_worker.models.projections import Projections, Sublayer, scaled
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import MlpNames, WeightNames
 from tokenmill_worker.weights.slices import WeightSlice
+
+
+class PerLayerSlices(NamedTuple):
+    """One layer's matrices of `PerLayerNames`. The ranks split only the table, by tokens."""
+
+    table: WeightSlice
+    projection: WeightSlice
+    gate: WeightSlice
+    output: WeightSlice
+
+    @property
+    def matmuls(self) -> tuple[WeightSlice, ...]:
+        return self.projection, self.gate, self.output
 
 
 class ShardSlices:
@@ -25,7 +40,8 @@ class ShardSlices:
         """Return the MLP that every token goes through: the dense one, or the shared expert."""
         spec, shard, own = self._spec, self._shard, self._spec.layer_specs[layer]
         if own.dense:
-            return self._mlp(layer, self._names.mlp, spec.mlp_width, shard.mlp, spec.mlp_bias)
+            widths = spec.mlp_width * own.mlp_multiple, scaled(shard.mlp, own.mlp_multiple)
+            return self._mlp(layer, self._names.mlp, *widths, spec.mlp_bias)
         if not (own.sparse and spec.experts and spec.experts.shared_width):
             return None
         names = self._names.shared_expert
@@ -38,6 +54,19 @@ class ShardSlices:
         gate = names.gate and names.gate.format(expert)
         own = MlpNames(gate, names.up.format(expert), names.down.format(expert))
         return self._mlp(layer, own, experts.width, self._shard.expert_mlp, experts.biased)
+
+    def per_layer(self, layer: int) -> PerLayerSlices | None:
+        spec, names, size = self._spec, self._names.per_layer, self._spec.per_layer_width
+        if not (names and size):
+            return None
+        own, total = scaled(range(layer, layer + 1), size), spec.layers * size
+        projections = self.projections(layer)
+        return PerLayerSlices(
+            WeightSlice(names.embedding, (spec.vocab_size, total), self._shard.vocab, own),
+            WeightSlice(names.projection, (total, spec.width), own, range(spec.width)),
+            projections.column_parallel([(names.gate, size, range(size))])[0],
+            projections.row_parallel(names.output, size, range(size)),
+        )
 
     def _mlp(self, layer: int, names: MlpNames, width: int, own: range, biased: bool) -> Sublayer:
         inputs = [(name, width, own) for name in (names.gate, names.up) if name]

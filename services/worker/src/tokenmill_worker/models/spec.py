@@ -23,6 +23,44 @@ class MlpNames:
 
 
 @dataclass(frozen=True)
+class PerLayerNames:
+    """Per-layer embeddings. The first three modules serve all layers, and the others are a layer's.
+
+    A layer's input is its columns of `embedding`, plus a normed `projection` of the token's usual
+    embedding. That multiplies the layer's activated `gate`, and joins the residual by `output`.
+    """
+
+    embedding: str
+    projection: str
+    projection_norm: str
+    gate: str
+    output: str
+    output_norm: str
+
+    def under(self, root: str) -> "PerLayerNames":
+        return replace(
+            self,
+            embedding=root + self.embedding,
+            projection=root + self.projection,
+            projection_norm=root + self.projection_norm,
+        )
+
+
+@dataclass(frozen=True)
+class BranchNames:
+    """Norms that make the router, the experts and the shared expert branches of the residual.
+
+    The shared expert is behind `WeightNames.mlp_norm`.
+    """
+
+    router_gains: str
+    """A tensor, not a module. It is divided by the square root of its length."""
+    experts_norm: str
+    experts_output_norm: str
+    shared_output_norm: str
+
+
+@dataclass(frozen=True)
 class WeightNames:
     """Module names, without `.weight` or `.bias`. Those after `layer` are relative to it.
 
@@ -43,9 +81,15 @@ class WeightNames:
     """An expert's projections, with `{}` for its number."""
     choice_bias: str | None = None
     """A tensor, not a module. It is added to the experts' scores to choose among them."""
+    expert_scales: str | None = None
+    """A tensor with a factor for each expert's weight."""
     shared_expert: MlpNames | None = None
     shared_gate: str | None = None
     """A projection to one value, whose sigmoid multiplies the shared expert's output."""
+    branches: BranchNames | None = None
+    per_layer: PerLayerNames | None = None
+    layer_scalar: str | None = None
+    """A tensor of one value, which multiplies the residual stream at the end of the layer."""
     positions: str | None = None
     """Learned position embeddings. This name is not relative to a layer."""
     transposed: bool = False
@@ -60,6 +104,7 @@ class WeightNames:
             final_norm=root + self.final_norm,
             layer=root + self.layer,
             positions=self.positions and root + self.positions,
+            per_layer=self.per_layer and self.per_layer.under(root),
             output=output or self.output,
         )
 
@@ -73,6 +118,8 @@ class LayerSpec:
     """Whether experts take the place of the MLP."""
     feed_forward: bool = field(default=True, kw_only=True)
     """False for a layer that is only a mixer."""
+    mlp_multiple: int = field(default=1, kw_only=True)
+    """How many times `DecoderSpec.mlp_width` the dense MLP is wide."""
 
     @property
     def dense(self) -> bool:
@@ -129,6 +176,8 @@ class DecoderSpec:
     """Multiplies what each mixer and feed-forward part adds to the residual stream."""
     logit_cap: float = 0.0
     logit_divisor: float = 1.0
+    per_layer_width: int = 0
+    """Unless 0, each layer has an embedding of this width: see `PerLayerNames`."""
     experts: ExpertsSpec | None = None
     packings: tuple[tuple[Packing, int], ...] = ()
     """Each quantised format, with its number of matrices. Only a shard's spec has them."""
@@ -182,12 +231,15 @@ class DecoderSpec:
         each = 2 if names.expert and not names.expert.gate else 3
         widths = experts.count * experts.width + experts.shared_width if experts else 0
         sparse = each * widths + (experts.count if experts else 0)
-        mlps = sum(sparse * layer.sparse + dense * layer.dense for layer in self.layer_specs)
+        mlps = sum(
+            sparse * own.sparse + dense * own.dense * own.mlp_multiple for own in self.layer_specs
+        )
         tables = self.vocab_size * (1 if self.tied_output else 2)
         tables += self.max_positions if names.positions else 0
         mixers = sum(len(part.rows) * len(part.columns) for part in self.mixer_matrices)
         mixers += sum(own.plain_parameters for own in self.mixers)
-        return self.width * (tables + mlps) + mixers
+        per_layer = self.layers * self.per_layer_width * (self.vocab_size + 3 * self.width)
+        return self.width * (tables + mlps) + mixers + per_layer
 
     def packed_bytes(self, plain_bytes: int) -> int:
         """Return the matrices' size, where a weight that is not quantised takes `plain_bytes`."""
@@ -205,7 +257,11 @@ class DecoderSpec:
         sparse = 2 * experts.routing.chosen * (experts.width + self.width) if experts else 0
         if experts and experts.shared_width:
             sparse += 3 * experts.shared_width + self.width
-        return 4 * self.width + mixer + 3 * self.mlp_width + sparse
+        if experts and self.layouts[0].branches:
+            sparse += 3 * self.width
+        mlp = self.mlp_width * max(own.mlp_multiple for own in self.layer_specs)
+        per_layer = self.width + 5 * self.per_layer_width if self.per_layer_width else 0
+        return 4 * self.width + mixer + 3 * mlp + sparse + per_layer
 
 
 def _mixer_activations(mixer: MixerSpec, width: int) -> int:

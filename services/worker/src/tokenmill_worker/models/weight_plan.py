@@ -31,7 +31,7 @@ class _Fused(NamedTuple):
     @property
     def sensitive(self) -> bool:
         """Whether it keeps 8 bits under int4. docs/quantization.md has the measurements."""
-        return self.role in ("qkv", "inner", "embedding", "logits", "copy")
+        return self.role in ("qkv", "inner", "embedding", "layer embedding", "logits", "copy")
 
 
 def open_weights(
@@ -44,7 +44,7 @@ def open_weights(
         return counts.planned(shard), weights
     for fused in _fused_matrices(shard, weights):
         role, parts = fused
-        layout = quantizer and quantizer.lay_out(parts, fused.sensitive, role == "embedding")
+        layout = quantizer and quantizer.lay_out(parts, fused.sensitive, role.endswith("embedding"))
         if role == "copy":
             continue
         if layout:
@@ -143,3 +143,6 @@ def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:
         if mlp := parts.mlp(layer):
             kind = "shared " if sparse else ""
             yield from both(mlp, f"{kind}gate and up", f"{kind}down")
+        if per_layer := parts.per_layer(layer):
+            yield _Fused("layer embedding", [per_layer.table])
+            yield from (_Fused("inner", [part]) for part in per_layer.matmuls)

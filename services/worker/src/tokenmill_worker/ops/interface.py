@@ -262,6 +262,8 @@ class Router(NamedTuple):
     bias: Weight | None = None
     choice_bias: Weight | None = None
     """Added to the experts' scores to choose among them, but not to weight them."""
+    expert_scales: Weight | None = None
+    """Multiply the chosen experts' weights, after those are normalised."""
 
 
 MOST_EXPERT_GROUPS = 32
@@ -337,11 +339,15 @@ class Mixture(Protocol[Tensor]):
     """A mixture of experts, which adds `residual` to its output as a `Linear` does.
 
     If its router has a gate for a shared expert, it takes that expert's output as `shared`, and
-    adds it times the gate's sigmoid.
+    adds it times the gate's sigmoid. The router reads `routed_by`, if that is given, and not `x`.
     """
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None = None, shared: Tensor | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        shared: Tensor | None = None,
+        routed_by: Tensor | None = None,
     ) -> Tensor: ...
 
 
@@ -389,11 +395,13 @@ class Attention(Protocol[Tensor]):
     """What the layers that attend alike have in common."""
 
     def layer(
-        self, cache: LayerCache[Tensor], sinks: Weight | None = None
+        self, cache: LayerCache[Tensor], sinks: Weight | None = None, borrowed: bool = False
     ) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
         """Return a call that rotates fused queries, keys and values, stores them, and attends.
 
         `sinks` has a score for each query head, which joins its softmax and has no value.
+        A `borrowed` cache is written by an earlier layer, so the call takes only queries,
+        which must not be gated.
         A step must call the layers in the order in which they were made.
         """
 
@@ -498,6 +506,8 @@ class Ops(Protocol[Tensor]):
         """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 

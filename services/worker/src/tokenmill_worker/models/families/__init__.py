@@ -6,6 +6,7 @@ from tokenmill_worker.models.config_fields import Fields
 from tokenmill_worker.models.families import (
     deepseek,
     gemma,
+    gemma4,
     glm4,
     glm4_moe,
     gpt2,
@@ -29,6 +30,8 @@ FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4_text,
     "glm4": glm4.glm4,
     "glm4_moe": glm4_moe.glm4_moe,
     "glm4_moe_lite": deepseek.glm4_moe_lite,

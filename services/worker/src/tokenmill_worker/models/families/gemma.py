@@ -3,16 +3,13 @@
 from dataclasses import replace
 
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids, refuse_set, windows
-from tokenmill_worker.models.families.llama import (
-    NAMES,
-    like_llama,
-    with_attention_bias,
-)
+from tokenmill_worker.models.families import llama
+from tokenmill_worker.models.families.llama import like_llama, with_attention_bias
 from tokenmill_worker.models.mixers.attention import ATTENTION, NORMED_ATTENTION, AttentionNames
 from tokenmill_worker.models.spec import DecoderSpec
 
-_NAMES = replace(
-    NAMES,
+NAMES = replace(
+    llama.NAMES,
     mlp_norm="pre_feedforward_layernorm",
     output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
 )
@@ -30,7 +27,7 @@ def gemma3_text(config: Fields) -> DecoderSpec:
 def gemma3(config: Fields) -> DecoderSpec:
     refuse_set(config["text_config"], "final_logit_softcapping")  # Likewise.
     text = gemma3_text(config["text_config"])
-    names = replace(_NAMES, unused=("*vision_tower.*", "*multi_modal_projector.*"))
+    names = replace(NAMES, unused=("*vision_tower.*", "*multi_modal_projector.*"))
     return replace(
         text,
         architecture="Gemma3ForConditionalGeneration",
@@ -47,7 +44,7 @@ def gemma3(config: Fields) -> DecoderSpec:
 def _gemma(config: Fields, architecture: str, attention: AttentionNames) -> DecoderSpec:
     refuse_set(config, "use_bidirectional_attention")
     config = {**config, "hidden_act": config["hidden_activation"]}
-    spec = like_llama(config, architecture, windows(config), _NAMES, attention)
+    spec = like_llama(config, architecture, windows(config), NAMES, attention)
     scale, cap = config["query_pre_attn_scalar"] ** -0.5, config["attn_logit_softcapping"] or 0.0
     spec = spec.with_attention(
         lambda own: replace(own, heads=replace(own.heads, scale=scale, soft_cap=cap))

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tokenmill_config import ConfigError
 from tokenmill_worker.cache.layout import CacheSpec
 from tokenmill_worker.models.config_fields import CHECK_CONFIG
@@ -17,7 +19,7 @@ from tokenmill_worker.models.mixers.mixer import (
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_grouped
 from tokenmill_worker.models.rotary import Rotary
-from tokenmill_worker.ops.interface import Heads, LayerCache, Ops, QkNorm, Tensor, Weight
+from tokenmill_worker.ops.interface import Floats, Heads, LayerCache, Ops, QkNorm, Tensor, Weight
 
 
 class AttentionNames(NamedTuple):
@@ -50,6 +52,16 @@ class AttentionSpec(MixerSpec):
     norm_all_heads: bool = False
     """Whether the query and key norms each span all heads, instead of one head at a time."""
     value_scale: float = 1.0
+    norm_values: bool = False
+    """Whether each value head gets an RMS norm without gains, beside the query and key norms."""
+    keys_as_values: bool = False
+    """Whether the key projection gives the values too, before the key norm and the rotation."""
+    kv_source: int | None = None
+    """An earlier layer whose keys and values this one reads. It then projects only queries."""
+
+    @property
+    def borrows(self) -> bool:
+        return self.kv_source is not None
 
     @property
     def query_heads(self) -> range:
@@ -66,22 +78,24 @@ class AttentionSpec(MixerSpec):
     @property
     def norms(self) -> Mapping[str, int]:
         widths = self.heads.widths if self.norm_all_heads else [self.heads.dim] * 2
-        return dict(zip(self.names.query_and_key_norms, widths, strict=False))
+        names = self.names.query_and_key_norms
+        return dict(zip(names[:1] if self.borrows else names, widths, strict=False))
 
     @property
     def max_ranks(self) -> int:
         return self.heads.queries
 
-    def cache(self, ops: Ops[Any]) -> CacheSpec:
-        return CacheSpec(ops.kv_bytes(self.own_heads), self.heads.window)
+    def cache(self, ops: Ops[Any]) -> CacheSpec | None:
+        return None if self.borrows else CacheSpec(ops.kv_bytes(self.own_heads), self.heads.window)
 
     def sublayer(self, projections: Projections) -> Sublayer:
         heads, names = self.heads, self.names
         modules = names.query, names.key, names.value
         inputs = list(zip(modules, heads.widths, self._own_columns(), strict=True))
         outputs = heads.queries * heads.output_dim, scaled(self.query_heads, heads.output_dim)
+        query, key, value = projections.column_parallel(inputs, self.bias)
         return Sublayer(
-            projections.column_parallel(inputs, self.bias),
+            [query] if self.borrows else [query, key, key if self.keys_as_values else value],
             projections.row_parallel(names.output, *outputs, self.output_bias),
         )
 
@@ -96,12 +110,14 @@ class AttentionSpec(MixerSpec):
         sinks: Weight | None = None,
     ) -> Mix[Tensor]:
         """Return attention on fused queries, keys and values. `sinks` are this rank's."""
+        if self.kv_source is not None:
+            cache = binding.caches[self.kv_source]
         assert isinstance(cache, LayerCache), "Attention keeps keys and values."
         heads, rotary = self.own_heads, self.rotary
         kernel = binding.shared(
             (heads, rotary), lambda: ops.attention(heads, rotary.table(binding.max_len))
         )
-        attend, factor = kernel.layer(cache, sinks), self.value_scale
+        attend, factor = kernel.layer(cache, sinks, self.borrows), self.value_scale
         # The output is linear in the values, so it can take their factor.
         return attend if factor == 1 else lambda qkv, batch: ops.scale(attend(qkv, batch), factor)
 
@@ -117,6 +133,15 @@ class AttentionSpec(MixerSpec):
             (1 / len(query_gains), 1 / (holders * len(key_gains))),
             epsilon,
         )
+
+    def gains_by_head(self, gains: Sequence[Weight]) -> Floats:
+        """Return [head, dim] for all the heads that this rank projects, given those of `norms`."""
+        heads = self.own_heads
+        assert not heads.gated and heads.output_dim == heads.dim, "The heads are all alike."
+        rows = [gains[0]] * heads.queries
+        if not self.borrows:
+            rows += [gains[1]] * heads.keys + [np.ones_like(gains[1])] * heads.keys
+        return np.array(rows, np.float32)
 
     def check(self) -> None:
         heads = self.heads
@@ -164,5 +189,7 @@ class _Attention(Mixer[Tensor]):
     def _head_norm(self, ops: Ops[Any], gains: Sequence[Weight]) -> Callable[[Any], Any]:
         if self._spec.norm_all_heads:
             return ops.qk_norm(self._spec.own_qk_norm(gains, self._epsilon), self._sum_over_ranks)
+        if self._spec.norm_values or self._spec.borrows:
+            return ops.group_norm(self._spec.gains_by_head(gains), self._epsilon)
         queries, keys = gains
         return ops.head_norm(self._spec.own_heads, queries, keys, self._epsilon)

@@ -39,6 +39,8 @@ class Binding:
     """What the mixers of one model are told once the KV cache exists."""
 
     max_len: int
+    caches: Sequence[CacheView[Any]] = ()
+    """Every layer's, for a mixer that reads another layer's cache."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
@@ -165,6 +167,11 @@ class MixerSpec(ABC):
     def norms(self) -> Mapping[str, int]:
         """The widths of the norms inside the mixer, by their names in a layer."""
         return {}
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it reads an earlier layer's cache, and writes none."""
+        return False
 
     @property
     def max_ranks(self) -> int:

@@ -117,11 +117,17 @@ class CpuOps:
             gated = expert.gate is not None
             first, down = self._pack(expert.inputs, gated), self._pack([expert.output], False)
             matrices.append(((first.matrix, first.bias), (down.matrix, down.bias)))
-        bias = None if router.choice_bias is None else np.array(router.choice_bias, np.float32)
-        settings = matrices, first.outputs, routing, bias, activation, gated
+        bias, scales = map(_as_float32, (router.choice_bias, router.expert_scales))
+        settings = matrices, first.outputs, routing, bias, activation, gated, scales
 
-        def mix(x: _Array, residual: _Array | None = None, shared: _Array | None = None) -> _Array:
-            return self._same_shape(self._cpu.experts, x, route(x), residual, shared, *settings)
+        def mix(
+            x: _Array,
+            residual: _Array | None = None,
+            shared: _Array | None = None,
+            routed_by: _Array | None = None,
+        ) -> _Array:
+            logits = route(x if routed_by is None else routed_by)
+            return self._same_shape(self._cpu.experts, x, logits, residual, shared, *settings)
 
         return mix
 
@@ -157,6 +163,9 @@ class CpuOps:
 
     def add(self, x: _Array, y: _Array) -> _Array:
         return self._same_shape(self._cpu.pointwise, x, 1.0, 0.0, y)
+
+    def multiply(self, x: _Array, y: _Array) -> _Array:
+        return self._same_shape(self._cpu.pointwise, x, 1.0, 0.0, None, y)
 
     def scale(self, x: _Array, factor: float) -> _Array:
         return self._same_shape(self._cpu.pointwise, x, factor, 0.0, None)
@@ -311,6 +320,7 @@ class CpuOps:
         rotary: Floats,
         cache: LayerCache[_Array],
         sinks: Floats | None,
+        borrowed: bool,
         qkv: _Array,
         batch: Batch[_Array],
     ) -> _Array:
@@ -321,6 +331,7 @@ class CpuOps:
             *(batch.positions, batch.tables[cache.table], batch.blocks, cache.block_size),
             *(heads.dim, heads.scale, heads.soft_cap, heads.window, self.dtype),
             *(heads.output_dim, sinks, heads.gated, heads.interleaved),
+            heads.keys if borrowed else 0,
         )
         return out
 
@@ -370,12 +381,16 @@ class CpuOps:
 
 
 class _Attention(NamedTuple):
-    attend: Callable[[LayerCache[_Array], Floats | None, _Array, Batch[_Array]], _Array]
+    attend: Callable[[LayerCache[_Array], Floats | None, bool, _Array, Batch[_Array]], _Array]
 
     def layer(
-        self, cache: LayerCache[_Array], sinks: Weight | None = None
+        self, cache: LayerCache[_Array], sinks: Weight | None = None, borrowed: bool = False
     ) -> Callable[[_Array, Batch[_Array]], _Array]:
-        return partial(self.attend, cache, None if sinks is None else np.array(sinks, np.float32))
+        return partial(self.attend, cache, _as_float32(sinks), borrowed)
+
+
+def _as_float32(values: Weight | None) -> Floats | None:
+    return None if values is None else np.array(values, np.float32)
 
 
 def _run_now(call: Callable[..., None], *arguments: object) -> None:

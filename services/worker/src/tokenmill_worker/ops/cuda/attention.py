@@ -23,7 +23,7 @@ class CudaAttention:
         )
 
     def layer(
-        self, cache: LayerCache[Tensor], sinks: Weight | None = None
+        self, cache: LayerCache[Tensor], sinks: Weight | None = None, borrowed: bool = False
     ) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
         heads, pages = self._heads, cache.pages.view(self._gpu.dtype)
         shape = len(pages), heads.keys, cache.block_size, -1
@@ -31,7 +31,8 @@ class CudaAttention:
         keys, values = (half.view(shape) for half in halves)
         scores = None if sinks is None else self._gpu.upload(np.array(sinks, np.float32))
         self._layers += 1
-        return partial(self._attend, self._layers == 1, (keys, values), cache.table, scores)
+        first = self._layers == 1
+        return partial(self._attend, first, (keys, values), cache.table, scores, borrowed)
 
     def _attend(
         self,
@@ -39,11 +40,12 @@ class CudaAttention:
         cache: KeysAndValues,
         table: int,
         sinks: Tensor | None,
+        borrowed: bool,
         qkv: Tensor,
         batch: Batch[Tensor],
     ) -> Tensor:
         tables, gates = batch.tables[table], qkv if self._heads.gated else None
         if first:
             self._paged.plan(batch.positions, tables)
-        queries = self._paged.store(cache, qkv, batch.positions, tables, batch.blocks)
+        queries = self._paged.store(cache, qkv, batch.positions, tables, batch.blocks, borrowed)
         return self._paged.attend(cache, queries, tables, batch.blocks, sinks, gates)

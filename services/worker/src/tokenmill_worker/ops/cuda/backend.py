@@ -112,13 +112,19 @@ class CudaOps:
             weights.append((self._stack(*first), self._stack([expert.down], WHOLE)))
             biases.append((_alternating_bias(expert), expert.down_bias))
         firsts, seconds = map(self._stack_biases, zip(*biases, strict=True))
-        route, choice_bias = self.linear(Projection(router.weight, router.bias)), router.choice_bias
+        route = self.linear(Projection(router.weight, router.bias))
+        choice_bias, scales = (
+            None if own is None else self._upload_float32(own)
+            for own in (router.choice_bias, router.expert_scales)
+        )
         mix = expert_kernels.Experts(
             *(self._gpu, weights, expert_kernels.Routing(*routing), activation, gated),
             (firsts, seconds),
-            None if choice_bias is None else self._upload_float32(choice_bias),
+            *(choice_bias, scales),
         )
-        return lambda x, residual=None, shared=None: mix(x, route(x), residual, shared)
+        return lambda x, residual=None, shared=None, routed_by=None: mix(
+            x, route(x if routed_by is None else routed_by), residual, shared
+        )
 
     def lora_slots(self, count: int, max_rank: int, max_rows: int) -> CudaLoraSlots:
         return CudaLoraSlots(self._gpu, self._fuse, count, max_rank, max_rows)
@@ -165,6 +171,9 @@ class CudaOps:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return row_kernels.pointwise(self._gpu, x, addend=y)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return row_kernels.multiply(self._gpu, x, y)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return row_kernels.pointwise(self._gpu, x, factor)

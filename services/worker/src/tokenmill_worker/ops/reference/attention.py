@@ -18,13 +18,13 @@ class ReferenceAttention(NamedTuple):
     dtype: torch.dtype
 
     def layer(
-        self, cache: LayerCache[Tensor], sinks: Weight | None = None
+        self, cache: LayerCache[Tensor], sinks: Weight | None = None, borrowed: bool = False
     ) -> Callable[[Tensor, Batch[Tensor]], Tensor]:
         heads, pages = self.heads, cache.pages.view(self.dtype)
         halves = pages.tensor_split([cache.block_size * heads.keys * heads.dim], dim=1)
         blocks = [half.view(len(pages), cache.block_size, heads.keys, -1) for half in halves]
         scores = None if sinks is None else self.rotary.new_tensor(np.array(sinks, np.float32))
-        return partial(_attend, heads, self.rotary, scores, blocks, cache.table)
+        return partial(_attend, heads, self.rotary, scores, blocks, cache.table, borrowed)
 
 
 def split_heads(heads: Heads, qkv: Tensor) -> Sequence[Tensor]:
@@ -40,6 +40,7 @@ def _attend(
     sinks: Tensor | None,
     cache: Sequence[Tensor],
     table: int,
+    borrowed: bool,
     qkv: Tensor,
     batch: Batch[Tensor],
 ) -> Tensor:
@@ -57,10 +58,13 @@ def _attend(
     def locate(tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return batch.blocks[tables + positions // block_size], positions % block_size
 
-    queries, gates, keys, values = split_heads(heads, qkv)
+    if borrowed:
+        queries, gates = qkv.view(len(qkv), heads.queries, -1).tensor_split([heads.dim], dim=2)
+    else:
+        queries, gates, keys, values = split_heads(heads, qkv)
+        cache[0][locate(starts, batch.positions)] = rotate(keys)
+        cache[1][locate(starts, batch.positions)] = values
     queries = rotate(queries)
-    cache[0][locate(starts, batch.positions)] = rotate(keys)
-    cache[1][locate(starts, batch.positions)] = values
 
     out = queries.new_empty(len(qkv), heads.queries, heads.output_dim)
     for start in set(starts.tolist()):

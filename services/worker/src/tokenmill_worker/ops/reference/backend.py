@@ -106,9 +106,16 @@ class ReferenceOps:
         bias = np.zeros(len(mlps)) if router.choice_bias is None else router.choice_bias
         choice_bias = torch.from_numpy(np.array(bias, np.float32)).to(self._device)
 
-        def mix(x: Tensor, residual: Tensor | None = None, shared: Tensor | None = None) -> Tensor:
-            logits = route(x).float()
+        def mix(
+            x: Tensor,
+            residual: Tensor | None = None,
+            shared: Tensor | None = None,
+            routed_by: Tensor | None = None,
+        ) -> Tensor:
+            logits = route(x if routed_by is None else routed_by).float()
             chosen, weights = choose_experts(routing, logits[:, : len(mlps)], choice_bias)
+            if router.expert_scales is not None:
+                weights *= weights.new_tensor(np.array(router.expert_scales, np.float32))[chosen]
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert in set(chosen.flatten().tolist()):
                 rows, choices = torch.where(chosen == expert)
@@ -160,6 +167,9 @@ class ReferenceOps:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor

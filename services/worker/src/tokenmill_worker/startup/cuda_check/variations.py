@@ -92,6 +92,8 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         yield rowwise(
             "pointwise", x, lambda ops: lambda x: ops.soft_cap(ops.add(ops.scale(x, 2), x), 4)
         )
+    if spec.per_layer_width:
+        yield rowwise("multiply", x, lambda ops: lambda x: ops.multiply(x, ops.scale(x, 2)))
     for latent in {own for own in spec.mixers if isinstance(own, LatentAttentionSpec)}:
         make = partial(latent_attention, latent, _normal, SPLIT_KEYS + 3, block_size)
         yield _Variation("latent attention", make, SPLIT_KEYS + 3)
@@ -107,23 +109,30 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
             yield rowwise(
                 f"experts of {form[0]} bits", given, partial(_experts, spec, experts, form)
             )
-    for heads, rotated, sinks in dict.fromkeys(map(_as_checked, spec.attention)):
-        plain = Heads(heads.queries, heads.keys, heads.dim, heads.scale)
-        if heads != plain or rotated != heads.dim or sinks:
+    for heads, rotated, sinks, borrows in dict.fromkeys(map(_as_checked, spec.attention)):
+        first = spec.attention[0].own_heads  # The check of Llama's operations has these sizes.
+        plain = Heads(first.queries, first.keys, first.dim, heads.scale)
+        if heads != plain or rotated != heads.dim or sinks or borrows:
             name = f"attention with a window of {heads.window} and {rotated} rotated dimensions"
-            attend = partial(_attention, heads, rotated, sinks, block_size)
+            attend = partial(_attention, heads, rotated, sinks, borrows, block_size)
             yield _Variation(name, attend, SPLIT_KEYS + 30)
 
 
-def _as_checked(attention: AttentionSpec) -> tuple[Heads, int, bool]:
+def _as_checked(attention: AttentionSpec) -> tuple[Heads, int, bool, bool]:
     """Return heads whose window and cap matter to a short input.
 
-    Also return how many of their dimensions are rotated, and whether they have sinks.
+    Also return how many of their dimensions are rotated, whether they have sinks, and whether
+    they borrow their keys and values.
     """
     heads = attention.own_heads
     cap, window = min(heads.soft_cap, 2.0), 45 * bool(heads.window)
     checked = replace(heads, scale=heads.dim**-0.5, soft_cap=cap, window=window)
-    return checked, 2 * len(attention.rotary.frequencies), bool(attention.names.sinks)
+    return (
+        checked,
+        2 * len(attention.rotary.frequencies),
+        bool(attention.names.sinks),
+        attention.borrows,
+    )
 
 
 def _head_norm(heads: Heads, ops: Ops[Any]) -> Callable[[Any], Any]:
@@ -172,12 +181,15 @@ def _experts(
     matrices = itertools.islice(itertools.cycle([expert() for _ in range(3)]), experts.count)
     # With these few biases, no two experts' keys are close enough for rounding to swap them.
     choice_bias = random.integers(0, 3, experts.count) / 16 if names.choice_bias else None
-    mix = ops.experts(Router(router, None, choice_bias), matrices, experts.routing, spec.activation)
+    scales = random.uniform(0.5, 2, experts.count) if names.expert_scales else None
+    mix = ops.experts(
+        Router(router, None, choice_bias, scales), matrices, experts.routing, spec.activation
+    )
     return (lambda x: mix(x, None, x)) if shared_gate else mix
 
 
 def _attention(
-    heads: Heads, rotated: int, sinks: bool, block_size: int, ops: Ops[Any]
+    heads: Heads, rotated: int, sinks: bool, borrows: bool, block_size: int, ops: Ops[Any]
 ) -> Callable[[int], Floats]:
     length = SPLIT_KEYS + 30
     qkv, angles = (
@@ -189,12 +201,15 @@ def _attention(
     cache = KVCache(ops, layout, -(-length // block_size))
     (view,) = cache.layers
     assert isinstance(view, LayerCache)
-    layer = ops.attention(heads, rotary).layer(view, _normal(heads.queries) + 3 if sinks else None)
+    attention = ops.attention(heads, rotary)
+    layer = attention.layer(view, _normal(heads.queries) + 3 if sinks else None)
+    borrower, queries = attention.layer(view, borrowed=True), _normal(length, heads.widths[0])
 
     def attend(rows: int) -> Floats:
         positions = np.arange(length - rows, length, dtype=np.int32)
         batch = Batch(*map(ops.upload, cache.trial_batch(positions, positions)))
-        return ops.download(layer(ops.upload(qkv[-rows:]), batch))
+        out = layer(ops.upload(qkv[-rows:]), batch)
+        return ops.download(borrower(ops.upload(queries[-rows:]), batch) if borrows else out)
 
     return attend
 
