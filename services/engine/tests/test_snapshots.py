@@ -62,3 +62,16 @@ def test_without_the_prefix_cache_no_snapshot_is_taken():
     rig = Hybrid(enable_prefix_caching=False)
     rig.recomputed(text(0, 100), max_tokens=70)
     assert not any(chunk.snapshots for step in rig.steps for chunk in step.chunks)
+
+
+@pytest.mark.slow
+def test_the_snapshot_at_a_prompts_end_outlasts_a_long_answer_in_a_busy_cache():
+    rig, prompt = Hybrid(), text(0, 300)
+    rig.add(generate(prompt, 300))
+    for seed in range(1, 25):
+        rig.add(generate(text(seed, 50), 1))
+        for _ in range(12):
+            rig.step()
+    rig.drain()
+    assert rig.pool._first_unused == rig.pool.size
+    assert rig.recomputed(prompt[:-5], text(25, 20)) <= 64

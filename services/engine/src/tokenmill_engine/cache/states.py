@@ -124,12 +124,24 @@ class States:
                 block_hash = request.block_hashes()[length - 1]
                 self._pool.publish(block, block_hash)
                 if length * size > request.prompt_len:
+                    self._refresh_prompt_end(request)
                     states.in_answer.append(block_hash)
                     if len(states.in_answer) > 2:
                         self._pool.discard(self._group, states.in_answer.popleft())
             else:
                 continue
             self._pool.release([states.held.pop(length)], valuable=True)
+
+    def _refresh_prompt_end(self, request: Request) -> None:
+        """Put the prompt's last snapshots at the back of the line for eviction.
+
+        The next turn needs one if it drops the reasoning, however long that has taken.
+        """
+        size, end, hashes = self._block_size, request.prompt_len, request.block_hashes()
+        for length in range(max((end - _INTERVAL) // size, 1), end // size + 1):
+            if snapshot := self._pool.find(self._group, hashes[length - 1]):
+                self._pool.hold(snapshot)
+                self._pool.release([snapshot], valuable=True)
 
     def _is_due(self, request: Request, length: int, start: int, branches_off: bool) -> bool:
         size, prompt_len = self._block_size, request.prompt_len
