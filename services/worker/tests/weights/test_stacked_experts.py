@@ -95,3 +95,39 @@ def test_gpt_oss_in_mxfp4_agrees_with_transformers_and_stays_packed(tmp_path):
     (shard,) = cut_shards(describe(written, None), config.parallel)
     packings = open_weights(shard, checkpoint, quantizer)[0].packings
     assert [(p.bits, p.exponent_bits, p.group, n) for p, n in packings] == [(4, 2, 32, 10)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scales", [(), (1, 1), "blocks"], ids=str)
+def test_mistral_4_is_read_with_stacked_fp8_experts(tmp_path, scales):
+    fields = tiny.FAMILIES["mistral3"]
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32}
+    fields = fields | {"text_config": fields["text_config"] | sizes}
+    plain = tiny.save(tmp_path / "plain", "mistral3", original_format=False, **fields)
+    packed, meant = shutil.copytree(plain, tmp_path / "packed"), {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, outputs, inputs = tensors[name].shape
+            tiles = (outputs // 16, inputs // 16) if scales == "blocks" else (1, 1)
+            factors = 2.0 ** torch.randint(-4, 0, (experts, *tiles))
+            each = factors.kron(torch.ones(1, outputs // tiles[0], inputs // tiles[1]))
+            tensors[name] = (tensors[name] / each).to(torch.float8_e4m3fn)
+            meant[name] = (tensors[name].float() * each).bfloat16()
+            tensors[f"{name}_scale_inv"] = factors if scales else factors.flatten()
+            tensors[f"{name}_activation_scale"] = torch.ones(experts)
+
+    block = [16, 16] if scales == "blocks" else None
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": block}
+    edit(packed, pack, lambda config: config.update(quantization_config=scheme))
+    edit(plain, lambda tensors: tensors.update(meant))
+    assert meant
+    assert tiny.ours(packed, dtype="float32") == pytest.approx(tiny.theirs(plain), abs=1e-4)
+    tiny.assert_as_good_as_bfloat16(tiny.ours(packed, cpu_isa="portable"), plain)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 1), (2, 3, 1), (1, 1, 1), (2, 0, 1)])
+def test_scales_that_do_not_follow_the_experts_matrices_are_refused(tmp_path, shape):
+    name = "m.experts.gate_up_proj"
+    with pytest.raises(ConfigError, match="cannot be divided among the matrices"):
+        stored(tmp_path, {name: STACK, f"{name}_scale_inv": np.ones(shape, np.float32)})

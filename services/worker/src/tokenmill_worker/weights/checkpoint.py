@@ -67,8 +67,9 @@ class Safetensors:
         self._folder, self.files = folder, _files(folder)
         stored = {entry.name: entry for file in self.files for entry in _read_header(file)}
         self._entries: dict[str, _Entry] = {}
+        shapes = {name: entry.shape for name, entry in stored.items()}
         for name, entry in stored.items():
-            parts = unstack(name, entry.shape, stored).items()
+            parts = unstack(name, shapes).items()
             unstacked = {own: entry._replace(part=part) for own, part in parts}
             self._entries |= unstacked or {name: entry}
 
@@ -139,7 +140,7 @@ def _map(name: str, entry: _Entry, dtypes: dict[str, Any]) -> Weight:
     if not entry.part:
         return whole
     expert, transposed, rows = entry.part
-    own: Weight = whole[expert].T if transposed else whole[expert]
+    own: Weight = whole[expert].T if transposed else np.atleast_1d(whole[expert])
     return own[rows.start : rows.stop : rows.step]
 
 

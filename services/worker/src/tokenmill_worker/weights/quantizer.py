@@ -16,6 +16,7 @@ UNUSED = tuple(
     for owner in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
     for what in ("scale", "zero_point")
 )
+UNUSED += ("*.experts.*_proj_activation_scale",)
 
 
 class QuantizeOnLoad:

@@ -1,7 +1,9 @@
 """Naming the experts one by one, where a checkpoint stores all of a layer's in one tensor."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from tokenmill_config import ConfigError
 
 _BOTH, _UP, _DOWN = ("gate_proj", "up_proj"), ("up_proj",), ("down_proj",)
 # By the end of a stacked tensor's name: its matrices, its name in each, and its number of axes.
@@ -34,14 +36,16 @@ class StackedPart(NamedTuple):
         return len(self.outputs), *(stacked[1:2] if self.transposed else stacked[2:])
 
 
-def unstack(name: str, shape: tuple[int, ...], names: Collection[str]) -> dict[str, StackedPart]:
-    """Return the parts of a stacked tensor, or none for any other. `names` are all tensors'."""
-    ending = "." + ".".join(name.split(".")[-2:])
+def unstack(name: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StackedPart]:
+    """Return the parts of a stacked tensor, or none for any other. `shapes` are all tensors'."""
+    if (weight := name.removesuffix("_scale_inv")) != name and weight in shapes:
+        return _unstack_scales(name, weight, shapes)
+    shape, ending = shapes[name], "." + ".".join(name.split(".")[-2:])
     if ending not in _STACKED:
         return {}
     layer, (matrices, kind, axes) = name.removesuffix(ending), _STACKED[ending]
     # gpt-oss is known by its biases. Its gate and up alternate, and plain matrices are transposed.
-    alternating = f"{layer}.experts.gate_up_proj_bias" in names
+    alternating = f"{layer}.experts.gate_up_proj_bias" in shapes
     transposed, count = alternating and kind == "weight", len(matrices)
     if len(shape) != axes or 0 in shape or (outputs := shape[2 if transposed else 1]) % count:
         return {}
@@ -55,3 +59,29 @@ def unstack(name: str, shape: tuple[int, ...], names: Collection[str]) -> dict[s
         for expert in range(shape[0])
         for matrix, own in zip(matrices, rows, strict=True)
     }
+
+
+def _unstack_scales(
+    name: str, weight: str, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, StackedPart]:
+    """Cut the scales of FP8 experts as their weights are cut. Gate and up may share one row."""
+    if not (parts := unstack(weight, shapes)):
+        return {}
+    (experts, outputs, _), shape = shapes[weight], shapes[name]
+    rows = shape[1] if len(shape) > 1 else 1
+
+    def cut(part: StackedPart) -> StackedPart:
+        own = part.outputs
+        if shape[:1] == (experts,) and rows and own.step == 1 and not part.transposed:
+            if rows == 1 or len(own) == outputs:
+                return part._replace(outputs=range(rows))
+            # A block's height is a power of two. Any other quotient means a last, partial block.
+            height, rest = divmod(outputs, rows)
+            if not rest and height.bit_count() == 1 and not len(own) % height:
+                return part._replace(outputs=range(own.start // height, own.stop // height))
+        raise ConfigError(
+            f"{name} has the shape {shape}, which cannot be divided among the matrices of "
+            f"{weight}. Serve the unquantised model with --quantization int8 or int4."
+        )
+
+    return {f"{own}_scale_inv": cut(part) for own, part in parts.items()}
