@@ -13,9 +13,16 @@ from tokenmill_engine import Executor, Launch, Worker
 from tokenmill_protocol.process import Child
 
 VARIABLE = "KERNEL_CLOCK_FILE"
-KINDS = ("matmul", "attention", "sampling", "other kernels")
+_KERNELS = {
+    "matmul": ("linear", "experts", "head_linear"),
+    "attention": ("attention", "latent_attention"),
+    "recurrences": ("causal_conv", "delta_rule", "selective_scan"),
+    "sampling": ("sample", "score"),
+}
+KINDS = (*_KERNELS, "other kernels")
 COUNTS = ("bytes", "flops", "seconds spent counting")
-_KIND_OF = {"linear": 0, "experts": 0, "attention": 1, "clear_pages": 1, "sample": 2, "score": 2}
+_KIND_OF = {name: kind for kind, names in enumerate(_KERNELS.values()) for name in names}
+_OTHER = len(_KERNELS)
 # The bytes that a matmul reads of each matrix that is packed to 12 bits, by its address.
 _PACKED_BYTES: dict[int, int] = {}
 
@@ -31,7 +38,10 @@ def open_totals(path: Path | str) -> Any:
 
 
 def _work(name: str, arguments: tuple[Any, ...], rows: int) -> tuple[int, int]:
-    """Return the weight bytes that a call reads, and its FLOPs. KV reads are not counted."""
+    """Return the weight bytes that a call reads, and its FLOPs.
+
+    Only linear layers and standard attention are counted, and reads of the KV cache are not.
+    """
     if name == "linear":
         _, x, matrix, *_ = arguments
         strips, _, strip = matrix.words.shape
@@ -57,7 +67,7 @@ class _ClockedCpu:
             start = time.perf_counter()
             result = getattr(self._cpu, name)(*arguments)
             end = time.perf_counter()
-            self._totals[_KIND_OF.get(name, 3)] += end - start
+            self._totals[_KIND_OF.get(name, _OTHER)] += end - start
             self._totals[len(KINDS) : -1] += _work(name, arguments, len(arguments[0]))
             self._totals[-1] += time.perf_counter() - end
             return result
@@ -72,7 +82,10 @@ class _ClockedCpu:
         calls()
         self._noted = None
         kernels = [
-            (_KIND_OF.get(name, 3), self._cpu.record(partial(getattr(self._cpu, name), *given)))
+            (
+                _KIND_OF.get(name, _OTHER),
+                self._cpu.record(partial(getattr(self._cpu, name), *given)),
+            )
             for name, given in noted
         ]
         per_row = np.sum([_work(*call, 1) for call in noted if call[0] == "linear"], axis=0)
@@ -86,7 +99,9 @@ class _ClockedCpu:
                     kernel.replay(rows)
                     seconds[kind] += (now := time.perf_counter()) - last
                     last = now
-                flops = per_row[1] * rows + len(attending) * _work(*attending[0], rows)[1]
+                flops = per_row[1] * rows
+                if attending:
+                    flops += len(attending) * _work(*attending[0], rows)[1]
                 self._totals[:-1] += (*seconds, per_row[0], flops)
                 self._totals[-1] += time.perf_counter() - last
 
