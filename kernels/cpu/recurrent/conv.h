@@ -1,51 +1,79 @@
 // A depthwise causal convolution, whose state is a sequence's last inputs.
 #pragma once
 
+#include "isa/prefetch.h"
 #include "recurrent/conv_args.h"
 #include "recurrent/states.h"
 #include "rowwise/pointwise.h"
 
 namespace tokenmill::TM_PATH {
 
-// Convolves `count` channels from `channel` on. It puts the row's inputs in the last of `window`.
-TM_INLINE void convolve_row(const CausalConv& op, size_t row, int channel, int count,
-                            float* const* window) {
-  const size_t channels = op.channels;
-  const int last = op.taps - 1;
-  const bool gated = op.gated, silu = op.silu;
-  const float *in = op.in + row * op.width + channel, *weights = op.weights + channel;
-  const float* bias = op.bias + channel;
-  float* out = op.out + row * (gated ? channels : op.width) + channel;
-  for (int i = 0; i < count; i += kLanes) {
-    const int left = count - i;
-    Vec value = load_some(in + i, left), sum = load_some(bias + i, left);
-    if (gated) value *= load_some(in + channels + i, left);
-    store_some(window[last] + i, value, left);
-    for (int tap = 0; tap < last; ++tap) {
-      const Vec weight = load_some(weights + tap * channels + i, left);
-      sum = multiply_add(weight, load_some(window[tap] + i, left), sum);
-    }
-    sum = multiply_add(load_some(weights + last * channels + i, left), value, sum);
-    if (silu) sum = activate(Activation::kSilu, sum);
-    if (gated) sum *= load_some(in + 2 * channels + i, left);
-    store_some(out + i, sum, left);
-  }
+// A piece is a short run in each row, which the hardware prefetcher does not follow.
+constexpr int kConvRowsAhead = 2;
+
+// Calls body(first, left) for each vector. In all but a partial last one, `left` is a constant.
+template <class Body>
+TM_INLINE void for_each_vector(int count, Body body) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, count - i);
 }
 
-inline void convolve_piece(const CausalConv& op, int first, int end, int piece, float* inputs) {
-  const int channel = piece * op.piece_channels, kept = op.taps - 1;
+// Convolves `count` channels from `channel` on. It puts the row's inputs in the last of `window`.
+template <int Taps>
+TM_INLINE void convolve_row(const CausalConv& op, size_t row, int channel, int count,
+                            float* const (&window)[Taps]) {
+  const size_t channels = op.channels, width = op.width;
+  const bool gated = op.gated;
+  const size_t out_width = gated ? channels : width;
+  const float *in = op.in + row * width + channel, *weights = op.weights + channel;
+  const float* bias = op.bias + channel;
+  float* out = op.out + row * out_width + channel;
+  const auto fetch = [](const float* at, size_t stride) TM_INLINED {
+    prefetch(byte_offset(at, kConvRowsAhead * stride * sizeof(float)));
+  };
+  for_each_vector(count, [&](int i, int left) TM_INLINED {
+    fetch(in + i, width), fetch(out + i, out_width);
+    Vec value = load_some(in + i, left), sum = load_some(bias + i, left);
+    if (gated) {
+      fetch(in + channels + i, width), fetch(in + 2 * channels + i, width);
+      value *= load_some(in + channels + i, left);
+    }
+    TM_UNROLL for (int tap = 0; tap < Taps; ++tap) {
+      const Vec input = tap + 1 < Taps ? load_some(window[tap] + i, left) : value;
+      sum = multiply_add(load_some(weights + tap * channels + i, left), input, sum);
+    }
+    store_some(window[Taps - 1] + i, value, left);
+    store_some(out + i, sum, left);
+  });
+  // SiLU is a long chain of operations. In a loop of its own, several chains overlap.
+  for_each_vector(op.silu ? count : 0, [&](int i, int left) TM_INLINED {
+    store_some(out + i, activate(Activation::kSilu, load_some(out + i, left)), left);
+  });
+  for_each_vector(gated ? count : 0, [&](int i, int left) TM_INLINED {
+    store_some(out + i, load_some(out + i, left) * load_some(in + 2 * channels + i, left), left);
+  });
+}
+
+template <int Taps = 2>
+void convolve_piece(const CausalConv& op, int first, int end, int piece, float* inputs) {
+  if constexpr (Taps < kMaxTaps) {
+    if (op.taps > Taps) return convolve_piece<Taps + 1>(op, first, end, piece, inputs);
+  }
+  constexpr int kKept = Taps - 1;
+  const int channel = piece * op.piece_channels;
   const int count = lesser(op.piece_channels, op.channels - channel);
-  read_state(op.states, first, piece, inputs, kept * count);
-  float* window[kMaxTaps];  // From the oldest input to the newest.
-  for (int tap = 0; tap <= kept; ++tap) window[tap] = inputs + tap * count;
+  read_state(op.states, first, piece, inputs, kKept * count);
+  float* window[Taps];  // From the oldest input to the newest.
+  for (int tap = 0; tap < Taps; ++tap) window[tap] = inputs + tap * count;
   for (int row = first; row < end; ++row) {
     convolve_row(op, row, channel, count, window);
     float* const oldest = window[0];
-    for (int tap = 0; tap < kept; ++tap) {
+    for (int tap = 0; tap < kKept; ++tap) {
       window[tap] = window[tap + 1];
       write_states(op.states, row, piece, window[tap], count, tap * count);
     }
-    window[kept] = oldest;
+    window[kKept] = oldest;
   }
 }
 
