@@ -37,7 +37,8 @@ MODELS = {
     "deepseek_v3": FAMILIES["deepseek_v3"],
     "lfm2": FAMILIES["lfm2"],
     "nemotron_h": FAMILIES["nemotron_h"]
-    | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_head_dim": 4},
+    | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_head_dim": 4}
+    | {"moe_latent_size": 20},
     "qwen3_next": FAMILIES["qwen3_next"],
     "granite": {"num_hidden_layers": 1},
 }

@@ -47,6 +47,30 @@ def test_ranks_share_or_split_mambas_groups(saved, ranks):
     assert got == pytest.approx(theirs(saved("nemotron_h")), abs=1e-4)
 
 
+def test_experts_may_work_in_a_latent_space(tmp_path):
+    """As in Nemotron 3 Super and Ultra."""
+    fields = {"moe_latent_size": 20}
+    folder = save(tmp_path / "model", "nemotron_h", **FAMILIES["nemotron_h"] | fields)
+    exact, whole = theirs(folder), ours(folder, cuts=())
+    assert on_workers(folder, 2, 2, dtype="float32")[0] == pytest.approx(exact, abs=1e-4)
+    assert whole.tobytes() == ours(folder, cuts=(1, 2, 30), cpu_threads=2).tobytes()
+    for got in whole, ours(folder, quantization="int8"):
+        assert np.median(abs(got - exact)) < 0.03
+    adapter, expected = train(folder, tmp_path / "adapter", target_modules=r".*_latent_proj")
+    got = score(start_runner(configure(folder, dtype="float32", **LORA))[0], adapter)
+    assert got == pytest.approx(expected, abs=2e-4)
+    assert abs(exact - expected).max() > 0.01
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_a_limit_on_time_steps_beyond_float32_is_no_limit(saved, dtype):
+    huge, none = (
+        ours(saved("nemotron_h"), dtype=dtype, hf_overrides={"time_step_limit": [0.0, most]})
+        for most in (1e308, 1e30)
+    )
+    assert huge.tobytes() == none.tobytes()
+
+
 def test_an_adapter_follows_mambas_projections_across_ranks(saved, tmp_path):
     folder = saved("granitemoehybrid")
     adapter, expected = train(folder, tmp_path, target_modules=["in_proj", "out_proj"])
@@ -87,7 +111,7 @@ def test_nemotron_loads_as_it_is_published(saved, tmp_path):
         ("granitemoehybrid", {"mamba_d_state": 512}, "state size is 512"),
         ("granitemoehybrid", {"mamba_d_conv": 1}, "has 1 taps"),
         ("nemotron_h", {"time_step_limit": [1.0, 0.5]}, "time_step_limit"),
-        ("nemotron_h", {"moe_latent_size": 16}, "moe_latent_size"),
+        ("nemotron_h", {"moe_latent_size": 0}, "moe_latent_size must be positive"),
         ("nemotron_h", {"mlp_bias": True}, "mlp_bias"),
         ("nemotron_h", {"attention_bias": True}, "attention_bias"),
     ],

@@ -229,6 +229,12 @@ class _Loader(Generic[Tensor]):
             assert mlp, "A layer without experts has a dense MLP."
             return mlp
         routed = self._experts(layer, spec.experts)
+        if latent := self._slices.expert_latent(layer):
+            # The way out is linear, so each rank can take its part of the experts' sum through it.
+            narrow, widen = (self.linear([part]) for part in latent)
+            return lambda x, residual=None: widen(
+                routed(narrow(x), routed_by=x), mlp(x, residual) if mlp else residual
+            )
         if not mlp:
             return routed
         if self._names.shared_gate:

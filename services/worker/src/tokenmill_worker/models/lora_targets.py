@@ -64,6 +64,8 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
         sides += 3 * (spec.width + spec.per_layer_width) * spec.layers
     if shared := spec.experts and spec.experts.shared_width:
         sides += 3 * (spec.width + shared) * sum(own.sparse for own in spec.layer_specs)
+    if latent := spec.experts and spec.experts.latent_width:
+        sides += 2 * (spec.width + latent) * sum(own.sparse for own in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
 
 
@@ -136,5 +138,6 @@ def _parts(shard: Shard) -> Iterator[WeightSlice]:
             yield from layer.mixer.head_projections(parts.projections(index))
         if mlp := parts.mlp(index):
             yield from (*mlp.inputs, mlp.output)
+        yield from parts.expert_latent(index)
         if per_layer := parts.per_layer(index):
             yield from per_layer.matmuls

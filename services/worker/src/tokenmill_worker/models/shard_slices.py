@@ -53,7 +53,20 @@ class ShardSlices:
         assert names and experts, "Only a mixture of experts has sparse layers."
         gate = names.gate and names.gate.format(expert)
         own = MlpNames(gate, names.up.format(expert), names.down.format(expert))
-        return self._mlp(layer, own, experts.width, self._shard.expert_mlp, experts.biased)
+        sizes = experts.width, self._shard.expert_mlp
+        return self._mlp(layer, own, *sizes, experts.biased, experts.latent_width)
+
+    def expert_latent(self, layer: int) -> list[WeightSlice]:
+        """Return the projections before and after the experts, if any. Each rank has all rows."""
+        spec, names = self._spec, self._names.expert_latent
+        size = spec.experts.latent_width if spec.experts else 0
+        if not (names and size and spec.layer_specs[layer].sparse):
+            return []
+        projections = self.projections(layer)
+        return [
+            *projections.column_parallel([(names[0], size, range(size))]),
+            projections.row_parallel(names[1], size, range(size)),
+        ]
 
     def per_layer(self, layer: int) -> PerLayerSlices | None:
         spec, names, size = self._spec, self._names.per_layer, self._spec.per_layer_width
@@ -68,9 +81,11 @@ class ShardSlices:
             projections.row_parallel(names.output, size, range(size)),
         )
 
-    def _mlp(self, layer: int, names: MlpNames, width: int, own: range, biased: bool) -> Sublayer:
+    def _mlp(
+        self, layer: int, names: MlpNames, width: int, own: range, biased: bool, latent: int = 0
+    ) -> Sublayer:
         inputs = [(name, width, own) for name in (names.gate, names.up) if name]
-        projections = self.projections(layer)
+        projections = self.projections(layer)._replace(width=latent or self._spec.width)
         return Sublayer(
             projections.column_parallel(inputs, biased),
             projections.row_parallel(names.down, width, own, biased),

@@ -86,6 +86,8 @@ class WeightNames:
     shared_expert: MlpNames | None = None
     shared_gate: str | None = None
     """A projection to one value, whose sigmoid multiplies the shared expert's output."""
+    expert_latent: tuple[str, str] | None = None
+    """The projections into and out of `ExpertsSpec.latent_width`."""
     branches: BranchNames | None = None
     per_layer: PerLayerNames | None = None
     layer_scalar: str | None = None
@@ -138,6 +140,8 @@ class ExpertsSpec:
     """Unless 0, every token also goes through an MLP of this width: the shared expert."""
     biased: bool = False
     """Whether the router and the experts' projections have biases."""
+    latent_width: int = 0
+    """Unless 0, the experts read and write this many values, and not the residual stream."""
 
 
 class Packing(NamedTuple):
@@ -229,17 +233,20 @@ class DecoderSpec:
         names, experts = self.layouts[0], self.experts
         dense = (3 if names.mlp.gate else 2) * self.mlp_width
         each = 2 if names.expert and not names.expert.gate else 3
-        widths = experts.count * experts.width + experts.shared_width if experts else 0
-        sparse = each * widths + (experts.count if experts else 0)
-        mlps = sum(
-            sparse * own.sparse + dense * own.dense * own.mlp_multiple for own in self.layer_specs
-        )
+        sparse = 0
+        if experts:
+            sparse = each * experts.count * experts.width * (experts.latent_width or self.width)
+            sparse += self.width * (
+                each * experts.shared_width + experts.count + 2 * experts.latent_width
+            )
+        mlps = sum(dense * own.dense * own.mlp_multiple for own in self.layer_specs)
+        mixtures = sparse * sum(own.sparse for own in self.layer_specs)
         tables = self.vocab_size * (1 if self.tied_output else 2)
         tables += self.max_positions if names.positions else 0
         mixers = sum(len(part.rows) * len(part.columns) for part in self.mixer_matrices)
         mixers += sum(own.plain_parameters for own in self.mixers)
         per_layer = self.layers * self.per_layer_width * (self.vocab_size + 3 * self.width)
-        return self.width * (tables + mlps) + mixers + per_layer
+        return self.width * (tables + mlps) + mixtures + mixers + per_layer
 
     def packed_bytes(self, plain_bytes: int) -> int:
         """Return the matrices' size, where a weight that is not quantised takes `plain_bytes`."""
@@ -257,6 +264,8 @@ class DecoderSpec:
         sparse = 2 * experts.routing.chosen * (experts.width + self.width) if experts else 0
         if experts and experts.shared_width:
             sparse += 3 * experts.shared_width + self.width
+        if experts and experts.latent_width:
+            sparse += 2 * experts.latent_width
         if experts and self.layouts[0].branches:
             sparse += 3 * self.width
         mlp = self.mlp_width * max(own.mlp_multiple for own in self.layer_specs)

@@ -140,6 +140,7 @@ def _fused_matrices(shard: Shard, weights: Weights) -> Iterator[_Fused]:
         sparse = spec.layer_specs[layer].sparse
         for expert in range(spec.experts.count if spec.experts and sparse else 0):
             yield from both(parts.expert(layer, expert), "expert gate and up", "expert down")
+        yield from (_Fused("inner", [part]) for part in parts.expert_latent(layer))
         if mlp := parts.mlp(layer):
             kind = "shared " if sparse else ""
             yield from both(mlp, f"{kind}gate and up", f"{kind}down")

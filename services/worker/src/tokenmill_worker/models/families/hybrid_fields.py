@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields
 
+_LARGEST_FLOAT32 = 3.4e38
+
 
 def layer_types(kinds: Sequence[str] | None, *supported: str) -> Sequence[str]:
     if not kinds:
@@ -25,4 +27,5 @@ def require_silu(config: Fields, key: str) -> None:
 
 def time_steps(config: Fields) -> tuple[float, float]:
     least, most = config["time_step_limit"] or (0, math.inf)
-    return float(least), float(most)
+    # Nemotron 3 Ultra writes 1e308 for no limit, which float32 cannot hold.
+    return float(least), float(most) if most < _LARGEST_FLOAT32 else math.inf

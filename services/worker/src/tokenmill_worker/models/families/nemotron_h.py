@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import (
+    CHECK_CONFIG,
     Fields,
     activation,
     eos_token_ids,
@@ -34,13 +36,14 @@ _NAMES = WeightNames(
     choice_bias="mixer.gate.e_score_correction_bias",
     expert=_mlp("mixer.experts.{}"),
     shared_expert=_mlp("mixer.shared_experts"),
+    expert_latent=("mixer.fc1_latent_proj", "mixer.fc2_latent_proj"),
     unused=("mtp.*",),
 )
 _ATTENTION = AttentionNames("mixer.q_proj", "mixer.k_proj", "mixer.v_proj", "mixer.o_proj")
 
 
 def nemotron_h(config: Fields) -> DecoderSpec:
-    refuse_set(config, "attention_bias", "sliding_window", "moe_latent_size")
+    refuse_set(config, "attention_bias", "sliding_window")
     require_silu(config, "mamba_hidden_act")
     dim = config["head_dim"]
     heads = Heads(config["num_attention_heads"], config["num_key_value_heads"], dim, dim**-0.5)
@@ -79,9 +82,12 @@ def nemotron_h(config: Fields) -> DecoderSpec:
 
 def _experts(config: Fields) -> ExpertsSpec:
     refuse_set(config, "mlp_bias")  # The shared expert would have biases, and the others none.
+    if config["moe_latent_size"] is not None and config["moe_latent_size"] < 1:
+        raise ConfigError(f"moe_latent_size must be positive. {CHECK_CONFIG}")
     return ExpertsSpec(
         config["n_routed_experts"],
         config["moe_intermediate_size"],
         grouped_routing(config),
         shared_width=config["moe_shared_expert_intermediate_size"],
+        latent_width=config["moe_latent_size"] or 0,
     )

@@ -99,7 +99,8 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
         yield _Variation("latent attention", make, SPLIT_KEYS + 3)
     if experts := spec.experts:
         # Enough rows for the wider tile.
-        given = _normal(16 * experts.count // experts.routing.chosen + 1, _shrunk(width))
+        rows = 16 * experts.count // experts.routing.chosen + 1
+        given = _normal(rows, _shrunk(experts.latent_width or width))
         formats = {
             (p.bits, p.group, p.reordered, p.exponent_bits)
             for p, _ in spec.packings
@@ -154,7 +155,7 @@ def _experts(
     spec: DecoderSpec, experts: ExpertsSpec, form: tuple[int, int, bool, int], ops: Ops[Any]
 ) -> Callable[[Any], Any]:
     bits, group, reordered, exponent_bits = form
-    width, inner = _shrunk(spec.width), _shrunk(experts.width)
+    width, inner = _shrunk(experts.latent_width or spec.width), _shrunk(experts.width)
     names = spec.layouts[0]
     shared_gate = bool(names.shared_gate and experts.shared_width)
     # Each logit is one input, so that no rounding can send a row to other experts.
