@@ -155,6 +155,35 @@ def by_old_compressed_tensors(plain, folder, bits, symmetric):
     return expected
 
 
+def by_modelopt(plain, folder, recipe):
+    if not hasattr(torch.jit, "script"):  # ModelOpt 0.49 still decorates a function with it.
+        torch.jit.script = lambda function: function
+    import modelopt.torch.quantization as quantization
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = transformers.LlamaForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    samples = torch.randint(0, VOCAB, (2, 16))
+    quantization.quantize(model, getattr(quantization, recipe), lambda model: model(samples))
+    export_hf_checkpoint(model, export_dir=folder)
+    tensors = load_file(folder / "model.safetensors")
+    return {name: modelopt_weight(tensors, name) for name in projections(model)}
+
+
+def modelopt_weight(tensors, name):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    weight, scale = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
+    if weight.dtype == torch.uint8:
+        packed = NVFP4QTensor((len(weight), 2 * weight.shape[1]), torch.float32, weight)
+        second = tensors[f"{name}.weight_scale_2"]
+        return packed.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+    packed = FP8QTensor(weight.shape, torch.float32, weight)
+    if scale.ndim < 2:
+        return packed.dequantize(scale=scale.reshape(-1, 1))
+    blocks = scale.reshape(len(scale), -1)
+    return packed.dequantize(scale=blocks, block_sizes={-1: 128, -2: 128})
+
+
 WRITERS = {
     "gptqmodel": [
         partial(by_gptqmodel, bits=4, group_size=32, sym=False, desc_act=True),
@@ -171,6 +200,15 @@ WRITERS = {
         partial(by_auto_round, layout="auto_awq", bits=4, group_size=64, sym=False),
     ],
     "transformers": [partial(by_transformers, block=size) for size in ((128, 128), (32, 64), None)],
+    "nvidia-modelopt": [
+        partial(by_modelopt, recipe=recipe)
+        for recipe in (
+            "FP8_DEFAULT_CFG",
+            "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+            "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+            "NVFP4_DEFAULT_CFG",
+        )
+    ],
     "compressed-tensors-0.12": [
         partial(by_old_compressed_tensors, bits=4, symmetric=False),
         partial(by_old_compressed_tensors, bits=8, symmetric=True),

@@ -25,7 +25,8 @@ static_assert(kStrip * sizeof(Pair) == kLine);
 // - With FP8, a weight is level * scale. Lines are as in float16, with two levels in place of each
 //   value. E4M3 has no NaN here: all ones is 480.
 // - With FP4 (E2M1), the layout is that of int4. Twice a level's value is an integer, so a weight
-//   is (fp4_steps(level) - kFp4Zero) * half the scale, and the integer kernels multiply it.
+//   is (fp4_steps(level) - kFp4Zero) * half the scale, and the integer kernels multiply it. That
+//   zero point is not stored, so the scale keeps all its bits.
 enum class Format { kBf16, kF16, kF32, kE4M3, kE5M2, kInt8, kInt4, kE2M1 };
 
 constexpr uint16_t kFp4Zero = 12;

@@ -101,8 +101,9 @@ void unpack_integers(const Matrix& matrix, float* out, int column) {
     const Pair* group = from + i / matrix.group * matrix.group_words() * kStrip;
     const Pair word = group[(1 + i % matrix.group / per_word) * kStrip];
     const int level = word >> level_shift(i % per_word, bits) & ((1 << bits) - 1);
-    const int steps = matrix.format == Format::kE2M1 ? fp4_steps(level) : level;
-    out[i] = (steps - int(*group & kZeroBits)) * std::bit_cast<float>(*group & ~kZeroBits);
+    out[i] = matrix.format == Format::kE2M1
+                 ? (fp4_steps(level) - kFp4Zero) * std::bit_cast<float>(*group)
+                 : (level - int(*group & kZeroBits)) * std::bit_cast<float>(*group & ~kZeroBits);
   }
 }
 
@@ -173,8 +174,8 @@ void pack(ThreadPool& pool, Pair* packed, const Matrix& matrix, const Levels& so
           pack_units(column_of_units<F16>(packed, matrix, columns[row], line), levels,
                      ceil_div(count, 2));
         } else {
-          const Pair zero = fp4 ? kFp4Zero : source.zeros[row * groups + g];
-          *to = ((scale + kZeroBits / 2) & ~kZeroBits) | zero;
+          const Pair rounded = (scale + kZeroBits / 2) & ~kZeroBits;
+          *to = fp4 ? scale : rounded | source.zeros[row * groups + g];
           (matrix.bits == 8 ? pack_levels<8> : pack_levels<4>)(to + kStrip, levels, count);
         }
       }

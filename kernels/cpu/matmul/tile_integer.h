@@ -94,8 +94,10 @@ TM_INLINE void accumulate_groups(float* totals, const std::byte* left, size_t le
     } while ((word += kWords) < first + group_words);
     TM_UNROLL for (int v = 0; v < Vectors; ++v) {
       const Pairs both = load<Pairs>(right[v] + first * kStrip);
-      const Vec scale = Vec(both & ~kZeroBits);
-      const Vec zero = __builtin_convertvector(Ints(both & kZeroBits), Vec);
+      constexpr bool kFp4 = F == Format::kE2M1;
+      const Vec scale = Vec(kFp4 ? both : both & ~kZeroBits);
+      const Vec zero =
+          kFp4 ? splat(kFp4Zero) : __builtin_convertvector(Ints(both & kZeroBits), Vec);
       TM_UNROLL for (int row = 0; row < Rows; ++row) {
         const auto header = load<GroupHeader>(headers + row * left_stride);
         const Vec sum =

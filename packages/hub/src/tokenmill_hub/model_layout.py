@@ -13,8 +13,9 @@ from tokenmill_config.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
+MODELOPT_CONFIG = "hf_quant_config.json"
 # These are patterns, in which a star matches no slash.
-CONFIGS = ("config.json", "generation_config.json")
+CONFIGS = ("config.json", "generation_config.json", MODELOPT_CONFIG)
 VOCABULARIES = ("tokenizer.json", "*.model", "tekken.json", "vocab.json", "vocab.txt", "*.tiktoken")
 TOKENIZER_FILES = (
     *VOCABULARIES,

@@ -223,6 +223,8 @@ def test_quantised_matmuls_compile_with_weights_that_go_straight_to_the_tensor_c
     for rows, shape, bits, group, exponent_bits in [
         (1, (4096, 14336), 8, 256, 0),
         (2048, (28672, 4096), 8, 128, 4),
+        (1, (4096, 14336), 4, 16, 2),
+        (2048, (28672, 4096), 4, 16, 2),
         (2048, (28672, 4096), 4, 64, 0),
     ]:
         weight = packed.allocate(gpu, *shape, bits, group, None, exponent_bits)

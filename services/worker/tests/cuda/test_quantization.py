@@ -8,7 +8,8 @@ from tokenmill_config import ConfigError
 from tokenmill_kernels.cuda import matmul, packed
 
 from ..support.emulated_serving import assert_alike, generate, start
-from ..support.quantized_files import fp8, gptq
+from ..support.quantized_files import fp8, gptq, modelopt
+from ..support.tiny_checkpoints import save
 
 
 def test_a_quantised_model_passes_its_check_and_answers_as_on_the_cpu(model, machine):
@@ -30,6 +31,18 @@ def test_an_fp8_model_passes_its_check_and_answers_as_on_the_cpu(model, machine,
     runner, facts = start(folder, backend="cuda", dtype="float16")
     assert facts.weight_bytes == planned.weight_bytes
     assert_alike(generate(runner, **sampling), generate(on_cpu, **sampling), 0.01)
+
+
+@pytest.mark.slow
+def test_nvfp4_with_experts_passes_its_check_and_answers_as_the_reference(machine, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    folder = save(tmp_path, "mixtral", num_local_experts=2, num_hidden_layers=1, **sizes)
+    modelopt(folder, "NVFP4", skip=["gate.weight"])
+    machine.checked = True
+    sampling = {"count": 2, "temperature": 0.0, "logprobs": 3}
+    exact, _ = start(folder, backend="reference", dtype="float32", kv_cache_memory_bytes="1M")
+    runner, _ = start(folder, backend="cuda", dtype="float16")
+    assert_alike(generate(runner, **sampling), generate(exact, **sampling), 0.02)
 
 
 @pytest.mark.parametrize(

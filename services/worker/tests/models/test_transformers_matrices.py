@@ -21,7 +21,7 @@ from tokenmill_worker.weights.rounding import Rounder
 from ..support import tiny_checkpoints as tiny
 from ..support.adapters import LORA, score, start, train
 from ..support.marks import slow_except
-from ..support.quantized_files import compressed, edit, fp8, gptq
+from ..support.quantized_files import compressed, edit, fp8, gptq, modelopt
 from ..support.ranks import on_workers
 from ..support.tiny_checkpoints import EXPERTS, FAMILIES, SERVED, TOKENS, configure, ours, theirs
 from ..support.tolerances import TOLERANCES
@@ -102,6 +102,9 @@ WRITERS = {
     # Its router too.
     "deepseek_v3": partial(gptq, desc_act=True, group_size=16),
     "opt": partial(fp8, weight_block_size=[16, 16]),
+    "gemma2 nvfp4": partial(
+        modelopt, algorithm="NVFP4", layers={"down_proj": "FP8"}, own_file=True
+    ),
     "gemma2": lambda folder: compressed(
         folder, {"weights": {"num_bits": 4, "strategy": "channel", "symmetric": False}}
     ),
@@ -110,7 +113,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("kind", slow_except(WRITERS, "opt"))
 def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(saved, kind, tmp_path):
-    folder, plain = (shutil.copytree(saved[kind], tmp_path / name) for name in ("ours", "plain"))
+    source = saved[kind.split()[0]]
+    folder, plain = (shutil.copytree(source, tmp_path / name) for name in ("ours", "plain"))
     meant = WRITERS[kind](folder)
     edit(plain, lambda tensors: tensors.update({k: torch.tensor(meant[k]).float() for k in meant}))
     got, _ = on_workers(folder, 2, 1, dtype="float32", **TRANSFORMERS)

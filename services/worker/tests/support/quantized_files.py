@@ -8,6 +8,7 @@ import json
 import zlib
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import torch
 import transformers
@@ -113,6 +114,54 @@ def fp8(folder, scale_shape=(), skip=("embed", "lm_head"), dtype=torch.float8_e4
     return _convert(folder, {"quant_method": "fp8", **declared}, convert, skip)
 
 
+def modelopt(folder, algorithm, layers=None, own_file=False, skip=("embed", "lm_head")):
+    """`layers` has other algorithms for the modules whose names contain its keys."""
+    schemes = {}
+
+    def convert(module, weight):
+        own = next((layers[word] for word in layers or () if word in module), algorithm)
+        schemes[module] = {"quant_algo": own}
+        random = np.random.default_rng(zlib.crc32(module.encode()))
+        unused = {"input_scale": np.float32(3)}
+        if module.endswith(("k_proj", "v_proj")):
+            unused |= {f"{module[-6]}_{what}": np.float32(2) for what in ("scale", "bias")}
+        tensors, meant = _nvfp4(random, weight) if "NVFP4" in own else _fp8(random, weight, own)
+        return tensors | unused, meant
+
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
+    if layers:
+        settings |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": schemes}
+    if not own_file:
+        declared = {"quant_method": "modelopt", "ignore": ["lm_head"], **settings}
+        return _convert(folder, declared, convert, skip)
+    meant = _convert(folder, None, convert, skip)
+    declared = {"quantization": settings | {"exclude_modules": ["lm_head"]}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(declared))
+    return meant
+
+
+def _nvfp4(random, weight):
+    levels = random.integers(0, 16, weight.shape, np.uint8)
+    scales = random.uniform(100, 448, (len(weight), weight.shape[1] // 16))
+    scales = torch.tensor(scales).to(torch.float8_e4m3fn)
+    second = np.float32(random.uniform(0.7, 1.3) * weight.std() / 850)
+    spread = (scales.float().numpy() * second).repeat(16, axis=1)
+    pairs = levels[:, ::2] | levels[:, 1::2] << 4
+    tensors = {"weight": pairs, "weight_scale": scales, "weight_scale_2": second}
+    return tensors, levels.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * spread
+
+
+def _fp8(random, weight, algorithm):
+    rows, columns = weight.shape
+    shape = {"FP8": (), "FP8_PB_WO": (-(-rows // 128), 1, -(-columns // 128), 1)}
+    scales = random.uniform(0.002, 0.01, shape.get(algorithm, rows)).astype(np.float32)
+    spread = scales.reshape(-1, 1)
+    if scales.ndim == 4:
+        spread = np.kron(scales[:, 0, :, 0], np.ones((128, 128), "f4"))[:rows, :columns]
+    stored = torch.tensor(weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": stored, "weight_scale": scales}, stored.float().numpy() * spread
+
+
 def compressed(folder, *groups, ignore=("lm_head",), **declared):
     """Each group is the fields of a QuantizationScheme."""
     from compressed_tensors import ModelCompressor, quantization
@@ -127,6 +176,11 @@ def compressed(folder, *groups, ignore=("lm_head",), **declared):
         weights = module.quantization_scheme.weights
         largest = 448 if weights.type == "float" else 2 ** (weights.num_bits - 1)
         module.weight_scale.data.uniform_(0.3 / largest, 0.6 / largest)
+        if weights.strategy == "tensor_group":
+            module.weight_global_scale.data.uniform_(5000, 9000)
+            module.weight_scale.data = (module.weight_scale * 3e5).to(torch.float8_e4m3fn).float()
+        elif weights.type == "float" and weights.num_bits == 4:
+            module.weight_scale.data = torch.randint(-5, -3, module.weight_scale.shape).exp2()
         if hasattr(module, "weight_zero_point"):
             zeros = torch.randint(-3, 4, module.weight_zero_point.shape) * (not weights.symmetric)
             module.weight_zero_point.data.copy_(zeros)
@@ -134,8 +188,24 @@ def compressed(folder, *groups, ignore=("lm_head",), **declared):
     compressor.compress_model(model)
     save_file({k: v.clone() for k, v in model.state_dict().items()}, folder / "model.safetensors")
     compressor.update_config(folder)
+    # The library would round these to bfloat16.
+    exact = {n: _library_nvfp4(m) for n, m in modules.items() if hasattr(m, "weight_global_scale")}
     compressor.decompress_model(model)
-    return {f"{name}.weight": module.weight.detach().numpy() for name, module in modules.items()}
+    meant = {name: module.weight for name, module in modules.items()} | exact
+    return {f"{name}.weight": weight.detach().float().numpy() for name, weight in meant.items()}
+
+
+def _library_nvfp4(module):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    shape = module.out_features, module.in_features
+    return dequantize(
+        unpack_fp4_from_uint8(module.weight_packed, *shape, torch.float32),
+        module.weight_scale.float(),
+        args=module.quantization_scheme.weights,
+        global_scale=module.weight_global_scale,
+    )
 
 
 # Three ranks cut the attention at 32 and 48 of its 96 inputs, and the MLP at 96 and 192 of 288.
@@ -151,6 +221,8 @@ SIZES = {
 }
 INT8_INPUTS = {"num_bits": 8, "strategy": "token", "dynamic": True}
 FP8 = {"num_bits": 8, "type": "float"}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
 # VNNI and AVX2 round activations to 8 bits, which moves a logprob as much as int8 weights do.
 PRECISE = {"cpu_isa": "portable"}
 
@@ -188,6 +260,22 @@ WRITERS = {
         weights(8, "block", type="float", block_structure=[32, 32]) | {"input_activations": FP8},
         weights(8, "channel", type="float") | {"input_activations": FP8, "targets": ["re:.*o_pr"]},
         kv_cache_scheme=FP8,
+    ),
+    "nvfp4": by_library({"weights": NVFP4, "input_activations": NVFP4 | {"dynamic": "local"}}),
+    "mxfp4": by_library({"weights": MXFP4}),
+    "fp4 among others": by_library(
+        {"weights": NVFP4},
+        {"weights": MXFP4, "targets": ["re:.*up_proj"]},
+        weights(4, group_size=32) | {"targets": ["re:.*down_proj"]},
+        {"weights": FP8, "input_activations": FP8, "targets": ["re:.*o_proj"]},
+    ),
+    "modelopt nvfp4": partial(modelopt, algorithm="NVFP4", own_file=True),
+    "modelopt fp8": partial(modelopt, algorithm="FP8"),
+    "modelopt mixed": partial(
+        modelopt,
+        algorithm="W4A16_NVFP4",
+        layers={"o_proj": "FP8_PER_CHANNEL_PER_TOKEN", "gate_proj": "FP8_PB_WO", "up_proj": "FP8"},
+        skip=(),
     ),
 }
 

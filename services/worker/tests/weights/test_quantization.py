@@ -110,7 +110,8 @@ def cut(whole, part):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(WRITERS, "awq", "gptq reordered", "fp8 by block", "packed")
+    "name",
+    slow_except(WRITERS, "awq", "gptq reordered", "fp8 by block", "packed", "modelopt nvfp4"),
 )
 def test_a_quantised_checkpoint_gives_the_answers_of_its_weights(
     plain, folder, tmp_path, loaded, fastest_isa, name
@@ -191,7 +192,9 @@ def test_other_families_come_quantised_too_and_so_may_a_router(tmp_path, isa, fa
     )
 
 
-@pytest.mark.parametrize("how", ["int8", "int4", "gptq of mixed orders", "packed", "fp8 by block"])
+@pytest.mark.parametrize(
+    "how", ["int8", "int4", "gptq of mixed orders", "packed", "fp8 by block", "modelopt nvfp4"]
+)
 def test_the_plan_has_the_bytes_that_the_weights_take(folder, monkeypatch, how):
     taken, pack = [], cpu_packing._pack
 
@@ -239,6 +242,18 @@ def test_a_flag_that_does_not_fit_the_checkpoint_is_refused(plain, folder):
     assert facts(folder, load_format="dummy", **way_out).dtype == "int4"
 
 
+def test_hf_quant_config_counts_unless_config_json_or_an_override_speaks(folder):
+    WRITERS["modelopt nvfp4"](folder)
+    assert facts(folder, quantization="modelopt_fp4").dtype == "modelopt"
+    with pytest.raises(ConfigError, match="has no quantization_config"):
+        facts(folder, hf_overrides={"quantization_config": None})
+    (folder / "hf_quant_config.json").write_text("{")
+    with pytest.raises(ConfigError, match=r"hf_quant_config\.json is not a JSON object"):
+        facts(folder)
+    edit(folder, config=lambda config: config.update(quantization_config={"quant_algo": "NVFP4"}))
+    assert facts(folder).dtype == "modelopt"
+
+
 def declared(group=None, **fields):
     groups = {"group_0": group or weights(4, group_size=32)}
     return {"quant_method": "compressed-tensors", "config_groups": groups, **fields}
@@ -260,8 +275,16 @@ def declared(group=None, **fields):
         ({"quant_method": "fp8", "weight_block_size": [128, "x"]}, "malformed"),
         (declared(weights(4, group_size=-5)), "malformed"),
         (declared(weights(2, group_size=32)), "num_bits 2"),
-        (declared(weights(4, "tensor_group", type="float")), "num_bits 4"),
-        (declared(format="nvfp4-pack-quantized"), "nvfp4"),
+        (declared(weights(4, "tensor_group", type="float", group_size=32)), "group_size 32"),
+        (declared(weights(4, type="float", group_size=16)), "group_size 16"),
+        (declared(weights(4, "channel", type="float")), "strategy 'channel'"),
+        (declared(format="mxfp8-quantized"), "mxfp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "'nvfp4_awq'"),
+        ({"quantization": {"quant_algo": "NVFP4", "group_size": 32}}, "group_size 32"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W8A16"}}},
+            "'w8a16'",
+        ),
         (declared(format="dense"), "'dense'"),
         (declared(sparsity_config={"format": "sparse-24-bitmask"}), "sparse layout"),
         (declared(transform_config={"config_groups": {"R1": {}}}), "rotated weights"),
@@ -285,6 +308,10 @@ DOWN = "model.layers.0.mlp.down_proj"
         ("awq", "qweight", lambda words: words.long(), "of type int64"),
         ("fp8 by tensor", "weight_scale", None, "of type F8_E4M3"),
         ("fp8 by block", "weight_scale_inv", lambda scales: scales[:1], "fits none"),
+        ("modelopt nvfp4", "weight_scale_2", None, "lack the tensor .*weight_scale_2"),
+        ("modelopt nvfp4", "weight_scale_2", lambda scale: scale / 0, "weight_scale_2 is inf"),
+        ("modelopt nvfp4", "weight_scale", lambda scales: scales.view(torch.uint8), "type uint8"),
+        ("nvfp4", "weight_global_scale", lambda scale: scale * 0, "weight_global_scale is 0"),
         ("packed with zeros", "weight_zero_point", None, "lack the tensor .*zero_point"),
         ("packed", "weight_shape", lambda shape: shape - 1, r"shape \(191, 287\)"),
     ],

@@ -14,7 +14,7 @@ from tokenmill_worker.startup.worker import start_runner
 from tokenmill_worker.weights.reader import Weights
 
 from ..support import tiny_checkpoints as tiny
-from ..support.quantized_files import awq, edit, fp8
+from ..support.quantized_files import awq, edit, fp8, modelopt
 from ..support.ranks import on_workers
 from ..support.tiny_checkpoints import FAMILIES, configure, ours, theirs
 
@@ -194,6 +194,14 @@ def test_a_quantised_checkpoint_keeps_its_values_and_its_plain_ones(half, tmp_pa
     assert_same_values(values, stored(half) | meant)
     assert found.weight_bytes == taken
     assert found.dtype == ("awq" if name == "awq" else "fp8")
+
+
+def test_nvfp4_keeps_every_bit_of_its_values(tmp_path, held):
+    plain = tiny.save(tmp_path / "plain", "llama", intermediate_size=80)
+    meant = modelopt(folder := shutil.copytree(plain, tmp_path / "copy"), "NVFP4")
+    found, taken, values = held(folder)
+    assert_same_values(values, stored(plain) | meant)
+    assert found.weight_bytes == taken
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

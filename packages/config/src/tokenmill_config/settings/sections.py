@@ -28,11 +28,14 @@ _DTYPES = other_spellings(
     {"half": "float16", "float": "float32"}
     | {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")}
 )
-_Quantization = Literal["int8", "int4", "awq", "compressed-tensors", "fp8", "gptq", "mxfp4"]
+_Quantization = Literal[
+    "int8", "int4", "awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4"
+]
 # vLLM also accepts the names of its kernels. moe_wna16 stands for either AWQ or GPTQ.
 _QUANTIZATIONS = other_spellings(
     {name: name for name in get_args(_Quantization)}
     | {"awq_marlin": "awq", "gptq_marlin": "gptq", "gptq_bitblas": "gptq"}
+    | {"modelopt_fp4": "modelopt", "modelopt_mixed": "modelopt"}
     | {"compressed_tensors": "compressed-tensors", "moe_wna16": None, "none": None}
 )
 _LOG_LEVELS = other_spellings({level: level for level in ("debug", "info", "warning", "error")})

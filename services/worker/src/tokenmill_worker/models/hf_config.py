@@ -7,14 +7,14 @@ from typing import Any
 
 from tokenmill_config import ConfigError
 from tokenmill_config.text_files import read_text
+from tokenmill_hub.model_layout import MODELOPT_CONFIG
 
 
 def read_config_json(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        raw_config = dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
-        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+    raw_config = _read_object(folder / "config.json")
+    # ModelOpt's older exports describe their quantisation only in a file of its own.
+    if not raw_config.get("quantization_config") and (folder / MODELOPT_CONFIG).is_file():
+        raw_config["quantization_config"] = _read_object(folder / MODELOPT_CONFIG)
     text = raw_config.get("text_config")
     if not isinstance(text, dict):
         return _overridden(raw_config, overrides)
@@ -23,6 +23,13 @@ def read_config_json(folder: Path, overrides: Mapping[str, Any]) -> dict[str, An
     inner = {key: value for key, value in overrides.items() if key not in {*outer, "text_config"}}
     text = _overridden(text, inner | dict(overrides.get("text_config") or {}))
     return raw_config | outer | {"text_config": text}
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object: {error}") from None
 
 
 def _overridden(raw_config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Quantized:
     levels: NDArray[np.uint8]
     """[outputs, depth]. The last group may be short."""
     scales: NDArray[np.float32]
-    """[outputs, groups]. With integer or FP4 levels, backends may keep only 16 significant bits."""
+    """[outputs, groups]. With integer levels, backends may keep only 16 significant bits."""
     zeros: NDArray[np.uint8]
     bits: int
     """4 or 8."""

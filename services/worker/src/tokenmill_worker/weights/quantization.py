@@ -11,6 +11,7 @@ from tokenmill_worker.weights.quantizer import Prequantized, QuantizeOnLoad, Qua
 from tokenmill_worker.weights.rounding import Rounder
 
 _BITS_ON_LOAD = {"int8": 8, "int4": 4}
+_PACKED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale_2")
 
 
 def pop_quantization_config(raw_config: dict[str, Any]) -> Any:
@@ -25,7 +26,7 @@ def open_quantizer(config: Config, declared: Any, checkpoint: Checkpoint) -> Qua
     """Return None if nothing is quantised. `declared` is the checkpoint's quantization_config."""
     asked = config.model.quantization
     if not declared:
-        if any(name.endswith((".qweight", ".weight_packed")) for name in checkpoint.names):
+        if any(name.endswith(_PACKED_ENDINGS) for name in checkpoint.names):
             raise ConfigError(
                 "The weights are quantised, but config.json has no quantization_config to say how. "
                 "Give one, with its quant_method, in --hf-overrides."

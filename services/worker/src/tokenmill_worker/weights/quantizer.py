@@ -11,12 +11,17 @@ from tokenmill_worker.weights.rounding import GROUP, Rounder
 from tokenmill_worker.weights.slices import WeightSlice
 
 # Activations and the KV cache are never cut to 8 bits, so the scales for that are not needed.
-UNUSED = tuple(
-    f"*.{owner}_{what}"
-    for owner in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
-    for what in ("scale", "zero_point")
+UNUSED = (
+    *(
+        f"*.{owner}_{what}"
+        for owner in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+        for what in ("scale", "global_scale", "zero_point")
+    ),
+    "*.experts.*_proj_activation_scale",
+    # ModelOpt's names for the KV cache's zero points.
+    "*.k_proj.k_bias",
+    "*.v_proj.v_bias",
 )
-UNUSED += ("*.experts.*_proj_activation_scale",)
 
 
 class QuantizeOnLoad:

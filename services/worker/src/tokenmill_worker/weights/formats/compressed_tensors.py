@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill_worker.weights.formats.fp4 import MXFP4_GROUP, NVFP4_GROUP, read_mxfp4, read_nvfp4
 from tokenmill_worker.weights.formats.fp8 import FP8, read_floats
 from tokenmill_worker.weights.formats.stored import (
     Levels,
@@ -32,7 +33,14 @@ from tokenmill_worker.weights.formats.tiles import (
     tiled_scales,
 )
 
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+)
 
 
 class _Scheme(NamedTuple):
@@ -59,9 +67,15 @@ def _scheme(group: Mapping[str, Any]) -> _Scheme:
     require(group, "format", *_FORMATS)
     weights = group["weights"]
     floats = require(weights, "type", "int", "float") == "float"
-    bits = require(weights, "num_bits", 8) if floats else require(weights, "num_bits", 8, 4)
+    bits = require(weights, "num_bits", 8, 4)
     symmetric = require(weights, "symmetric", True) if floats else weights.get("symmetric", True)
-    match require(weights, "strategy", "tensor", "channel", "group", "block"):
+    fp4 = floats and bits == 4
+    strategies = ("tensor_group", "group") if fp4 else ("tensor", "channel", "group", "block")
+    match require(weights, "strategy", *strategies):
+        case "tensor_group":
+            tile = Tile(1, require(weights, "group_size", NVFP4_GROUP))
+        case "group" if fp4:
+            tile = Tile(1, require(weights, "group_size", MXFP4_GROUP))
         case "group":
             tile = declared_tile(1, weights["group_size"])
         case "block":
@@ -76,6 +90,12 @@ def _find(schemes: Sequence[_Scheme], module: Module) -> StoredMatrix | None:
     if not module.has("weight_scale"):
         return None
     outputs, inputs, packed = module.outputs, module.inputs, module.has("weight_packed")
+    fp4 = {scheme.tile.inputs for scheme in schemes if scheme.floats and scheme.bits == 4}
+    if packed and fp4 and module.tensor("weight_packed", ["uint8", "int32"]).dtype == np.uint8:
+        if MXFP4_GROUP not in fp4 or (NVFP4_GROUP in fp4 and module.has("weight_global_scale")):
+            return read_nvfp4(module, "weight_packed", "weight_global_scale", divide=True)
+        pairs = module.tensor("weight_packed", ["uint8"], (outputs, inputs // 2))
+        return read_mxfp4(module, pairs, "weight_scale")
     if packed:
         widths = {(outputs, -(-inputs * bits // 32)): bits for bits in (4, 8)}
         weight = module.tensor("weight_packed", ["int32"], *widths)
@@ -89,7 +109,8 @@ def _find(schemes: Sequence[_Scheme], module: Module) -> StoredMatrix | None:
         weight = module.tensor("weight", ["int8", *FP8], (outputs, inputs))
         schemes = [scheme for scheme in schemes if scheme.floats == (weight.dtype != np.int8)]
         if weight.dtype != np.int8:
-            return read_floats(module, "weight_scale", [scheme.tile for scheme in schemes])
+            tiles = [scheme.tile for scheme in schemes if scheme.bits == 8]
+            return read_floats(module, "weight_scale", tiles)
         bits = max((scheme.bits for scheme in schemes), default=8)
 
     tiling, scales = tiled_scales(module, "weight_scale", [scheme.tile for scheme in schemes])

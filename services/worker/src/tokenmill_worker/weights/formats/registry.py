@@ -8,6 +8,7 @@ from tokenmill_worker.weights.formats.awq import awq
 from tokenmill_worker.weights.formats.compressed_tensors import compressed_tensors
 from tokenmill_worker.weights.formats.fp8 import fp8
 from tokenmill_worker.weights.formats.gptq import gptq
+from tokenmill_worker.weights.formats.modelopt import is_modelopt, modelopt
 from tokenmill_worker.weights.formats.mxfp4 import mxfp4
 from tokenmill_worker.weights.formats.stored import Reader, unsupported
 
@@ -16,6 +17,7 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
     "compressed-tensors": compressed_tensors,
     "fp8": fp8,
     "gptq": gptq,
+    "modelopt": modelopt,
     "mxfp4": mxfp4,
 }
 
@@ -23,7 +25,7 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
 def open_format(config: Any) -> tuple[str, Reader]:
     """Return the `quant_method`, and the reader of its matrices."""
     try:
-        method = str(config.get("quant_method")).lower()
+        method = "modelopt" if is_modelopt(config) else str(config.get("quant_method")).lower()
         if method not in _FORMATS:
             unsupported(f"quant_method {method!r}", f"; it can be {' or '.join(_FORMATS)}")
         return method, _FORMATS[method](config)

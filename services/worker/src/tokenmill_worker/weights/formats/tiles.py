@@ -48,6 +48,8 @@ def tiled_scales(module: Module, part: str, tiles: Collection[Tile]) -> tuple[Ti
     """Read the scales, and work out from their shape which of the allowed `tiles` they cover."""
     scales = module.tensor(part, (*FLOATS, "float8_e8m0fnu"))
     shape = scales.shape + (1,) * (2 - scales.ndim)
+    if shape[1::2] == (1, 1):  # ModelOpt keeps the two axes that run within a block.
+        shape = shape[::2]
     fitting = {tiling for tile in tiles if (tiling := fit(tile, module)).shape == shape}
     if len(fitting) != 1:
         which = "several" if fitting else "none"
