@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol
 
 from tokenmill_worker.models.mixers.mixer import Binding, CacheView, Mix, Mixer
-from tokenmill_worker.ops.interface import Batch, Linear, Tensor
+from tokenmill_worker.ops.interface import Batch, Embedding, Linear, Tensor
 
 
 class Network(Protocol[Tensor]):
@@ -63,6 +63,8 @@ class Decoder(Generic[Tensor]):
     """None on all but the last pipeline stage."""
     borrowers: int = 0
     """How many of the last mixers write no cache, so that filling the cache can skip them."""
+    tables: Embedding[Tensor] | None = None
+    """On a single rank, the embedding and the output layer without adapters, for a draft head."""
 
     def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
         """Return a `Mix` for each layer that has a mixer."""

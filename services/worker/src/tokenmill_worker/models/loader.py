@@ -59,12 +59,26 @@ def load_decoder(
         decoder = Decoder(enter, layers, collectives.to_next_stage, None)
     else:
         borrowers = takewhile(lambda own: own.borrows, reversed(shard.spec.mixers))
-        logits = loader.logits(embedding)
-        decoder = Decoder(enter, layers, lambda x: x, logits, len(list(borrowers)))
+        logits, output = loader.logits(embedding)
+        tables = Embedding(embedding.lookup, output) if embedding and not collectives else None
+        decoder = Decoder(enter, layers, lambda x: x, logits, len(list(borrowers)), tables)
     if adapters and (shard.first or shard.last):
         adapters.tables.tied = loader.tied
     weights.refuse_unread([*_of_other_stages(shard, names), *names.unused])
     return decoder
+
+
+def load_layers(shard: Shard, weights: Weights, ops: Ops[Tensor]) -> list[Layer[Tensor]]:
+    """Load only the layers, for a single rank and without adapters."""
+    loader = _Loader(shard, find_layout(shard.whole, weights), weights, ops, None, None)
+    return [loader.layer(index) for index in shard.layers]
+
+
+def load_rms_norm(
+    spec: DecoderSpec, module: str, weights: Weights, ops: Ops[Tensor]
+) -> Callable[[Tensor], Tensor]:
+    stored = weights.tensor(f"{module}.weight", spec.width)
+    return ops.rms_norm(_gains(spec, stored), spec.norm_epsilon)
 
 
 def find_layout(spec: DecoderSpec, weights: Weights) -> WeightNames:
@@ -155,7 +169,10 @@ class _Loader(Generic[Tensor]):
             feed_forward = FeedForwardBlock(norm, self._to_residual(mlp, after_mlp))
         return Layer(mixing, feed_forward, self._per_layer_input(index), self._layer_scale(at))
 
-    def logits(self, embedding: Embedding[Tensor] | None) -> Callable[[Tensor], Tensor]:
+    def logits(
+        self, embedding: Embedding[Tensor] | None
+    ) -> tuple[Callable[[Tensor], Tensor], Linear[Tensor]]:
+        """Build `Decoder.logits`. Also returns the bare output layer."""
         ops, cap, adapters = self._ops, self._spec.logit_cap, self._adapters
         final_norm = self._norm(self._names.final_norm)
         lookup, output = embedding if embedding and self.tied else self._output_layer()
@@ -169,7 +186,7 @@ class _Loader(Generic[Tensor]):
 
         factor = 1 / self._spec.logit_divisor
         own = logits if factor == 1 else lambda hidden: ops.scale(logits(hidden), factor)
-        return self._collectives.logits(own) if self._collectives else own
+        return self._collectives.logits(own) if self._collectives else own, output
 
     def _output_layer(self) -> tuple[Callable[[Tensor], Tensor] | None, Linear[Tensor]]:
         """Also returns a look-up of the layer's rows, if an adapter's copy must be compared."""
