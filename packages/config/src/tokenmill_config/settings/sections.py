@@ -126,7 +126,19 @@ class LoraConfig:
 class SpeculativeConfig:
     """The keys of `--speculative-config`."""
 
-    method: Literal["ngram", "draft_model"] | None = None
+    method: (
+        Literal[
+            "ngram",
+            "draft_model",
+            "mtp",
+            "deepseek_mtp",
+            "glm4_moe_mtp",
+            "glm4_moe_lite_mtp",
+            "qwen3_next_mtp",
+            "qwen3_5_mtp",
+        ]
+        | None
+    ) = None
     model: Text | None = None
     num_speculative_tokens: Annotated[int, Within(ge=1, le=32), WHOLE_NUMBER] = 8
     quantization: Literal["int8", "int4"] | None = "int8"
@@ -137,11 +149,23 @@ class SpeculativeConfig:
     def draft_model(self) -> str | None:
         return None if self.model in ("ngram", "[ngram]") else self.model
 
+    @property
+    def uses_mtp(self) -> bool:
+        """As in vLLM, each family's name for the method means the same as `mtp`."""
+        return bool(self.method and self.method.endswith("mtp"))
+
     def __post_init__(self) -> None:
+        if self.uses_mtp and self.model:
+            raise ConfigError(
+                f"--speculative-config has a model, which {self.method} cannot use: it takes the "
+                "head from the served model's checkpoint."
+            )
         if self.method == "ngram" and self.draft_model:
             raise ConfigError("--speculative-config has a model, which ngram cannot use.")
-        if self.method != "ngram" and not self.model:
-            raise ConfigError("--speculative-config needs a draft model, or the method ngram.")
+        if self.method in (None, "draft_model") and not self.model:
+            raise ConfigError(
+                "--speculative-config needs a draft model, or the method ngram or mtp."
+            )
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ConfigError("--speculative-config has a prompt_lookup_min above its maximum.")
 
@@ -164,9 +188,9 @@ class SchedulerConfig:
     """Prepare the vocabulary for structured outputs at start-up, so that the first such request
     does not pause other streams."""
     speculative_config: Annotated[SpeculativeConfig | None, FROM_JSON] = None
-    """Speculative decoding, which does not change answers: `{"method": "ngram"}` or `{"model":
-    DRAFT_MODEL}`. `num_speculative_tokens` (default 8) is the most draft tokens for a request in
-    one step."""
+    """Speculative decoding, which does not change answers: `{"method": "ngram"}`, `{"method":
+    "mtp"}` or `{"model": DRAFT_MODEL}`. `num_speculative_tokens` (default 8) is the most draft
+    tokens for a request in one step."""
 
     @property
     def longest_draft(self) -> int:

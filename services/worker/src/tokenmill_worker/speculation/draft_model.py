@@ -5,21 +5,13 @@ not pay. By then a sliding window may have moved on, so all of its layers are in
 that keeps every token, which is the first.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic
 
 from tokenmill_worker.cache.batch_builder import BatchBuilder
-from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.interface import Ints, SampleParams, Tensor
-from tokenmill_worker.speculation.acceptance import DraftKind
-from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
+from tokenmill_worker.ops.interface import Ints, Tensor
+from tokenmill_worker.speculation.model_drafter import ModelDrafter
 from tokenmill_worker.speculation.proposal import Proposal
-
-_ANY = DraftKind("any", 0.7)
-# By the draft model's own probability for its token, in fifths.
-_BY_CONFIDENCE = [DraftKind(key, prior) for key, prior in enumerate((0.3, 0.45, 0.6, 0.78, 0.94))]
 
 
 @dataclass
@@ -34,69 +26,23 @@ class _Progress:
 
 
 @dataclass
-class DraftModel(Generic[Tensor]):
+class DraftModel(ModelDrafter[Tensor]):
     """A `Drafter`. It reads a long prompt over several steps, while the sequence keeps decoding."""
 
-    model: RunnableModel[Tensor]
-    times: StepTimes
-    vocab_size: int
-    """The number of tokens that both models have. Their vocabularies may differ in padding."""
     _progress: dict[int, _Progress] = field(default_factory=dict)
-
-    @property
-    def block_size(self) -> int:
-        return self.model.cache.layout.block_size
-
-    def draft(self, proposals: Sequence[Proposal], costs: CostModel) -> None:
-        total = len(proposals)
-        while proposals := [proposal for proposal in proposals if self._has_room(proposal)]:
-            # The proposals that are still growing share the cost of the draft model's pass.
-            count = len(proposals)
-            pass_cost = self.times(count) / costs.step_seconds * total / count
-            row_cost = costs.draft_token(len(proposals[0].tokens))
-            worthwhile = [p for p in proposals if p.worth_extending(_ANY, pass_cost + row_cost)]
-            if len(worthwhile) == count:
-                proposals = self._draft_one_token(proposals, pass_cost, row_cost)
-            else:
-                proposals = worthwhile
 
     def release(self, id: int) -> None:
         self._progress.pop(id, None)
 
-    def _has_room(self, proposal: Proposal) -> bool:
-        room = min(self.model.max_len, proposal.request.blocks.lengths[0] * self.block_size)
-        return proposal.position + len(proposal.tokens) <= room
-
-    def _draft_one_token(
-        self, proposals: Sequence[Proposal], pass_cost: float, row_cost: float
-    ) -> list[Proposal]:
-        """Run the draft model once, and return the proposals that took its token."""
-        model, ops = self.model, self.model.ops
+    def _run(self, proposals: Sequence[Proposal]) -> tuple[list[Proposal], Tensor] | None:
+        model = self.model
         builder, ready, last_rows = model.batch_builder(), [], []
         for proposal in proposals:
             if len(builder) < model.max_rows and self._feed(builder, proposal):
                 ready.append(proposal)
                 last_rows.append(len(builder) - 1)
         hidden = model.forward(builder.build())
-        if not ready:
-            return []
-        logits = model.logits(hidden, last_rows)
-        tokens = ops.sample(logits, [self._sample_params(own) for own in ready]).tokens()
-        scores = ops.score(logits, [max(token, 0) for token in tokens], 0)
-        taken = []
-        for proposal, token, score in zip(ready, tokens, scores, strict=True):
-            if score and 0 <= token < self.vocab_size:
-                proposal.add_cost(pass_cost)
-                kind = _BY_CONFIDENCE[int(math.exp(score.logprob) * 4.999)]
-                if proposal.offer(token, row_cost, kind, _ANY):
-                    taken.append(proposal)
-        return taken
-
-    def _sample_params(self, proposal: Proposal) -> SampleParams:
-        """Use the target model's random numbers, so that even sampled tokens tend to agree."""
-        how, position = proposal.request.sampling, proposal.position + len(proposal.tokens)
-        top_k = min(how.top_k, self.vocab_size)
-        return SampleParams(how.seed, position, how.temperature, top_k, how.top_p, how.min_p)
+        return (ready, model.logits(hidden, last_rows)) if ready else None
 
     def _feed(self, builder: BatchBuilder, proposal: Proposal) -> bool:
         """Add rows for the tokens that the KV cache lacks, and say whether all of them fit."""

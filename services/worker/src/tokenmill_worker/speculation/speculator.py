@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenmill_worker.speculation.acceptance import AcceptanceRates
 from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
+from tokenmill_worker.speculation.mtp import MtpDrafter
 from tokenmill_worker.speculation.proposal import DraftRequest, Proposal
 
 
@@ -27,6 +28,8 @@ class Speculator:
     """
 
     def __init__(self, drafter: Drafter, times: StepTimes) -> None:
+        self.head: MtpDrafter[Any] | None = drafter if isinstance(drafter, MtpDrafter) else None
+        """The drafter, if it must read the model's hidden states in every step."""
         self._drafter = drafter
         self._times = times
         self._last_proposals: dict[int, Proposal] = {}

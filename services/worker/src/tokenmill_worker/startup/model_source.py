@@ -17,6 +17,7 @@ from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.lora_targets import lora_facts, transformers_lora_facts
 from tokenmill_worker.models.missing_option import MissingOption
+from tokenmill_worker.models.mtp import OTHER_METHODS, MtpSource
 from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.weight_plan import open_weights
@@ -78,6 +79,10 @@ class NativeSource(ModelSource):
         self.shard, self._weights = open_weights(
             self.shards[rank], checkpoint, quantizer, config.model.dtype
         )
+        self._checkpoint, self._quantizer = checkpoint, quantizer
+
+    def mtp_head(self) -> MtpSource:
+        return MtpSource(self.spec, self._checkpoint, self._quantizer, self.config.model.dtype)
 
     def load(
         self,
@@ -155,6 +160,22 @@ def open_model(config: Config, memory: Memory, rank: int = 0) -> ModelSource:
         raise ConfigError(
             f"{missing} The transformers backend cannot run the model either. {error}"
         ) from error
+
+
+def open_mtp_head(model: ModelSource) -> MtpSource | None:
+    """Open the model's own draft head, if that is asked for."""
+    speculation = model.config.scheduler.speculative_config
+    if not speculation or not speculation.uses_mtp:
+        return None
+    if len(model.shards) > 1:
+        raise ConfigError(
+            f"The method mtp is not supported with tensor or pipeline parallelism. {OTHER_METHODS}"
+        )
+    if not isinstance(model, NativeSource):
+        raise ConfigError(
+            f"The method mtp is not supported on the transformers backend. {OTHER_METHODS}"
+        )
+    return model.mtp_head()
 
 
 def open_draft(config: Config, target: DecoderSpec) -> ModelSource | None:

@@ -13,6 +13,7 @@ from tokenmill_worker.cache.layout import CacheLayout, CacheSpec, StateSpec, cou
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Decoder, Network
+from tokenmill_worker.models.mtp import MtpHead, MtpSource
 from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.ops.cuda.bounds import StepBounds
@@ -25,6 +26,7 @@ from tokenmill_worker.startup.memory_plan import (
     plan_gpu_memory,
     plan_memory,
     plan_trial,
+    step_tokens,
 )
 from tokenmill_worker.startup.model_source import ModelSource
 
@@ -44,7 +46,7 @@ class Placement:
     """Loads a rank's shard, and its draft model if it has one, within one plan for their memory."""
 
     source: ModelSource
-    draft: ModelSource | None
+    draft: ModelSource | MtpSource | None
     backend: Backend
     adapters: Adapters[Any] | None
     peers: "Peers | None"
@@ -110,6 +112,10 @@ class Placement:
         """Load the model, and then the draft model if there is one."""
         ops, collectives = self.backend.ops, self.peers.collectives if self.peers else None
         network = self.source.load(ops, collectives, self.adapters)
+        if isinstance(self.draft, MtpSource):
+            assert isinstance(network, Decoder) and network.tables, "One rank has the whole model."
+            max_rows = step_tokens(self._config, self._spec, ops)
+            return [network, self.draft.load(ops, network.tables, max_rows)]
         return [network, self.draft.load(ops)] if self.draft else [network]
 
     def _assemble(
@@ -119,18 +125,18 @@ class Placement:
         model = self._runnable(self.source, networks[0], cache, plan, adapters)
         if not self.draft:
             return PlacedModel(plan, model, None)
-        smaller = replace(
-            plan,
-            max_model_len=min(plan.max_model_len, self.draft.spec.max_positions),
-            max_step_tokens=min(plan.max_step_tokens, self.backend.ops.step_tokens // 2),
-        )
-        return PlacedModel(
-            plan, model, self._runnable(self.draft, networks[1], cache, smaller, None)
-        )
+        own = plan  # A head reads each of the model's steps whole.
+        if isinstance(self.draft, ModelSource):
+            own = replace(
+                plan,
+                max_model_len=min(plan.max_model_len, self.draft.spec.max_positions),
+                max_step_tokens=min(plan.max_step_tokens, self.backend.ops.step_tokens // 2),
+            )
+        return PlacedModel(plan, model, self._runnable(self.draft, networks[1], cache, own, None))
 
     def _runnable(
         self,
-        source: ModelSource,
+        source: ModelSource | MtpSource,
         network: Network[Any],
         cache: KVCache[Any],
         plan: MemoryPlan,
@@ -161,7 +167,8 @@ class Placement:
             # Only the runner of a single rank can use this: with several, the others would wait
             # for the collective operations that it leaves out.
             alone = source is self.source and not self.peers
-            if alone and ops.cheap_recordings and isinstance(network, Decoder):
+            fills = isinstance(network, MtpHead) or (alone and ops.cheap_recordings)
+            if fills and isinstance(network, Decoder):
                 fill = partial(network.forward, mixes, outputs=False)
                 model.recorded_cache_fill = ops.record(fill, limits)
         return model

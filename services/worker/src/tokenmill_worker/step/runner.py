@@ -15,6 +15,7 @@ from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, SampledTokens, Tensor
 from tokenmill_worker.sampling.grammar import GrammarError, Grammars
 from tokenmill_worker.sampling.sampler import Sampler
+from tokenmill_worker.speculation.mtp import ComputedChunk
 from tokenmill_worker.speculation.proposal import DraftRequest
 from tokenmill_worker.speculation.speculator import Speculator
 from tokenmill_worker.step.sequences import (
@@ -108,6 +109,7 @@ class Runner(Generic[Tensor]):
         self._vocab_size = vocab_size
         self._grammars = grammars
         self._speculator = speculator
+        self._head = speculator.head if speculator else None
         self._exchange = exchange
         self._sequences: dict[int, SequenceState] = {}
         self._samplers: dict[int, Sampler] = {}
@@ -162,7 +164,7 @@ class Runner(Generic[Tensor]):
         if self.adapters:
             self.adapters.prepare(step, batch, [rows.size for rows in layout])
         outputs = any(rows.chunk.sample or rows.scored_rows for rows in layout)
-        return _LaunchedStep(runs, self._model.forward(batch, outputs))
+        return _LaunchedStep(runs, self._model.forward(batch, outputs or bool(self._head)))
 
     def _release_and_admit(self, step: Step) -> None:
         release_and_admit(step, self._sequences, self._model.cache.layout)
@@ -188,6 +190,13 @@ class Runner(Generic[Tensor]):
         rest = iter(sampling)
         for group in sample_groups([run.rows for run in sampling], self._ops.logit_rows):
             self._sample(launched, hidden, list(itertools.islice(rest, len(group))))
+        if self._head:
+            self._head.read(hidden, [self._computed_chunk(run.rows) for run in launched.runs])
+
+    def _computed_chunk(self, rows: ChunkRows) -> ComputedChunk:
+        id, end = rows.chunk.id, rows.sample_rows.stop
+        sequence, own = self._sequences[id], range(end - rows.size, end)
+        return ComputedChunk(id, sequence.tokens, sequence.blocks, rows.start, own)
 
     def _finish(self, launched: _LaunchedStep[Tensor]) -> StepResult:
         for runs, sampled in launched.pending:

@@ -32,6 +32,8 @@ class ChunkRows(NamedTuple):
     """The rows that one chunk has in the batch."""
 
     chunk: Chunk
+    start: int
+    """The position of the first row."""
     draft: list[int]
     """The draft tokens whose rows follow the chunk's own."""
     sample_rows: range
@@ -82,7 +84,7 @@ def build_batch(
             sequence.unscored = sequence.unscored[max(stop - first, 0) :]
         scored = range(first + to_row, stop + to_row)
         sampled = range(end - 1 + to_row, len(builder))
-        layout.append(ChunkRows(chunk, draft, sampled, scored, tokens[first + 1 : stop + 1]))
+        layout.append(ChunkRows(chunk, start, draft, sampled, scored, tokens[first + 1 : stop + 1]))
     return builder.build(), layout
 
 

@@ -1,0 +1,152 @@
+"""A model's own MTP head drafts as it was trained to, and changes no answer."""
+
+import itertools
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+
+from services.worker.tests.support.mtp_heads import WithHead
+from services.worker.tests.support.tiny_checkpoints import FAMILIES, configure, save
+from tests.support.in_process import InProcess
+from tokenmill_config import ConfigError
+from tokenmill_protocol.messages import Generate, Sampling
+from tokenmill_worker.host import usable_memory
+from tokenmill_worker.speculation.cost_model import StepTimes
+from tokenmill_worker.speculation.mtp import MtpDrafter
+from tokenmill_worker.startup import speculation
+from tokenmill_worker.startup.model_source import open_model, open_mtp_head
+
+METHODS = {
+    "deepseek_v3": "deepseek_mtp",
+    "glm4_moe": "glm4_moe_mtp",
+    "glm4_moe_lite": "glm4_moe_lite_mtp",
+    "qwen3_next": "qwen3_next_mtp",
+    "qwen3_5": "qwen3_5_mtp",
+    "qwen3_5_text": "mtp",
+    "qwen3_5_moe": "mtp",
+    "qwen3_5_moe_text": "mtp",
+}
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+BOTH_KINDS = ["deepseek_v3", pytest.param("qwen3_next", marks=pytest.mark.slow)]
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(3, 200), k=length)
+
+
+def asking(prompt, max_tokens, seed, **fields):
+    return Generate(0, prompt, max_tokens, Sampling(seed=seed, logprobs=1, **fields))
+
+
+def start(folder, how=MTP, **flags):
+    flags = {"kv_cache_memory_bytes": 16 << 20, "max_num_batched_tokens": 37} | flags
+    return InProcess(folder, speculative_config=how, **flags)
+
+
+@pytest.fixture(autouse=True)
+def cheap_drafts(monkeypatch):
+    times = itertools.cycle(StepTimes([1, 2], [one, one * 1.001]) for one in (1, 0.01))
+    monkeypatch.setattr(speculation, "time_steps", lambda *_: next(times))
+
+
+@pytest.fixture(scope="module")
+def with_head(tmp_path_factory):
+    return cache(lambda family, **how: WithHead(tmp_path_factory.mktemp(family), family, **how))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", METHODS)
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [({"backend": "reference", "dtype": "float32"}, 1e-4), ({}, 0.1)],
+    ids=["reference", "cpu"],
+)
+def test_the_heads_logits_are_torchs_in_chunks_and_after_a_cache_hit(
+    with_head, monkeypatch, family, flags, tolerance
+):
+    model, passes, run = with_head(family), [], MtpDrafter._run
+
+    def watched(self, proposals):
+        ready, logits = result = run(self, proposals)
+        for own, row in zip(ready, self.model.ops.download(logits), strict=True):
+            passes.append((own.request.tokens.copy(), own.tokens.copy(), row))
+        return result
+
+    monkeypatch.setattr(MtpDrafter, "_run", watched)
+    served = start(model.folder, MTP | {"method": METHODS[family]}, **flags)
+    # The shared noise makes even a random head's tokens agree at this temperature.
+    served.answer_all([asking(text(0, 45), 7, 0, temperature=3), asking(text(1, 5), 4, 1)])
+    served.answer_all([asking(text(0, 45) + text(2, 9), 5, 2, temperature=3)])
+    assert served.scheduler.cache.prefix_hits and 0 < served.accepted < served.drafted
+    assert any(draft for _, draft, _ in passes)
+    errors = [abs(row - model.logits(tokens, draft)).max() for tokens, draft, row in passes]
+    # In bfloat16, a row may go to another expert.
+    assert np.quantile(errors, 1 if flags else 0.75) < tolerance
+
+
+@pytest.mark.parametrize("family", BOTH_KINDS)
+def test_chunks_the_prefix_cache_and_preemption_change_no_bit(with_head, family):
+    folder = with_head(family).folder
+    requests = [
+        asking(text(0, 161), 60, 0, temperature=3),
+        asking(text(0, 96) + text(2, 60), 60, 2, temperature=0),
+        asking(text(3, 90), 40, 3, prompt_logprobs=1),
+        *(asking(text(seed, seed**2 - 15), 110, seed, temperature=2) for seed in range(4, 7)),
+    ]
+    expected = start(folder, None, enable_prefix_caching=False).answer_all(requests)
+    roomy = start(folder)
+    for _ in range(2):
+        assert roomy.answer_all(requests) == expected
+    assert roomy.scheduler.cache.prefix_hits > 300 and 0 < roomy.accepted < roomy.drafted
+    facts = roomy.facts
+    size = facts.kv_bytes // facts.num_blocks * (20 + 5 * facts.state_pages)
+    tight = start(folder, kv_cache_memory_bytes=size, async_scheduling=False)
+    assert tight.answer_all(requests[::-1]) == expected[::-1]
+    assert tight.scheduler.preemptions and tight.accepted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"quantization": "int4"}, {"enable_lora": True}, {"enforce_eager": True}],
+    ids=["plain", "int4", "lora", "eager"],
+)
+def test_a_head_that_predicts_the_model_has_its_drafts_accepted(with_head, family, flags):
+    folder = with_head(family, predictive=True).folder
+    plain, served = start(folder, None, **flags), start(folder, {"method": "mtp"}, **flags)
+    for seed in range(2):
+        requests = [asking(text(0, 70) + text(1, 20 * seed), 60, seed)]
+        served.accepted = served.drafted = 0
+        assert served.answer_all(requests) == plain.answer_all(requests)
+        assert served.accepted > 45 and served.accepted > 0.85 * served.drafted
+    assert served.scheduler.cache.prefix_hits
+
+
+@pytest.mark.slow
+def test_the_memory_plan_counts_the_head_but_not_the_tables_that_it_shares(with_head):
+    plain, served = (start(with_head("glm4_moe").folder, how).facts for how in (None, MTP))
+    attention, experts, router, projection = 2 * (80 + 40), 3 * (12 + 2) * 20, 12, 2 * 48
+    weights = 48 * (attention + experts + router + projection)
+    assert served.weight_bytes - plain.weight_bytes == 2 * weights
+
+
+@pytest.mark.slow
+def test_what_has_no_head_that_can_run_is_refused(with_head, tmp_path):
+    def refused(folder, reason, how=MTP, **flags):
+        with pytest.raises(ConfigError, match=reason):
+            config = configure(folder, speculative_config=how, **flags)
+            open_mtp_head(open_model(config, usable_memory()))
+
+    folder = with_head("glm4_moe").folder
+    refused(folder, "tensor or pipeline parallelism", tensor_parallel_size=2)
+    refused(folder, "tensor or pipeline parallelism", pipeline_parallel_size=2)
+    refused(folder, "has a model, which mtp cannot use", MTP | {"model": "other"})
+    for family, reason, flags in [
+        ("glm4_moe", r"no MTP head: it lacks model\.layers\.2\.eh_proj", {}),
+        ("qwen3", "not supported for Qwen3ForCausalLM", {}),
+        ("qwen3", "on the transformers backend", {"model_impl": "transformers"}),
+    ]:
+        refused(save(tmp_path / family, family, **FAMILIES[family]), reason, **flags)
