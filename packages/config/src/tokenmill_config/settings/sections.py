@@ -130,6 +130,7 @@ class SpeculativeConfig:
         Literal[
             "ngram",
             "draft_model",
+            "eagle3",
             "mtp",
             "deepseek_mtp",
             "glm4_moe_mtp",
@@ -162,7 +163,7 @@ class SpeculativeConfig:
             )
         if self.method == "ngram" and self.draft_model:
             raise ConfigError("--speculative-config has a model, which ngram cannot use.")
-        if self.method in (None, "draft_model") and not self.model:
+        if self.method in (None, "draft_model", "eagle3") and not self.model:
             raise ConfigError(
                 "--speculative-config needs a draft model, or the method ngram or mtp."
             )

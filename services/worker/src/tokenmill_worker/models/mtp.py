@@ -1,21 +1,21 @@
 """The multi-token prediction (MTP) heads that some checkpoints hold beside the model.
 
-A head is one more layer. From the model's hidden state at a position and the token after it, it
-predicts the token after that. It shares the model's embedding and output layer.
+A head is a layer like the model's, and shares the model's embedding and output layer.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill_config import ConfigError, ParallelConfig
 from tokenmill_worker.models.decoder import Decoder
+from tokenmill_worker.models.draft_head import OTHER_METHODS, DraftHead, HeadSource
 from tokenmill_worker.models.loader import find_layout, load_layers, load_rms_norm
 from tokenmill_worker.models.mixers.gated_delta import GatedDeltaSpec
 from tokenmill_worker.models.shard import cut_shards
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec
 from tokenmill_worker.models.weight_plan import open_weights
-from tokenmill_worker.ops.interface import Batch, Embedding, Ops, Overlay, Projection, Tensor
+from tokenmill_worker.ops.interface import Batch, Ops, Projection, Tensor
 from tokenmill_worker.weights.checkpoint import Checkpoint, RandomWeights
 from tokenmill_worker.weights.quantizer import Quantizer
 from tokenmill_worker.weights.reader import Weights
@@ -45,20 +45,9 @@ _HEADS = {
     "Qwen3_5MoeForCausalLM": _QWEN,
     "Qwen3_5MoeForConditionalGeneration": _QWEN,
 }
-OTHER_METHODS = 'Give --speculative-config a draft model, or {"method": "ngram"}.'
 
 
-@dataclass(frozen=True, kw_only=True)
-class MtpHead(Decoder[Tensor]):
-    """Its forward pass returns normed hidden states, which it can take as its next input."""
-
-    previous: Overlay[Tensor]
-    """Cover each row with the normed hidden state from which the row's token was sampled."""
-    model_norm: Callable[[Tensor], Tensor]
-    """The model's final norm."""
-
-
-class MtpSource:
+class MtpSource(HeadSource):
     """The first head in a model's checkpoint. Its matrices are held as the model's are."""
 
     def __init__(
@@ -88,12 +77,14 @@ class MtpSource:
         )
         (whole,) = cut_shards(self.spec, ParallelConfig())
         planned, self._weights = open_weights(whole, checkpoint, quantizer, dtype)
-        # For the memory plan, the projection stands in the place of the tables, which are shared.
         packings = tuple(own for own in planned.packings if own[0].role != "embedding")
         self.shard = replace(planned, vocab=range(2 * model.width), packings=packings)
 
-    def load(self, ops: Ops[Tensor], tables: Embedding[Tensor], max_rows: int) -> MtpHead[Tensor]:
-        """`tables` are the model's."""
+    def load(
+        self, ops: Ops[Tensor], model: Decoder[Tensor], max_rows: int
+    ) -> tuple[Decoder[Tensor], DraftHead[Tensor]]:
+        tables = model.tables
+        assert tables, "One rank has the whole model."
         names, root, width = self._names, self._root, self.spec.width
 
         def norm(module: str) -> Callable[[Tensor], Tensor]:
@@ -112,11 +103,14 @@ class MtpSource:
             # The embeddings are overwritten, so that even a graph's padding rows hold numbers.
             return from_hidden(hidden_norm(previous(rows)), x)
 
-        return MtpHead(
-            enter,
-            load_layers(self.shard, self._weights, ops),
-            leave=norm(root + names.final_norm),
-            logits=tables.tied_output,
-            previous=previous,
-            model_norm=norm(self.spec.layouts[0].final_norm),
+        (layer,) = load_layers(self.shard, self._weights, ops)
+        assert layer.mixing, "The head's layer attends."
+        decoder = Decoder(enter, [layer], norm(root + names.final_norm), None)
+        model_norm = norm(self.spec.layouts[0].final_norm)
+        return model, DraftHead(
+            layer.mixing.mixer.bind,
+            lambda mix, batch, outputs: decoder.forward([mix], batch, outputs),
+            tables.tied_output,
+            previous,
+            from_model=lambda hidden, rows: model_norm(ops.take(hidden, rows)),
         )

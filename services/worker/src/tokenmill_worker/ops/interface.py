@@ -478,6 +478,9 @@ class Ops(Protocol[Tensor]):
 
     def overlay(self, max_rows: int, width: int) -> Overlay[Tensor]: ...
 
+    def copy_rows(self, x: Tensor, target: Tensor) -> None:
+        """Copy `x` to the first rows of an uploaded tensor, as a part of the recorded step."""
+
     def with_own_memory(self) -> "Ops[Tensor]":
         """Return a backend whose operations free their weights when dropped. Never record them."""
 

@@ -1,4 +1,4 @@
-"""What a draft model and an MTP head have in common: a pass for each draft token that pays."""
+"""What a draft model and a draft head have in common: a pass for each draft token that pays."""
 
 import math
 from abc import ABC, abstractmethod

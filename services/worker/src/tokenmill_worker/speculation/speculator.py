@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tokenmill_worker.speculation.acceptance import AcceptanceRates
 from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
-from tokenmill_worker.speculation.mtp import MtpDrafter
+from tokenmill_worker.speculation.head_drafter import HeadDrafter
 from tokenmill_worker.speculation.proposal import DraftRequest, Proposal
 
 
@@ -28,7 +28,7 @@ class Speculator:
     """
 
     def __init__(self, drafter: Drafter, times: StepTimes) -> None:
-        self.head: MtpDrafter[Any] | None = drafter if isinstance(drafter, MtpDrafter) else None
+        self.head: HeadDrafter[Any] | None = drafter if isinstance(drafter, HeadDrafter) else None
         """The drafter, if it must read the model's hidden states in every step."""
         self._drafter = drafter
         self._times = times

@@ -6,18 +6,20 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenmill_config import Config, ConfigError, ParallelConfig, digest, replace
+from tokenmill_config import Config, ConfigError, ParallelConfig, SpeculativeConfig, digest, replace
 from tokenmill_hub.model_files import draft_model, locate
 from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Network
 from tokenmill_worker.models.describe import describe, needs_transformers
+from tokenmill_worker.models.draft_head import OTHER_METHODS, HeadSource
+from tokenmill_worker.models.eagle3 import Eagle3Source
 from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.lora_targets import lora_facts, transformers_lora_facts
 from tokenmill_worker.models.missing_option import MissingOption
-from tokenmill_worker.models.mtp import OTHER_METHODS, MtpSource
+from tokenmill_worker.models.mtp import MtpSource
 from tokenmill_worker.models.shard import Shard, cut_shards
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.weight_plan import open_weights
@@ -162,20 +164,22 @@ def open_model(config: Config, memory: Memory, rank: int = 0) -> ModelSource:
         ) from error
 
 
-def open_mtp_head(model: ModelSource) -> MtpSource | None:
-    """Open the model's own draft head, if that is asked for."""
+def open_head(model: ModelSource) -> HeadSource | None:
+    """Open the MTP or EAGLE-3 head, if one is asked for."""
     speculation = model.config.scheduler.speculative_config
-    if not speculation or not speculation.uses_mtp:
+    if not speculation or not (speculation.uses_mtp or speculation.method == "eagle3"):
         return None
+    refusal = f"The method {speculation.method} is not supported"
     if len(model.shards) > 1:
-        raise ConfigError(
-            f"The method mtp is not supported with tensor or pipeline parallelism. {OTHER_METHODS}"
-        )
+        raise ConfigError(f"{refusal} with tensor or pipeline parallelism. {OTHER_METHODS}")
     if not isinstance(model, NativeSource):
-        raise ConfigError(
-            f"The method mtp is not supported on the transformers backend. {OTHER_METHODS}"
-        )
-    return model.mtp_head()
+        raise ConfigError(f"{refusal} on the transformers backend. {OTHER_METHODS}")
+    if speculation.uses_mtp:
+        return model.mtp_head()
+    config, folder, written = _find_draft(model.config, speculation)
+    checkpoint = _open_checkpoint(config, folder)
+    quantizer = open_quantizer(config, None, checkpoint)
+    return Eagle3Source(written, model.spec, checkpoint, quantizer, config.model.dtype)
 
 
 def open_draft(config: Config, target: DecoderSpec) -> ModelSource | None:
@@ -183,10 +187,12 @@ def open_draft(config: Config, target: DecoderSpec) -> ModelSource | None:
     speculation = config.scheduler.speculative_config
     if not speculation or not speculation.draft_model:
         return None
-    config = replace(config, model=draft_model(config), parallel=ParallelConfig())
-    folder, written = _find(config)
-    if not pop_quantization_config(dict(written)):
-        config = replace(config, model={"quantization": speculation.quantization})
+    config, folder, written = _find_draft(config, speculation)
+    if written.keys() & {"draft_vocab_size", "speculators_config"}:
+        raise ConfigError(
+            'The draft model is a draft head. If it is for EAGLE-3, add "method": "eagle3" to '
+            "--speculative-config. Other kinds are not supported."
+        )
     draft = NativeSource(config, folder, written, rank=0)
     if abs(draft.spec.vocab_size - target.vocab_size) > _MAX_VOCAB_PADDING:
         raise ConfigError(
@@ -195,6 +201,17 @@ def open_draft(config: Config, target: DecoderSpec) -> ModelSource | None:
             "of the same family."
         )
     return draft
+
+
+def _find_draft(
+    config: Config, speculation: SpeculativeConfig
+) -> tuple[Config, Path, dict[str, Any]]:
+    """Return the draft model's configuration, its folder and its config.json."""
+    config = replace(config, model=draft_model(config), parallel=ParallelConfig())
+    folder, written = _find(config)
+    if not pop_quantization_config(dict(written)):
+        config = replace(config, model={"quantization": speculation.quantization})
+    return config, folder, written
 
 
 def _find(config: Config) -> tuple[Path, dict[str, Any]]:

@@ -13,7 +13,7 @@ from tokenmill_worker.cache.layout import CacheLayout, CacheSpec, StateSpec, cou
 from tokenmill_worker.host import Memory
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Decoder, Network
-from tokenmill_worker.models.mtp import MtpHead, MtpSource
+from tokenmill_worker.models.draft_head import DraftHead, HeadSource
 from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.ops.cuda.bounds import StepBounds
@@ -46,7 +46,7 @@ class Placement:
     """Loads a rank's shard, and its draft model if it has one, within one plan for their memory."""
 
     source: ModelSource
-    draft: ModelSource | MtpSource | None
+    draft: ModelSource | HeadSource | None
     backend: Backend
     adapters: Adapters[Any] | None
     peers: "Peers | None"
@@ -112,10 +112,10 @@ class Placement:
         """Load the model, and then the draft model if there is one."""
         ops, collectives = self.backend.ops, self.peers.collectives if self.peers else None
         network = self.source.load(ops, collectives, self.adapters)
-        if isinstance(self.draft, MtpSource):
-            assert isinstance(network, Decoder) and network.tables, "One rank has the whole model."
+        if isinstance(self.draft, HeadSource):
+            assert isinstance(network, Decoder), "Only the native decoder takes a head."
             max_rows = step_tokens(self._config, self._spec, ops)
-            return [network, self.draft.load(ops, network.tables, max_rows)]
+            return [*self.draft.load(ops, network, max_rows)]
         return [network, self.draft.load(ops)] if self.draft else [network]
 
     def _assemble(
@@ -136,7 +136,7 @@ class Placement:
 
     def _runnable(
         self,
-        source: ModelSource | MtpSource,
+        source: ModelSource | HeadSource,
         network: Network[Any],
         cache: KVCache[Any],
         plan: MemoryPlan,
@@ -167,8 +167,8 @@ class Placement:
             # Only the runner of a single rank can use this: with several, the others would wait
             # for the collective operations that it leaves out.
             alone = source is self.source and not self.peers
-            fills = isinstance(network, MtpHead) or (alone and ops.cheap_recordings)
-            if fills and isinstance(network, Decoder):
+            fills = isinstance(network, DraftHead) or (alone and ops.cheap_recordings)
+            if fills and isinstance(network, Decoder | DraftHead):
                 fill = partial(network.forward, mixes, outputs=False)
                 model.recorded_cache_fill = ops.record(fill, limits)
         return model

@@ -3,12 +3,12 @@
 from typing import Any
 
 from tokenmill_config import Config
-from tokenmill_worker.models.mtp import MtpHead
+from tokenmill_worker.models.draft_head import DraftHead
 from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.ops.interface import Batch, Ints
 from tokenmill_worker.speculation.cost_model import time_steps
 from tokenmill_worker.speculation.draft_model import DraftModel
-from tokenmill_worker.speculation.mtp import MtpDrafter
+from tokenmill_worker.speculation.head_drafter import HeadDrafter
 from tokenmill_worker.speculation.ngram import NgramDrafter
 from tokenmill_worker.speculation.speculator import Speculator
 
@@ -29,6 +29,6 @@ def start_speculator(
         return draft.logits(draft.forward(batch), range(len(batch.tokens))[: ops.logit_rows])
 
     draft_times = time_steps(draft, draft_pass)
-    if isinstance(draft.network, MtpHead):
-        return Speculator(MtpDrafter(draft, draft.network, draft_times, shared_vocab), times)
+    if isinstance(draft.network, DraftHead):
+        return Speculator(HeadDrafter(draft, draft.network, draft_times, shared_vocab), times)
     return Speculator(DraftModel(draft, draft_times, shared_vocab), times)

@@ -12,7 +12,7 @@ from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.sampling.grammar import Grammars
 from tokenmill_worker.startup.backend import open_backend
 from tokenmill_worker.startup.memory_plan import step_tokens
-from tokenmill_worker.startup.model_source import ModelSource, open_draft, open_model, open_mtp_head
+from tokenmill_worker.startup.model_source import ModelSource, open_draft, open_head, open_model
 from tokenmill_worker.startup.placement import PlacedModel, Placement
 from tokenmill_worker.startup.speculation import start_speculator
 from tokenmill_worker.step.runner import Runner
@@ -41,7 +41,7 @@ def start_rank(
     memory = usable_memory()
     source = open_model(config, memory, world.rank if world else 0)
     config, vocab_size = source.config, source.spec.vocab_size
-    head = open_mtp_head(source)
+    head = open_head(source)
     if world:
         backend = open_backend(claim_cores(config, world), source.shard, world.local_rank)
         peers = Peers(world, source, backend)

@@ -15,7 +15,7 @@ from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, SampledTokens, Tensor
 from tokenmill_worker.sampling.grammar import GrammarError, Grammars
 from tokenmill_worker.sampling.sampler import Sampler
-from tokenmill_worker.speculation.mtp import ComputedChunk
+from tokenmill_worker.speculation.head_drafter import ComputedChunk
 from tokenmill_worker.speculation.proposal import DraftRequest
 from tokenmill_worker.speculation.speculator import Speculator
 from tokenmill_worker.step.sequences import (

@@ -104,6 +104,9 @@ class CpuOps:
     def overlay(self, max_rows: int, width: int) -> CpuOverlay:
         return CpuOverlay(lambda call, x: self._submit(HostCall(call), x))
 
+    def copy_rows(self, x: _Array, target: _Array) -> None:
+        self._submit(HostCall(lambda rows: np.copyto(target[: len(rows)], rows)), x)
+
     def with_own_memory(self) -> "CpuOps":
         other = copy.copy(self)
         other._arena = Arena()

@@ -132,6 +132,9 @@ class CudaOps:
     def overlay(self, max_rows: int, width: int) -> TorchOverlay:
         return TorchOverlay(self.upload, self._gpu.empty(max_rows, width))
 
+    def copy_rows(self, x: Tensor, target: Tensor) -> None:
+        target[: len(x)].copy_(x)
+
     def with_own_memory(self) -> "CudaOps":
         return self
 

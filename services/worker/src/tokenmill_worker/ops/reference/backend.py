@@ -92,6 +92,9 @@ class ReferenceOps:
         staged = torch.empty(max_rows, width, dtype=self._dtype, device=self._device)
         return TorchOverlay(self.upload, staged)
 
+    def copy_rows(self, x: Tensor, target: Tensor) -> None:
+        target[: len(x)].copy_(x)
+
     def with_own_memory(self) -> "ReferenceOps":
         return self
 

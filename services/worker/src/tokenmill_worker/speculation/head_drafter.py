@@ -1,4 +1,4 @@
-"""Drafting with the model's own MTP head.
+"""Drafting with an MTP or EAGLE-3 head.
 
 The head's row at a position takes the model's hidden state there and the next token. Hidden states
 are not kept, so the head fills its KV cache in every step, and a cached prefix brings that along.
@@ -13,12 +13,15 @@ import numpy as np
 
 from tokenmill_worker.cache.batch_builder import BatchBuilder
 from tokenmill_worker.cache.block_table import BlockTable
-from tokenmill_worker.models.mtp import MtpHead
+from tokenmill_worker.models.draft_head import DraftHead
 from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.ops.interface import Tensor
 from tokenmill_worker.speculation.cost_model import StepTimes
 from tokenmill_worker.speculation.model_drafter import ModelDrafter
 from tokenmill_worker.speculation.proposal import Proposal
+
+# The logit of a token that the head lacks. It is finite in float16.
+_NEVER = -30_000.0
 
 
 class ComputedChunk(NamedTuple):
@@ -34,15 +37,21 @@ class ComputedChunk(NamedTuple):
     """Its rows in the model's batch, with those of draft tokens."""
 
 
-class MtpDrafter(ModelDrafter[Tensor]):
+class HeadDrafter(ModelDrafter[Tensor]):
     """A `Drafter` that must `read` every step before it drafts."""
 
     def __init__(
-        self, model: RunnableModel[Tensor], head: MtpHead[Tensor], times: StepTimes, vocab_size: int
+        self,
+        model: RunnableModel[Tensor],
+        head: DraftHead[Tensor],
+        times: StepTimes,
+        vocab_size: int,
     ) -> None:
         """`head` is the network of `model`."""
         super().__init__(model, times, vocab_size)
         self._head = head
+        self._wide: Tensor | None = None
+        self._wide_rows = 0
         self._hidden: Tensor | None = None
         self._rows: dict[int, int] = {}
         """By sequence, the row of `_hidden` from which its latest token or draft token came."""
@@ -60,7 +69,7 @@ class MtpDrafter(ModelDrafter[Tensor]):
                 rows += chunk.rows[: len(following)]
                 self._rows[chunk.id] = len(rows) - 1
         if rows:
-            self._hidden = self._head.model_norm(self.model.ops.take(hidden, rows))
+            self._hidden = self._head.from_model(hidden, rows)
             self._forward(builder, self._hidden, outputs=False)
 
     def release(self, id: int) -> None:
@@ -77,7 +86,19 @@ class MtpDrafter(ModelDrafter[Tensor]):
         previous = self.model.ops.take(self._hidden, [self._rows[own.request.id] for own in ready])
         self._hidden = self._forward(builder, previous, outputs=True)
         self._rows = {own.request.id: row for row, own in enumerate(ready)}
-        return ready, self.model.logits(self._hidden, range(len(ready)))
+        logits = self.model.logits(self._hidden, range(len(ready)))
+        return ready, self._for_every_token(logits, len(ready))
+
+    def _for_every_token(self, logits: Tensor, count: int) -> Tensor:
+        """Put each logit in its token's column, since the noise that samples goes by column."""
+        if self._head.vocabulary is None:
+            return logits
+        ops = self.model.ops
+        if self._wide is None or count > self._wide_rows:
+            self._wide = ops.upload(np.full((count, self.vocab_size), _NEVER, np.float32))
+            self._wide_rows = count
+        ops.put(self._wide, np.arange(count, dtype=np.int32), logits, self._head.vocabulary)
+        return ops.take(self._wide, range(count))
 
     def _forward(self, builder: BatchBuilder, previous: Tensor, outputs: bool) -> Tensor:
         self._head.previous.cover(np.arange(len(builder), dtype=np.int32), previous)
