@@ -17,7 +17,7 @@ from tokenmill_worker.ops.reference.backend import ReferenceOps
 from tokenmill_worker.startup.worker import start_runner
 
 from ..support import tiny_checkpoints as tiny
-from ..support.adapters import score, start, train
+from ..support.adapters import LORA, score, start, train
 from ..support.ranks import on_workers
 from ..support.tiny_checkpoints import GEMMA4_SHARED, SIZES, ours, save, theirs
 
@@ -74,7 +74,10 @@ def test_an_adapter_may_change_every_linear_layer(folder, tmp_path):
     adapter, expected = train(folder, tmp_path)
     assert any("per_layer_model_projection" in own.module for own in adapter.factors)
     assert score(start(folder, dtype="float32"), adapter) == pytest.approx(expected, abs=2e-4)
-    assert np.median(abs(score(start(folder), adapter) - expected)) < 0.03
+    whole = score(start(folder), adapter)
+    assert np.median(abs(whole - expected)) < 0.03
+    staged, _ = on_workers(folder, 1, 2, lambda runner: score(runner, adapter), **LORA)
+    assert staged.tobytes() == whole.tobytes()
 
 
 def test_towers_and_the_key_weights_of_a_borrower_are_passed_over(folder, tmp_path):
@@ -96,12 +99,39 @@ def test_a_borrower_keeps_no_cache_and_the_plan_counts_every_matrix(folder):
     assert spec.parameters == sum(own.numel() for own in tensors if own.dim() == 2)
 
 
-@pytest.mark.parametrize(
-    "fields", [{"num_kv_shared_layers": 0}, {"hidden_size_per_layer_input": 0}]
-)
-def test_pipeline_stages_are_refused(fields):
-    with pytest.raises(ConfigError, match="Use --tensor-parallel-size instead"):
-        cut_shards(spec_of(**fields), ParallelConfig(pipeline_parallel_size=2))
+def test_borrowers_are_in_the_stage_of_their_sources():
+    def lengths(stages, **fields):
+        shards = cut_shards(spec_of(**fields), ParallelConfig(pipeline_parallel_size=stages))
+        return [len(shard.layers) for shard in shards]
+
+    assert lengths(2) == [1, 4]
+    assert lengths(2, num_kv_shared_layers=0) == [3, 2]
+    with pytest.raises(ConfigError, match=r"layers 1 to 4 share keys and values.*Use 2 or less"):
+        lengths(3)
+
+
+@pytest.fixture(scope="module")
+def deeper(tmp_path_factory):
+    """It has room for a middle stage."""
+    layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", *TEXT["layer_types"]]}
+    return save(tmp_path_factory.mktemp("deeper"), "gemma4", text_config=TEXT | layers)
+
+
+@pytest.mark.slow
+def test_pipeline_stages_change_no_bit(deeper):
+    assert on_workers(deeper, 1, 3)[0].tobytes() == ours(deeper).tobytes()
+
+
+def test_the_stages_together_count_every_matrix():
+    spec = spec_of(num_kv_shared_layers=0, tie_word_embeddings=False)
+    shards = cut_shards(spec, ParallelConfig(pipeline_parallel_size=3))
+    assert sum(shard.spec.parameters for shard in shards) == spec.parameters
+
+
+@pytest.mark.slow
+def test_it_is_exact_on_two_stages_of_two_ranks(folder):
+    got, _ = on_workers(folder, 2, 2, dtype="float32")
+    assert got == pytest.approx(theirs(folder), abs=1e-4)
 
 
 @pytest.mark.parametrize(

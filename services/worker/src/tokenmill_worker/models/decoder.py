@@ -58,13 +58,15 @@ class Decoder(Generic[Tensor]):
     """The first layer's input: the tokens' embedding, or the previous stage's output."""
     layers: Sequence[Layer[Tensor]]
     leave: Callable[[Tensor], Tensor]
-    """Sends the last layer's output to the next stage. The last stage returns it as it is."""
+    """Sends rows to the next stage, if there is one, and returns them."""
     logits: Callable[[Tensor], Tensor] | None
     """None on all but the last pipeline stage."""
     borrowers: int = 0
     """How many of the last mixers write no cache, so that filling the cache can skip them."""
     tables: Embedding[Tensor] | None = None
     """On a single rank, the embedding and the output layer without adapters, for a draft head."""
+    receive_embedding: Callable[[Batch[Tensor]], Tensor] | None = None
+    """Per-layer inputs need the tokens' embedding, which follows each stage's output."""
 
     def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
         """Return a `Mix` for each layer that has a mixer."""
@@ -78,6 +80,8 @@ class Decoder(Generic[Tensor]):
         """Without `outputs` it stops once the cache is filled, and the result means nothing."""
         x, left = self.enter(batch), deque(mixes)
         embedded = x if self.layers[0].per_layer_input else None
+        if self.receive_embedding:
+            embedded = self.receive_embedding(batch)
         for layer in self.layers:
             if mixing := layer.mixing:
                 mixed = left.popleft()(mixing.mixer.project(mixing.norm(x)), batch)
@@ -90,4 +94,7 @@ class Decoder(Generic[Tensor]):
                 x = layer.per_layer_input(x, embedded, batch)
             if layer.scale:
                 x = layer.scale(x)
-        return self.leave(x)
+        x = self.leave(x)
+        if embedded is not None:
+            self.leave(embedded)
+        return x

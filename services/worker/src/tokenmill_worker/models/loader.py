@@ -62,6 +62,8 @@ def load_decoder(
         logits, output = loader.logits(embedding)
         tables = Embedding(embedding.lookup, output) if embedding and not collectives else None
         decoder = Decoder(enter, layers, lambda x: x, logits, len(list(borrowers)), tables)
+    if shard.whole.per_layer_width and not shard.first:
+        decoder = replace(decoder, receive_embedding=enter)
     if adapters and (shard.first or shard.last):
         adapters.tables.tied = loader.tied
     weights.refuse_unread([*_of_other_stages(shard, names), *names.unused])

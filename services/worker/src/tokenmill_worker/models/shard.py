@@ -40,9 +40,11 @@ class Shard:
         return self.layers.stop == self.whole.layers
 
     def mixer(self, layer: int) -> MixerSpec | None:
-        """Return this rank's part of a layer's mixer."""
+        """Return this rank's part of a layer's mixer. Its `kv_source` counts within the stage."""
         rank = TensorRank(self.tensor_rank, self.tensor_size)
         mixer = self.whole.layer_specs[layer].mixer
+        if isinstance(mixer, AttentionSpec) and mixer.kv_source is not None:
+            mixer = replace(mixer, kv_source=mixer.kv_source - self.layers.start)
         return mixer and replace(mixer, rank=rank)
 
     def share(self, width: int) -> range:
@@ -60,6 +62,7 @@ class Shard:
             vocab_size=len(self.vocab) if self.first or self.last else 0,
             tied_output=whole.tied_output or self.first != self.last,
             mlp_width=len(self.mlp),
+            per_layer_vocab_size=len(self.vocab) if whole.per_layer_width else 0,
             layer_specs=tuple(
                 replace(whole.layer_specs[i], mixer=self.mixer(i)) for i in self.layers
             ),
@@ -96,11 +99,6 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
             f"--pipeline-parallel-size {stages} is more than the model's {spec.layers} layers. "
             f"Use {spec.layers} or less, and --tensor-parallel-size for more workers."
         )
-    if stages > 1 and (spec.per_layer_width or any(own.borrows for own in spec.mixers)):
-        raise ConfigError(
-            "--pipeline-parallel-size cannot split a model with per-layer embeddings, or whose "
-            "layers share keys and values. Use --tensor-parallel-size instead."
-        )
     mlp, vocab = _split_aligned(spec.mlp_width, ranks), _split_aligned(spec.vocab_size, ranks)
     expert_mlp, shared = _split_aligned(expert_width, ranks), _split_aligned(shared_width, ranks)
     return [
@@ -114,9 +112,24 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
             vocab[rank],
             shared_mlp=shared[rank],
         )
-        for layers in split_evenly(range(spec.layers), stages)
+        for layers in _cut_stages(spec, stages)
         for rank in range(ranks)
     ]
+
+
+def _cut_stages(spec: DecoderSpec, stages: int) -> list[range]:
+    """Cut evenly, except that the last stage has every layer that lends or borrows a KV cache."""
+    even = split_evenly(range(spec.layers), stages)
+    sources = (own.kv_source for own in spec.attention if own.kv_source is not None)
+    if (first := min(sources, default=spec.layers)) >= even[-1].start:
+        return even
+    if stages > first + 1:
+        raise ConfigError(
+            f"--pipeline-parallel-size {stages} is too many stages: layers {first} to "
+            f"{spec.layers - 1} share keys and values, so they must be in one stage. "
+            f"Use {first + 1} or less, and --tensor-parallel-size for more workers."
+        )
+    return [*split_evenly(range(first), stages - 1), range(first, spec.layers)]
 
 
 def _split_aligned(size: int, parts: int) -> list[range]:

@@ -182,6 +182,8 @@ class DecoderSpec:
     logit_divisor: float = 1.0
     per_layer_width: int = 0
     """Unless 0, each layer has an embedding of this width: see `PerLayerNames`."""
+    per_layer_vocab_size: int = 0
+    """The rows of that embedding. A middle pipeline stage has them, though no `vocab_size`."""
     experts: ExpertsSpec | None = None
     packings: tuple[tuple[Packing, int], ...] = ()
     """Each quantised format, with its number of matrices. Only a shard's spec has them."""
@@ -245,8 +247,8 @@ class DecoderSpec:
         tables += self.max_positions if names.positions else 0
         mixers = sum(len(part.rows) * len(part.columns) for part in self.mixer_matrices)
         mixers += sum(own.plain_parameters for own in self.mixers)
-        per_layer = self.layers * self.per_layer_width * (self.vocab_size + 3 * self.width)
-        return self.width * (tables + mlps) + mixtures + mixers + per_layer
+        per_layer = self.per_layer_width * (self.per_layer_vocab_size + 3 * self.width)
+        return self.width * (tables + mlps) + mixtures + mixers + self.layers * per_layer
 
     def packed_bytes(self, plain_bytes: int) -> int:
         """Return the matrices' size, where a weight that is not quantised takes `plain_bytes`."""

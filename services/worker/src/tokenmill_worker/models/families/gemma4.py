@@ -74,6 +74,7 @@ def gemma4_text(config: Fields) -> DecoderSpec:
         embedding_scale=spec.width**0.5,
         logit_cap=config["final_logit_softcapping"] or 0.0,
         per_layer_width=config["hidden_size_per_layer_input"] or 0,
+        per_layer_vocab_size=spec.vocab_size if config["hidden_size_per_layer_input"] else 0,
     )
     if config["enable_moe_block"]:
         routing = Routing(int(config["top_k_experts"]), normalized=True)
