@@ -116,6 +116,19 @@ def test_sliding_windows_let_a_longer_context_fit_the_same_cache():
     assert plan(60 * GIB, **mixed, enable_chunked_prefill=False).max_model_len == 16384
 
 
+def test_the_rotary_table_is_counted_for_the_context_that_is_served(caplog):
+    sized = {"kv_cache_memory_bytes": GIB, "windows": [1024]}
+    short, long = (plan(8 * GIB, max_model_len=length, **sized) for length in (65536, 131072))
+    assert short.spare_bytes - long.spare_bytes == 65536 * 64 * 4
+
+    # Half of the headroom counts as spare. This leaves room for half of the table.
+    tight = 8 * GIB - short.spare_bytes + 128 * MIB
+    assert plan(tight, **sized).max_model_len == 65536
+    assert "needs 32.00 MiB of rotary tables, but 16.00 MiB is free" in caplog.text
+    with pytest.raises(ConfigError, match=r"rotary tables.*Use --max-model-len 65536 or less"):
+        plan(tight, max_model_len=65537, **sized)
+
+
 def test_in_a_small_container_the_context_is_cut_with_a_warning(caplog):
     planned = plan(4 * GIB, total=4 * GIB)
     assert planned.weight_bytes + planned.kv_bytes < 0.9 * 4 * GIB

@@ -16,6 +16,7 @@ _DISPUTED = (
     *("short_mscale", "long_mscale", "extrapolation_factor", "apply_yarn_scaling", "alpha"),
     "llama_4_scaling_beta",
 )
+_POSITIONS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,21 @@ class Rotary:
     context: int = 0
     """The context length that YaRN provides. `max_position_embeddings` is often less."""
 
+    @property
+    def bytes_per_position(self) -> int:
+        return 2 * len(self.frequencies) * 4
+
     def table(self, positions: int) -> Floats:
-        # In float32, as the models were trained: at far positions, exact angles would differ.
-        angles = np.outer(np.arange(positions, dtype="f4"), np.array(self.frequencies, "f4"))
-        table: Floats = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return table * np.float32(self.amplitude)
+        """It is filled piece by piece, so that building it takes no more memory than it does."""
+        frequencies, pairs = np.array(self.frequencies, "f4"), len(self.frequencies)
+        table = np.empty((positions, 2 * pairs), np.float32)
+        for first in range(0, positions, _POSITIONS_AT_ONCE):
+            rows = table[first : first + _POSITIONS_AT_ONCE]
+            # In float32, as the models were trained: at far positions, exact angles would differ.
+            angles = np.outer(np.arange(first, first + len(rows)).astype("f4"), frequencies)
+            rows[:, :pairs], rows[:, pairs:] = np.cos(angles), np.sin(angles)
+            rows *= np.float32(self.amplitude)
+        return table
 
 
 def read_rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int = 0) -> Rotary:

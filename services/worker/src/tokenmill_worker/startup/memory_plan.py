@@ -55,7 +55,8 @@ def plan_memory(
     def default_bytes(room: int) -> int:
         return min(_DEFAULT_KV_BYTES, room - min(tables, room // 2))
 
-    return _plan(config, spec, layout, ops, memory, taken, default_bytes, "Choose a smaller model")
+    remedy, rotary = "Choose a smaller model", _rotary_bytes_per_position(spec)
+    return _plan(config, spec, layout, ops, memory, taken, default_bytes, remedy, rotary)
 
 
 def plan_trial(
@@ -77,9 +78,12 @@ def plan_gpu_memory(
     memory: Memory,
     taken: int,
 ) -> MemoryPlan:
-    """Give the KV cache all of the GPU's share, less what the trial step has `taken`."""
+    """Give the KV cache all of the GPU's share, less what the trial step has `taken`.
+
+    That includes the rotary tables.
+    """
     remedy = f"{SMALLER_STEPS}, raise --tensor-parallel-size"
-    return _plan(config, spec, layout, ops, memory, taken, lambda room: room, remedy)
+    return _plan(config, spec, layout, ops, memory, taken, lambda room: room, remedy, 0)
 
 
 def _length(config: Config, spec: DecoderSpec) -> int:
@@ -98,6 +102,12 @@ def _weight_bytes(spec: DecoderSpec, ops: Ops[Any]) -> int:
     if ops.keeps_stored_precision:
         own += spec.float32_parameters * (4 - size)
     return own + (_weight_bytes(spec.draft, ops) if spec.draft else 0)
+
+
+def _rotary_bytes_per_position(spec: DecoderSpec) -> int:
+    rotaries = {rotary for mixer in spec.mixers for rotary in mixer.rotaries}
+    own = sum(rotary.bytes_per_position for rotary in rotaries)
+    return own + (_rotary_bytes_per_position(spec.draft) if spec.draft else 0)
 
 
 def _slot_bytes(config: Config, spec: DecoderSpec, ops: Ops[Any]) -> int:
@@ -153,7 +163,9 @@ def _plan(
     taken: int,
     default_bytes: Callable[[int], int],
     remedy: str,
+    rotary: int,
 ) -> MemoryPlan:
+    """`rotary` is the bytes that each position of the context takes beside the KV cache."""
     block_size, block_bytes = layout.block_size, layout.block_bytes
     asked_len, max_len = config.model.max_model_len, _length(config, spec)
     room, more = _room(config, spec, layout, ops, memory, taken, remedy)
@@ -162,6 +174,14 @@ def _plan(
         _blocks_for, step=rows, longest_draft=config.scheduler.longest_draft, layout=layout
     )
     least, one_sequence = (blocks_for(n) * block_bytes for n in (block_size, max_len))
+
+    def needed(length: int) -> int:
+        cache = config.cache.kv_cache_memory_bytes or blocks_for(length) * block_bytes
+        return cache + length * rotary
+
+    # The rotary tables shrink with the context, so room is kept only for one that can be served.
+    longest = max(bisect.bisect(range(max_len + 1), room, key=needed) - 1, min(block_size, max_len))
+    room -= longest * rotary
     # Windows free nothing in short contexts, so the default is not made smaller for them.
     unasked = min(
         room, max(default_bytes(room), one_sequence, math.ceil(max_len / block_size) * block_bytes)
@@ -173,12 +193,16 @@ def _plan(
             f"(the shortest sequence) to {_size(room)} (what is free beside the weights)."
         )
     num_blocks = kv_bytes // block_bytes
-    if kv_bytes < one_sequence:
-        lengths = range(max_len)
-        fits = bisect.bisect(lengths, num_blocks, key=blocks_for) - 1
-        if config.cache.kv_cache_memory_bytes:
-            more = "raise --kv-cache-memory-bytes"
-        shortage = f"needs {_size(one_sequence)} of KV cache, but {_size(kv_bytes)} is free"
+    fits = bisect.bisect(range(longest + 1), num_blocks, key=blocks_for) - 1
+    if fits < max_len:
+        if kv_bytes < one_sequence:
+            shortage = f"needs {_size(one_sequence)} of KV cache, but {_size(kv_bytes)} is free"
+            more = "raise --kv-cache-memory-bytes" if config.cache.kv_cache_memory_bytes else more
+        else:
+            shortage = (
+                f"needs {_size(max_len * rotary)} of rotary tables, but {_size(longest * rotary)} "
+                "is free beside the KV cache"
+            )
         if asked_len:
             raise ConfigError(
                 f"--max-model-len {asked_len} {shortage}. "
@@ -189,7 +213,7 @@ def _plan(
             *(max_len, shortage, fits, more),
         )
         max_len = fits
-    spare = memory.free - taken - kv_bytes - _HEADROOM_BYTES // 2
+    spare = memory.free - taken - kv_bytes - max_len * rotary - _HEADROOM_BYTES // 2
     return MemoryPlan(max_len, rows, num_blocks, weights, num_blocks * block_bytes, spare)
 
 

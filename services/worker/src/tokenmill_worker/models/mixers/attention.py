@@ -82,6 +82,10 @@ class AttentionSpec(MixerSpec):
         return dict(zip(names[:1] if self.borrows else names, widths, strict=False))
 
     @property
+    def rotaries(self) -> tuple[Rotary, ...]:
+        return (self.rotary,)
+
+    @property
     def max_ranks(self) -> int:
         return self.heads.queries
 
@@ -115,7 +119,7 @@ class AttentionSpec(MixerSpec):
         assert isinstance(cache, LayerCache), "Attention keeps keys and values."
         heads, rotary = self.own_heads, self.rotary
         kernel = binding.shared(
-            (heads, rotary), lambda: ops.attention(heads, rotary.table(binding.max_len))
+            (heads, rotary), lambda: ops.attention(heads, binding.rotary_table(rotary))
         )
         attend, factor = kernel.layer(cache, sinks, self.borrows), self.value_scale
         # The output is linear in the values, so it can take their factor.

@@ -71,6 +71,10 @@ class LatentAttentionSpec(MixerSpec):
         return {**queries, _LATENT_NORM: self.heads.rank}
 
     @property
+    def rotaries(self) -> tuple[Rotary, ...]:
+        return (self.rotary,)
+
+    @property
     def max_ranks(self) -> int:
         return self.heads.count
 
@@ -171,7 +175,7 @@ class _LatentAttention(Mixer[Tensor]):
         attend = binding.shared(
             spec,
             lambda: self._ops.latent_attention(
-                spec.own_heads, spec.rotary.table(length), spec.scales(length)
+                spec.own_heads, binding.rotary_table(spec.rotary), spec.scales(length)
             ),
         ).layer(cache)
 

@@ -9,9 +9,11 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 from tokenmill_worker.cache.layout import CacheSpec, StateSpec
 from tokenmill_worker.lora.head_matrices import HeadMatrices
 from tokenmill_worker.models.projections import Projections, Sublayer, TensorRank
+from tokenmill_worker.models.rotary import Rotary
 from tokenmill_worker.ops.interface import (
     Activation,
     Batch,
+    Floats,
     LayerCache,
     LayerState,
     Linear,
@@ -49,6 +51,9 @@ class Binding:
             self._shared[key] = make()
         shared: _Shared = self._shared[key]
         return shared
+
+    def rotary_table(self, rotary: Rotary) -> Floats:
+        return self.shared(rotary, lambda: rotary.table(self.max_len))
 
 
 class Mixer(ABC, Generic[Tensor]):
@@ -167,6 +172,11 @@ class MixerSpec(ABC):
     def norms(self) -> Mapping[str, int]:
         """The widths of the norms inside the mixer, by their names in a layer."""
         return {}
+
+    @property
+    def rotaries(self) -> tuple[Rotary, ...]:
+        """Those for which it asks `Binding.rotary_table`. The memory plan counts their tables."""
+        return ()
 
     @property
     def borrows(self) -> bool:
