@@ -31,10 +31,6 @@ OPTIONS |= {
     family: {"target_modules": LATENT}
     for family in ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral3", "mistral4")
 }
-# Every linear layer but the routed experts, the router and the shared expert's gate.
-HYBRID = {"target_modules": r".*(_attn|mlp|shared_expert)\.\w+_proj\w*"}
-OPTIONS |= dict.fromkeys(["qwen3_5_moe_text", "qwen3_5_moe"], HYBRID)
-OPTIONS["qwen3_next"] = {"target_modules": r".*_attn\.\w+_proj\w*"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

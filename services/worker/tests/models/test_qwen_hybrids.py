@@ -1,6 +1,7 @@
 """What Qwen3-Next and Qwen3.5 need beyond the tests of every family."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from tokenmill_config import ConfigError
 from tokenmill_worker.startup.worker import start_runner
 
+from ..support.adapters import LORA, score, start, tune
 from ..support.quantized_files import edit, fp8
 from ..support.ranks import on_workers
 from ..support.tiny_checkpoints import FAMILIES, configure, ours, save, theirs
@@ -44,6 +46,21 @@ def test_stacked_experts_give_the_same_bits(saved, tmp_path):
     folders = stacked, saved("qwen3_5_moe_text")
     assert [b"gate_up_proj" in (f / "model.safetensors").read_bytes() for f in folders] == [1, 0]
     assert ours(stacked).tobytes() == ours(folders[1]).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*config file")
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["shared_expert_gate"]}, {"modules_to_save": ["shared_expert_gate"]}],
+    ids=["factors", "saved"],
+)
+def test_an_adapter_may_change_the_gate_of_the_shared_expert(saved, tmp_path, options):
+    folder = saved("qwen3_5_moe_text")
+    adapter, expected = tune(folder, tmp_path, **options)
+    assert abs(expected - theirs(folder)).mean() > 0.005
+    run = partial(score, adapter=adapter)
+    assert run(start(folder, dtype="float32")) == pytest.approx(expected, abs=2e-4)
+    assert np.median(abs(on_workers(folder, 2, 1, run, **LORA)[0] - expected)) < 0.01
 
 
 def test_a_draft_head_is_passed_over(saved, tmp_path):

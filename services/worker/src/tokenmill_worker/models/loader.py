@@ -312,7 +312,19 @@ class _Loader(Generic[Tensor]):
     def _experts(self, layer: int, spec: ExpertsSpec) -> Mixture[Tensor]:
         experts = (self._expert(layer, expert) for expert in range(spec.count))
         router = self._router(layer, spec)
-        return self._ops.experts(router, experts, spec.routing, self._spec.activation)
+        adapted = self._adapted_router(layer, router)
+        return self._ops.experts(router, experts, spec.routing, self._spec.activation, adapted)
+
+    def _adapted_router(self, layer: int, router: Router) -> Linear[Tensor] | None:
+        """Adapters may change the shared expert's gate, which is the router's last row."""
+        if not (self._adapters and (gate := self._slices.shared_gate(layer))):
+            return None
+        assert router.bias is None, "No model with a gated shared expert has a router's bias."
+        count = len(router.weight) - 1
+        own = [(self._names.router, count, range(count))]
+        parts = [*self._slices.projections(layer).column_parallel(own), gate]
+        projections = [Projection(router.weight[:count]), Projection(router.weight[count:])]
+        return self._adapters.linear(parts, projections, None)
 
     def _mlp(self, slices: Sublayer) -> Linear[Tensor]:
         gate_up = self.linear(slices.inputs, self._spec.activation)
@@ -329,8 +341,8 @@ class _Loader(Generic[Tensor]):
         names, read, width = self._names, self._weights.tensor, self._spec.width
         at = names.layer.format(layer)
         weight = read(f"{at}{names.router}.weight", spec.count, width)
-        if names.shared_gate and spec.shared_width:
-            gate = read(f"{at}{names.shared_gate}.weight", 1, width)
+        if part := self._slices.shared_gate(layer):
+            gate = read(f"{part.module}.weight", *part.shape)
             weight = np.concatenate([weight.astype(np.float32), gate.astype(np.float32)])
         return Router(
             weight,

@@ -1,7 +1,7 @@
 """Which of a model's modules LoRA adapters may change, and how much memory their slots take.
 
 They are the embeddings, the output layer, the norms, and the matrices of mixers, dense MLPs,
-shared experts and per-layer embeddings' projections.
+shared experts, their gates and per-layer embeddings' projections.
 """
 
 import re
@@ -62,8 +62,11 @@ def slot_values(config: LoraConfig, spec: DecoderSpec) -> int:
     sides += sum(3 * (spec.width + spec.mlp_width * own.mlp_multiple) for own in dense)
     if spec.per_layer_width:
         sides += 3 * (spec.width + spec.per_layer_width) * spec.layers
-    if shared := spec.experts and spec.experts.shared_width:
-        sides += 3 * (spec.width + shared) * sum(own.sparse for own in spec.layer_specs)
+    if (experts := spec.experts) and experts.shared_width:
+        each = 3 * (spec.width + experts.shared_width)
+        if spec.layouts[0].shared_gate:  # The router is fused with it, and so has slots too.
+            each += 2 * spec.width + experts.count + 1
+        sides += each * sum(own.sparse for own in spec.layer_specs)
     if latent := spec.experts and spec.experts.latent_width:
         sides += 2 * (spec.width + latent) * sum(own.sparse for own in spec.layer_specs)
     return config.max_loras * max(config.max_lora_rank, 16) * sides
@@ -138,6 +141,8 @@ def _parts(shard: Shard) -> Iterator[WeightSlice]:
             yield from layer.mixer.head_projections(parts.projections(index))
         if mlp := parts.mlp(index):
             yield from (*mlp.inputs, mlp.output)
+        if gate := parts.shared_gate(index):
+            yield gate
         yield from parts.expert_latent(index)
         if per_layer := parts.per_layer(index):
             yield from per_layer.matmuls

@@ -68,6 +68,13 @@ class ShardSlices:
             projections.row_parallel(names[1], size, range(size)),
         ]
 
+    def shared_gate(self, layer: int) -> WeightSlice | None:
+        """Return the gate of the layer's shared expert, which every rank holds whole."""
+        spec, name = self._spec, self._names.shared_gate
+        if not (name and spec.layer_specs[layer].sparse and self.mlp(layer)):
+            return None
+        return self.projections(layer).column_parallel([(name, 1, range(1))])[0]
+
     def per_layer(self, layer: int) -> PerLayerSlices | None:
         spec, names, size = self._spec, self._names.per_layer, self._spec.per_layer_width
         if not (names and size):

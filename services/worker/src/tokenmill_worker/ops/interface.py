@@ -485,9 +485,17 @@ class Ops(Protocol[Tensor]):
         """Return a backend whose operations free their weights when dropped. Never record them."""
 
     def experts(
-        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+        self,
+        router: Router,
+        experts: Iterable[Expert],
+        routing: Routing,
+        activation: Activation,
+        router_linear: Linear[Tensor] | None = None,
     ) -> Mixture[Tensor]:
-        """Build a mixture of experts. `experts` is lazy, so that one at a time is in memory."""
+        """Build a mixture of experts. `experts` is lazy, so that one at a time is in memory.
+
+        `router_linear` takes the place of the router's weight and bias, as when LoRA adapts them.
+        """
 
     def rms_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor], Tensor]: ...
 

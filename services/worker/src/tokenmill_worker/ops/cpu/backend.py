@@ -113,9 +113,14 @@ class CpuOps:
         return other
 
     def experts(
-        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+        self,
+        router: Router,
+        experts: Iterable[Expert],
+        routing: Routing,
+        activation: Activation,
+        router_linear: Linear[_Array] | None = None,
     ) -> Mixture[_Array]:
-        route, matrices = self.linear(Projection(router.weight, router.bias)), []
+        route, matrices = router_linear or self.linear(Projection(router.weight, router.bias)), []
         for expert in experts:
             gated = expert.gate is not None
             first, down = self._pack(expert.inputs, gated), self._pack([expert.output], False)

@@ -103,7 +103,12 @@ class CudaOps:
         return self._fuse(parts, ALTERNATING if gated else WHOLE, gated, activation)
 
     def experts(
-        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+        self,
+        router: Router,
+        experts: Iterable[Expert],
+        routing: Routing,
+        activation: Activation,
+        router_linear: Linear[Tensor] | None = None,
     ) -> Mixture[Tensor]:
         weights, biases = [], []
         for expert in experts:
@@ -112,7 +117,7 @@ class CudaOps:
             weights.append((self._stack(*first), self._stack([expert.down], WHOLE)))
             biases.append((_alternating_bias(expert), expert.down_bias))
         firsts, seconds = map(self._stack_biases, zip(*biases, strict=True))
-        route = self.linear(Projection(router.weight, router.bias))
+        route = router_linear or self.linear(Projection(router.weight, router.bias))
         choice_bias, scales = (
             None if own is None else self._upload_float32(own)
             for own in (router.choice_bias, router.expert_scales)

@@ -99,9 +99,14 @@ class ReferenceOps:
         return self
 
     def experts(
-        self, router: Router, experts: Iterable[Expert], routing: Routing, activation: Activation
+        self,
+        router: Router,
+        experts: Iterable[Expert],
+        routing: Routing,
+        activation: Activation,
+        router_linear: Linear[Tensor] | None = None,
     ) -> Mixture[Tensor]:
-        route = self.linear(Projection(router.weight, router.bias))
+        route = router_linear or self.linear(Projection(router.weight, router.bias))
         mlps = [
             (self.activated_linear(activation, *expert.inputs), self.linear(expert.output))
             for expert in experts
