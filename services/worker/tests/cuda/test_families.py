@@ -1,4 +1,4 @@
-"""The families that between them use every variation, on an emulated GPU."""
+"""The families, at their smallest sizes, on an emulated GPU."""
 
 import pytest
 
@@ -41,6 +41,15 @@ MODELS = {
     | {"moe_latent_size": 20},
     "qwen3_next": FAMILIES["qwen3_next"],
     "granite": {"num_hidden_layers": 1},
+    "smollm3": FAMILIES["smollm3"] | NARROW,
+    "glm4": FAMILIES["glm4"] | {"num_hidden_layers": 1},
+    "minimax_m2": FAMILIES["minimax_m2"] | {"num_hidden_layers": 1},
+    "lfm2_moe": FAMILIES["lfm2_moe"]
+    | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "glm4_moe_lite": FAMILIES["glm4_moe_lite"]
+    | {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]},
+    "mistral4": FAMILIES["mistral4"] | {"num_hidden_layers": 1},
+    "qwen3_5_moe_text": FAMILIES["qwen3_5_moe_text"],
 }
 
 

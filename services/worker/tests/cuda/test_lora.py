@@ -53,6 +53,17 @@ def test_an_emulated_gpu_serves_tables_and_saved_modules(model, machine, tmp_pat
     assert both[0] != both[1]
 
 
+@pytest.mark.slow
+def test_an_emulated_gpu_adapts_the_gate_of_a_shared_expert(machine, tmp_path):
+    small = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "moe_intermediate_size": 8}
+    folder = tiny.save(tmp_path / "model", "qwen3_5_moe_text", **tiny.DELTA_MOE | small)
+    adapter, expected = train(
+        folder, tmp_path, target_modules=["shared_expert_gate"], lora_alpha=50
+    )
+    assert np.median(abs(tiny.theirs(folder) - expected)) > 0.05
+    assert np.median(abs(score(start(folder, **GPU), adapter) - expected)) < 0.02
+
+
 def test_a_kernel_that_loses_the_update_never_serves(model, machine, monkeypatch):
     call = LowRank.__call__
     monkeypatch.setattr(LowRank, "__call__", lambda own, x, *rest: call(own, x.zero_(), *rest))

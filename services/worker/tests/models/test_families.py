@@ -190,6 +190,18 @@ def test_a_family_can_be_quantised_or_given_dummy_weights(saved, family):
     assert (ours(saved(family), load_format="dummy", **LONG) < 0).all()
 
 
+@pytest.mark.slow
+@every_family
+def test_a_quantised_family_stays_close_to_its_own_logprobs(saved, family):
+    """By the median, since rounding may send a few tokens to other experts."""
+    plain, int8, int4 = (
+        ours(saved(family), quantization=scheme, **LONG) for scheme in (None, "int8", "int4")
+    )
+    errors = [np.median(abs(got - plain)) for got in (int8, int4)]
+    assert 0 < errors[0] < 0.05
+    assert errors[0] < errors[1] < 0.4
+
+
 @pytest.mark.parametrize(
     ("family", "fields", "reason"),
     [
