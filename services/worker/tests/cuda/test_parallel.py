@@ -13,7 +13,7 @@ from tokenmill_worker.step.runner import Runner
 
 from ..support.emulated_serving import assert_alike, configure, generate, plan
 from ..support.emulation.ranks import EnqueuedGloo, Rendezvous
-from ..support.tiny_checkpoints import FAMILIES, save
+from ..support.tiny_checkpoints import FAMILIES, GEMMA4_SHARED, save
 
 SAMPLING = {"count": 2, "seed": 3, "logprobs": 3, "prompt_logprobs": 0}
 
@@ -44,6 +44,27 @@ def test_a_pipeline_of_tensor_parallel_stages_gives_the_bits_of_one_stage(
     monkeypatch.setattr(CudaOps, "connect", lambda ops, group: EnqueuedGloo(ops._gpu, group))
     assert answer(stages=2) == answer(stages=1)
     assert [gpu.replays for gpu in machine.gpus] == [1] * 6, "The step of three rows, padded."
+
+
+@pytest.mark.slow
+def test_a_later_stage_gets_its_per_layer_inputs_in_a_graph(machine, monkeypatch, tmp_path):
+    layers = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3}
+    folder = save(tmp_path, "gemma4_text", **GEMMA4_SHARED | layers | {"num_kv_shared_layers": 1})
+    sampling, small = {"count": 2, "seed": 3, "logprobs": 3}, {"max_model_len": 32}
+
+    def serve(rank):
+        config = configure(folder, pipeline_parallel_size=2, cpu_threads=1 << 10, **small)
+        runner, _ = start_rank(config, World(rendezvous, rank, ["here"] * 2))
+        if isinstance(runner, Runner):
+            return generate(runner, **sampling)
+        return [runner.run(step) for step in plan([0, 1, 2], runner=runner, **sampling)]
+
+    machine.count, rendezvous = 2, Rendezvous()
+    monkeypatch.setattr(CudaOps, "connect", lambda ops, group: EnqueuedGloo(ops._gpu, group))
+    with ThreadPoolExecutor(2) as pool:
+        _, answers = pool.map(serve, range(2))
+    assert [gpu.replays for gpu in machine.gpus] == [1, 1]
+    assert answers == generate(start_runner(configure(folder, **small))[0], **sampling)
 
 
 def test_tensor_parallel_ranks_replay_their_collectives(model, expected, machine, monkeypatch):
