@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from services.worker.tests.support.tiny_checkpoints import FAMILIES, save
+from services.worker.tests.support.tiny_checkpoints import FAMILIES, RECURRENT, save
 from tests.support import ROOT
 from tests.support.fleet import Fleet
 from tests.support.in_process import InProcess
@@ -64,6 +64,28 @@ def expected(alone):
 
 def cache_bytes(facts, blocks, states):
     return facts.kv_bytes // facts.num_blocks * (blocks + states * facts.state_pages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["falcon_h1", "mamba2"])
+def test_the_transformers_backend_resumes_from_snapshots_and_rewinds(kind, tmp_path, monkeypatch):
+    """It does not repeat bit for bit, but in float32 it is too close to change these tokens."""
+    folder = save(tmp_path, kind, **RECURRENT[kind], max_position_embeddings=LENGTH)
+    requests = [
+        asking(text(0, 161) + text(seed, 9), 16, seed, allowed_token_ids=[5, 6]) for seed in (1, 2)
+    ]
+    flags = {"dtype": "float32", "kv_cache_memory_bytes": 16 << 20}
+    expected = InProcess(folder, enable_prefix_caching=False, **flags).answer_all(requests)
+    times = (StepTimes([1, 2], [one, one * 1.001]) for one in (1, 0.01))
+    monkeypatch.setattr(speculation, "time_steps", lambda *_: next(times))
+    drafting = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    engine = InProcess(folder, speculative_config=drafting, max_num_batched_tokens=37, **flags)
+    for _ in range(2):
+        for got, wanted in zip(engine.answer_all(requests), expected, strict=True):
+            assert got[0] == wanted[0]
+            logprobs = [own.logprob for own in wanted[1]]
+            assert [own.logprob for own in got[1]] == pytest.approx(logprobs, abs=1e-4)
+    assert engine.scheduler.cache.prefix_hits > 250 and engine.accepted
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model"])

@@ -12,7 +12,14 @@ from tokenmill_worker.startup.worker import start_runner
 from ..support.emulated_serving import assert_alike, generate
 from ..support.marks import slow_except
 from ..support.quantized_files import edit
-from ..support.tiny_checkpoints import FAMILIES, GEMMA4_EXPERTS, GEMMA4_SHARED, configure, save
+from ..support.tiny_checkpoints import (
+    FAMILIES,
+    GEMMA4_EXPERTS,
+    GEMMA4_SHARED,
+    RECURRENT,
+    configure,
+    save,
+)
 
 SMALL = {"max_num_batched_tokens": 20, "max_cudagraph_capture_size": 4, "max_model_len": 32}
 NARROW = {"sliding_window": 5}
@@ -50,6 +57,7 @@ MODELS = {
     | {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]},
     "mistral4": FAMILIES["mistral4"] | {"num_hidden_layers": 1},
     "qwen3_5_moe_text": FAMILIES["qwen3_5_moe_text"],
+    "falcon_h1": RECURRENT["falcon_h1"] | {"num_hidden_layers": 1},
 }
 
 

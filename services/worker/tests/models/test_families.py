@@ -233,7 +233,6 @@ def test_a_quantised_family_stays_close_to_its_own_logprobs(saved, family):
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_theta": 5.0}, "for each type of layer"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit of 5.0"),
         ("mimo_v2_flash", {"hybrid_layer_pattern": [1, 0]}, r"hybrid_layer_pattern .* \[0, 1\]"),
         ("mimo_v2_flash", {"swa_rope_theta": 5.0}, "swa_rope_theta"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),

@@ -118,4 +118,4 @@ def test_nemotron_loads_as_it_is_published(saved, tmp_path):
 )
 def test_what_is_not_implemented_is_refused(saved, family, fields, reason):
     with pytest.raises(ConfigError, match=reason):
-        start_runner(configure(saved(family), hf_overrides=fields))
+        start_runner(configure(saved(family), hf_overrides=fields, model_impl="vllm"))

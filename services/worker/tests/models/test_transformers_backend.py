@@ -47,11 +47,8 @@ def test_a_model_is_divided_among_workers(tmp_path, kind, ranks, stages):
 @pytest.mark.parametrize(
     ("kind", "fields", "reason"),
     [
-        ("gpt_oss", {**EXPERTS, "head_dim": 12}, "attention sinks"),
         ("bloom", {}, "does not use transformers' attention interface"),
-        ("mamba", {}, "does not use transformers' attention interface"),
         ("falcon", {"alibi": True}, "sets alibi"),
-        ("olmo_hybrid", {}, "layers of the type 'linear_attention'"),
         ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 48}, "outside attention"),
         ("bert", {}, "other than causally"),
         ("llama4_text", CHUNKED, "attn_temperature_tuning"),

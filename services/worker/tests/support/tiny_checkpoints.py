@@ -29,7 +29,8 @@ TOKENS = np.random.default_rng(0).integers(3, 200, 90).tolist()
 
 def auto_class(config):
     """For these types, the class that checkpoints name is among the multimodal models."""
-    if config.model_type in ("kimi_k25", "mistral3", "mistral4", "qwen3_5", "qwen3_5_moe"):
+    multimodal = "kimi_k25", "mistral3", "mistral4", "muse_glimmer", "qwen3_5", "qwen3_5_moe"
+    if config.model_type in multimodal:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -343,4 +344,28 @@ SERVED = {
         "topk_group": 1,
     },
     "gemma2": FAMILIES["gemma2"],
+}
+_MAMBA = {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 9, "mamba_chunk_size": 16}
+# Models with recurrent layers that run on the transformers backend.
+RECURRENT = {
+    # A state of several pieces.
+    "bamba": _MAMBA | {"attn_layer_indices": [1], "mamba_d_state": 99},
+    # Attention and Mamba-2 side by side in each layer.
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 96, "head_dim": 12},
+    # Mamba-1, which goes on from a state only one token at a time.
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 3, "mamba_d_state": 5},
+    # No attention at all.
+    "mamba2": {"num_heads": 6, "head_dim": 16, "n_groups": 2, "state_size": 9, "chunk_size": 16},
+    "olmo_hybrid": {},
+    # Its layers share their attention's weights.
+    "zamba2": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "num_key_value_heads": 4,
+        "n_mamba_heads": 4,
+        "mamba_d_state": 9,
+        "chunk_size": 16,
+        "time_step_min": 1e-9,
+        "time_step_floor": 1e-9,
+    },
 }

@@ -46,16 +46,16 @@ def config(written: Mapping[str, Any]) -> str:
         )
     try:
         # transformers changes nested values in place.
-        fields = json.loads(json.dumps(written), object_hook=_untag_float)
+        fields = json.loads(json.dumps(written), object_hook=untag_float)
         filled = AutoConfig.for_model(**fields).to_json_string(use_diff=False)
-        return json.dumps(json.loads(filled, object_hook=_untag_float))
+        return json.dumps(json.loads(filled, object_hook=untag_float))
     except Exception as error:  # Its checks raise errors of many unrelated types.
         raise ConfigError(
             f"transformers cannot read the model's config.json: {_one_line(error)}"
         ) from None
 
 
-def _untag_float(fields: dict[str, Any]) -> dict[str, Any] | float:
+def untag_float(fields: dict[str, Any]) -> dict[str, Any] | float:
     """transformers 5 writes infinity as {"__float__": "Infinity"}."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 

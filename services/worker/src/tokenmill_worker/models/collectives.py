@@ -105,11 +105,11 @@ class Collectives(Generic[Tensor]):
     def send(self, hidden: torch.Tensor) -> None:
         self._pipe.send(hidden, self._pipe.rank + 1)
 
-    def joined(self, width: int, own: torch.Tensor) -> torch.Tensor:
-        """All-gather along the last axis, of which each rank has its `Shard.share` of `width`."""
+    def joined(self, width_of: Callable[[Shard], int], own: torch.Tensor) -> torch.Tensor:
+        """All-gather along the last axis. `width_of` says how much of it each rank has."""
         if self._stage.size == 1:
             return own
-        widths = [len(peer.share(width)) for peer in self._peers]
+        widths = list(map(width_of, self._peers))
         padded = torch.nn.functional.pad(own, (0, max(widths) - own.shape[-1])).contiguous()
         parts = padded.new_empty(len(widths), *padded.shape)
         self._stage.all_gather(parts, padded)

@@ -78,11 +78,11 @@ def require_value(config: Fields, key: str, supported: str) -> None:
         raise ConfigError(f"The {key} {config[key]!r} is not supported; {supported} is.")
 
 
-def refuse_set(config: Fields, *keys: str) -> None:
+def refuse_set(config: Fields, *keys: str, error: type[ConfigError] = ConfigError) -> None:
     """Refuse a config that sets any of these keys, whose effects are not implemented."""
     for key in keys:
         if config.get(key):
-            raise ConfigError(
+            raise error(
                 f"config.json sets {key}, which is not supported for the model type "
                 f"{config.get('model_type')!r}."
             )

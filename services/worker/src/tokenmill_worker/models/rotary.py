@@ -55,7 +55,9 @@ def read_rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int
     """
     dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
     if dim % 2 or not 0 < dim <= head_dim:
-        raise ConfigError(f"Rotary embeddings cannot turn {dim} of a head's {head_dim} dimensions.")
+        # transformers rounds an odd number up, where the head has room for that.
+        error = MissingOption if 0 < dim < head_dim else ConfigError
+        raise error(f"Rotary embeddings cannot turn {dim} of a head's {head_dim} dimensions.")
     if disputed := [key for key in _DISPUTED if key in parameters]:
         raise ConfigError(f"The rope parameter {disputed[0]} is not supported.")
     exponents = np.arange(0, dim, 2, dtype=np.float32) / dim

@@ -48,9 +48,8 @@ class Shard:
         return mixer and replace(mixer, rank=rank)
 
     def share(self, width: int) -> range:
-        """Return this rank's part of `range(width)`, in proportion to its attention heads."""
-        attention = self.spec.attention[0]
-        own, whole = attention.query_heads, attention.heads.queries
+        """Return this rank's part of `range(width)`, in proportion to its part of an MLP."""
+        own, whole = self.mlp, self.whole.mlp_width
         return range(width * own.start // whole, width * own.stop // whole)
 
     @cached_property
@@ -81,10 +80,11 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
     expert_width = spec.experts.width if spec.experts else spec.mlp_width
     shared_width = spec.experts.shared_width if spec.experts else 0
     mixers = [layer.mixer for layer in spec.layer_specs]
-    narrowest = min(spec.mixers, key=lambda mixer: mixer.max_ranks)
-    kind = "attention heads" if isinstance(narrowest, AttentionSpec) else "mixer"
-    limits = {
-        f"the {kind} of layer {mixers.index(narrowest)}": narrowest.max_ranks,
+    limits = {}
+    if narrowest := min(spec.mixers, key=lambda mixer: mixer.max_ranks, default=None):
+        kind = "attention heads" if isinstance(narrowest, AttentionSpec) else "mixer"
+        limits[f"the {kind} of layer {mixers.index(narrowest)}"] = narrowest.max_ranks
+    limits |= {
         "an MLP": min(spec.mlp_width, expert_width, shared_width or expert_width),
         "the vocabulary": spec.vocab_size,
     }

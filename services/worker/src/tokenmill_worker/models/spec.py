@@ -210,6 +210,10 @@ class DecoderSpec:
         """Those of all layers, for their sizes. Their names lack the layer's prefix."""
         return [part for own in self.mixers for part in own.slices(Projections(self.width))]
 
+    def caches(self, ops: Ops[Any]) -> list[CacheSpec | StateSpec | None]:
+        """Return what the layers keep of a sequence, in the order that `Network.bind` takes."""
+        return [layer.cache(ops) for layer in self.layer_specs]
+
     def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "DecoderSpec":
         """Return a spec in which each attention layer's mixer is changed."""
         layers = (

@@ -80,9 +80,9 @@ class Placement:
     def _lay_out(self) -> CacheLayout:
         """Place the model's layers in the KV cache, and then the draft model's."""
         ops, block_size = self.backend.ops, self._config.cache.block_size
-        specs = [layer.cache(ops) for layer in self._spec.layer_specs]
+        specs = self._spec.caches(ops)
         if draft := self._spec.draft:  # It reads a sequence late, when windows have moved on.
-            specs += [_for_draft(layer.cache(ops)) for layer in draft.layer_specs]
+            specs += map(_for_draft, draft.caches(ops))
         cells = count_cells(specs, block_size)
         return lay_out(specs, block_size, self.peers.agree_on_groups(cells) if self.peers else None)
 
@@ -144,7 +144,8 @@ class Placement:
     ) -> RunnableModel[Any]:
         """Bind a loaded network to its layers of the KV cache, and record its forward pass."""
         config, (ops, gpu), block_size = self._config, self.backend, cache.layout.block_size
-        max_len, max_rows, count = plan.max_model_len, plan.max_step_tokens, self._spec.layers
+        max_len, max_rows = plan.max_model_len, plan.max_step_tokens
+        count = len(self._spec.caches(ops))
         groups, layers = cache.layout.groups, cache.layers[:count]
         state_pages = cache.layout.state_pages
         if source is self.draft:

@@ -36,7 +36,7 @@ def glm4_moe_lite(config: Fields) -> DecoderSpec:
 
 def kimi_k25(config: Fields) -> DecoderSpec:
     if (kind := config["text_config"]["model_type"]) != "deepseek_v3":
-        raise ConfigError(f"A text model of the type {kind!r} is not supported for kimi_k25.")
+        raise MissingOption(f"A text model of the type {kind!r} is not supported for kimi_k25.")
     text = deepseek_v3(config["text_config"])
     vision = ("*vision_tower.*", "*mm_projector.*")
     names = replace(_NAMES, unused=(*text.layouts[0].unused, *vision))

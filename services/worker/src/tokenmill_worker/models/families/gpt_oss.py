@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, windows
 from tokenmill_worker.models.families.llama import NAMES, like_llama, with_attention_bias
 from tokenmill_worker.models.families.qwen import EXPERT
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.attention import AttentionNames
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import Routing
@@ -17,7 +17,7 @@ _ATTENTION = AttentionNames(sinks="self_attn.sinks")
 def gpt_oss(config: Fields) -> DecoderSpec:
     for key, fixed in (("swiglu_alpha", 1.702), ("swiglu_limit", 7.0)):
         if config[key] != fixed:
-            raise ConfigError(f"A {key} of {config[key]} is not supported; {fixed} is.")
+            raise MissingOption(f"A {key} of {config[key]} is not supported; {fixed} is.")
     # The experts have their own activation, whatever hidden_act says.
     config = {**config, "hidden_act": "silu"}
     spec = like_llama(config, "GptOssForCausalLM", windows(config), _NAMES, _ATTENTION)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields
+from tokenmill_worker.models.missing_option import MissingOption
 
 _LARGEST_FLOAT32 = 3.4e38
 
@@ -22,7 +23,7 @@ def layer_types(kinds: Sequence[str] | None, *supported: str) -> Sequence[str]:
 
 def require_silu(config: Fields, key: str) -> None:
     if config[key] not in ("silu", "swish"):
-        raise ConfigError(f"{key} is {config[key]!r}, and Mamba layers support only silu.")
+        raise MissingOption(f"{key} is {config[key]!r}, and Mamba layers support only silu.")
 
 
 def time_steps(config: Fields) -> tuple[float, float]:

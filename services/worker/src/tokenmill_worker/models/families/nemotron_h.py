@@ -12,6 +12,7 @@ from tokenmill_worker.models.config_fields import (
     refuse_set,
 )
 from tokenmill_worker.models.families.hybrid_fields import layer_types, require_silu, time_steps
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.attention import AttentionNames, AttentionSpec
 from tokenmill_worker.models.mixers.mamba2 import Mamba2Spec
 from tokenmill_worker.models.rotary import Rotary
@@ -81,7 +82,8 @@ def nemotron_h(config: Fields) -> DecoderSpec:
 
 
 def _experts(config: Fields) -> ExpertsSpec:
-    refuse_set(config, "mlp_bias")  # The shared expert would have biases, and the others none.
+    # The shared expert would have biases, and the others none.
+    refuse_set(config, "mlp_bias", error=MissingOption)
     if config["moe_latent_size"] is not None and config["moe_latent_size"] < 1:
         raise ConfigError(f"moe_latent_size must be positive. {CHECK_CONFIG}")
     return ExpertsSpec(

@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill_config import ConfigError
 from tokenmill_worker.cache.layout import CacheSpec
 from tokenmill_worker.models.config_fields import CHECK_CONFIG
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.mixer import (
     Binding,
     CacheView,
@@ -158,7 +159,7 @@ class AttentionSpec(MixerSpec):
                 f"num_key_value_heads. {CHECK_CONFIG}"
             )
         if heads.dim % 2:
-            raise ConfigError(f"Heads of an odd size, {heads.dim}, are not supported.")
+            raise MissingOption(f"Heads of an odd size, {heads.dim}, are not supported.")
         if min(heads.soft_cap, heads.window) < 0:
             raise ConfigError(f"A sliding window or a soft cap is negative. {CHECK_CONFIG}")
 

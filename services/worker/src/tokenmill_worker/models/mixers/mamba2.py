@@ -11,6 +11,7 @@ import numpy as np
 from tokenmill_config import ConfigError
 from tokenmill_worker.cache.layout import StateSpec
 from tokenmill_worker.models.config_fields import CHECK_CONFIG
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.mixer import (
     Binding,
     CacheView,
@@ -104,11 +105,11 @@ class Mamba2Spec(MixerSpec):
                 f"{heads.groups} groups. {CHECK_CONFIG}"
             )
         if heads.state_size > MAX_STATE_SIZE:
-            raise ConfigError(
+            raise MissingOption(
                 f"Mamba's state size is {heads.state_size}. Up to {MAX_STATE_SIZE} is supported."
             )
         if not 2 <= self.taps <= MAX_TAPS:
-            raise ConfigError(
+            raise MissingOption(
                 f"Mamba's convolution has {self.taps} taps. From 2 to {MAX_TAPS} are supported."
             )
         if not 0 <= self.time_steps[0] <= self.time_steps[1]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill_config import ConfigError
 from tokenmill_worker.cache.layout import StateSpec
+from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.mixer import (
     Binding,
     CacheView,
@@ -55,7 +55,7 @@ class ShortConvSpec(MixerSpec):
 
     def check(self) -> None:
         if not 2 <= self.taps <= MAX_TAPS:
-            raise ConfigError(
+            raise MissingOption(
                 f"conv_L_cache is {self.taps}. Convolutions of 2 to {MAX_TAPS} taps are supported."
             )
 

@@ -92,7 +92,7 @@ class Matrices:
         self.layers = layers = find_layers(model, spec.layers)
         self._model, self._adaptable = model, adaptable
         self._layer_of = {own: i for i, layer in enumerate(layers) for own in layer.modules()}
-        self._divisible = set(divisible(layers, spec.attention[0].heads.queries))
+        self._divisible = set(divisible(layers, spec.attention))
         self._entries: dict[BackendMatrix, _Entry] = {}
         # Any rounding was logged when transformers loaded the model, and the backend adds none.
         self._precision = open_precision(dtype, checkpoint, quantizer)._replace(stored=frozenset())

@@ -1,6 +1,6 @@
 """Running a transformers model in the decoder's place, one call at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic
 
@@ -12,15 +12,23 @@ from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import lay_out
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.collectives import Collectives
+from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.mixers.mixer import Binding, CacheView, Mix
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.transformers.backend_matrix import as_torch, from_torch
 from tokenmill_worker.models.transformers.lora import AdaptedModules
 from tokenmill_worker.models.transformers.matrices import Matrices
 from tokenmill_worker.models.transformers.pretrained import explained
+from tokenmill_worker.models.transformers.probe import TransformersSpec
+from tokenmill_worker.models.transformers.recurrent import (
+    RecurrentModule,
+    Run,
+    StoredStates,
+    cut_into_runs,
+)
 from tokenmill_worker.models.transformers.sharding import divide
 from tokenmill_worker.models.transformers.split_model import Call, SplitModel
-from tokenmill_worker.ops.interface import Batch, Ops, Tensor, eager
+from tokenmill_worker.ops.interface import NO_STATE, Batch, Ints, LayerState, Ops, Tensor, eager
 
 # Relative to the logits' norm. Rounding to 16 bits gives a few hundredths at most.
 _MAX_ERROR = 0.1
@@ -40,11 +48,8 @@ class PagedModel(Generic[Tensor]):
         self._adapted = adapted
         self._split, self._shard, self._ops, self._collectives = split, shard, ops, collectives
         self._spec = spec = shard.whole
-        attention = shard.spec.attention[0]  # The layers differ only in their windows and scales.
-        self._heads = attention.heads
-        self._own_heads = [
-            slice(r.start, r.stop) for r in (attention.query_heads, attention.key_heads)
-        ]
+        assert isinstance(shard.spec, TransformersSpec), "The shard is of a probed model."
+        self._own_spec = shard.spec
         self._as_torch = partial(as_torch, ops)
         self._from_torch: Callable[[torch.Tensor], Tensor] = partial(from_torch, ops)
         self.logits = self._logits if shard.last and shard.tensor_rank == 0 else None
@@ -58,26 +63,67 @@ class PagedModel(Generic[Tensor]):
         split.model.to(self.device)
 
     def bind(self, caches: Sequence[CacheView[Tensor]], max_len: int) -> list[Mix[Tensor]]:
-        binding, pairs = Binding(max_len), zip(self._shard.spec.attention, caches, strict=True)
-        return [attention.bind(self._ops, cache, binding) for attention, cache in pairs]
+        """Return a single `Mix`, from tokens to hidden states, since the model calls its layers."""
+        spec, binding, layers = self._own_spec, Binding(max_len), []
+        for index, own, cache in zip(self._shard.layers, spec.layer_specs, caches, strict=False):
+            if isinstance(own.mixer, AttentionSpec):
+                sinks = (
+                    np.array(own.sinks, np.float32)[own.mixer.query_heads] if own.sinks else None
+                )
+                layers.append((index, own.mixer.bind(self._ops, cache, binding, sinks)))
+        states = {}
+        for index, state in zip(spec.states, caches[spec.layers :], strict=True):
+            assert isinstance(state, LayerState), "A recurrent module keeps a state."
+            memory = self._as_torch(state.memory)
+            states[self._split.recurrent[index]] = LayerState(memory, *state[1:])
+        return [partial(self._hidden, layers, states)]
 
     def forward(self, mixes: Sequence[Mix[Tensor]], batch: Batch[Tensor]) -> Tensor:
-        layers, heads, (queries, keys) = iter(mixes), self._heads, self._own_heads
-        dim = heads.dim
+        return mixes[0](batch.tokens, batch)
+
+    def _hidden(
+        self,
+        attention: Sequence[tuple[int, Mix[Tensor]]],
+        states: Mapping[RecurrentModule, LayerState[torch.Tensor]],
+        tokens: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        layers = iter(attention)
+        runs: list[Run] = []
+        blocks: list[int] = []
+        if states:
+            table = next(iter(states.values())).table
+            runs = cut_into_runs(self._as_torch(batch.tables)[table : table + 3])
+            blocks = self._as_torch(batch.blocks).tolist()
 
         def attend(call: Call) -> torch.Tensor:
-            # Zeros change no dot product, so narrower heads are padded to the cache's.
-            parts = call.queries[:, queries], call.keys[:, keys], call.values[:, keys]
-            qkv = torch.cat([torch.nn.functional.pad(x, (0, dim - x.shape[2])) for x in parts], 1)
-            own = next(layers)(self._from_torch(qkv.flatten(1)), batch)
-            attended = self._as_torch(own)
-            if self._collectives:
-                attended = self._collectives.joined(heads.queries * dim, attended)
-            return attended.view(len(qkv), -1, dim)[..., : call.values.shape[2]]
+            return self._attend(*next(layers), call, batch)
 
-        tokens = (self._as_torch(self._id_bytes(batch.tokens)).long() * self._byte_values).sum(1)
+        def recur(own: RecurrentModule, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+            return own.call(inputs, options, runs, StoredStates(states[own], blocks))
+
+        ids = (self._as_torch(self._id_bytes(tokens)).long() * self._byte_values).sum(1)
         positions = self._as_torch(batch.positions).long()
-        return self._from_torch(self._split.hidden(tokens, positions, attend))
+        return self._from_torch(self._split.hidden(ids, positions, attend, recur))
+
+    def _attend(
+        self, layer: int, mix: Mix[Tensor], call: Call, batch: Batch[Tensor]
+    ) -> torch.Tensor:
+        def part_of(shard: Shard) -> AttentionSpec:
+            mixer = shard.spec.layer_specs[layer - shard.layers.start].mixer
+            assert isinstance(mixer, AttentionSpec), "The layer attends."
+            return mixer
+
+        own = part_of(self._shard)
+        dim = own.heads.dim
+        queries, keys = (slice(r.start, r.stop) for r in (own.query_heads, own.key_heads))
+        # Zeros change no dot product, so narrower heads are padded to the cache's.
+        parts = call.queries[:, queries], call.keys[:, keys], call.values[:, keys]
+        qkv = torch.cat([torch.nn.functional.pad(x, (0, dim - x.shape[2])) for x in parts], 1)
+        attended = self._as_torch(mix(self._from_torch(qkv.flatten(1)), batch))
+        if peers := self._collectives:
+            attended = peers.joined(lambda peer: len(part_of(peer).query_heads) * dim, attended)
+        return attended.view(len(qkv), -1, dim)[..., : call.values.shape[2]]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = self._split.logits(self._as_torch(hidden))
@@ -110,11 +156,12 @@ def load_paged(
             divide(matrices.layers, shard, collectives, partial(split.own_logits, ids[:1]))
     matrices.bind(shard, ops, adapters)
     model = PagedModel(split, shard, ops, collectives, adapted)
-    cache = KVCache(ops, lay_out([own.cache(ops) for own in shard.spec.attention], block_size), 1)
+    layout = lay_out(shard.spec.caches(ops), block_size)
+    cache = KVCache(ops, layout, 1 + layout.state_pages)
     forward = eager(ops, partial(model.forward, model.bind(cache.layers, length)))
     with explained(f"{spec.architecture} does not run {where}"):
         chunks = np.array_split(np.arange(length, dtype=np.int32), 2)
-        hidden = [forward(cache.trial_batch(tokens[at], at)) for at in chunks]
+        hidden = [forward(_trial_batch(cache, tokens[at], at)) for at in chunks]
         if not model.logits:
             return model
         ours = np.concatenate([ops.download(model.logits(rows)) for rows in hidden])
@@ -126,3 +173,14 @@ def load_paged(
             "norm, so it does something that is not supported."
         )
     return model
+
+
+def _trial_batch(cache: KVCache[Any], tokens: Ints, positions: Ints) -> Batch[Ints]:
+    """Return a chunk that goes on from the last one's state, in the pages after the first block."""
+    batch = cache.trial_batch(tokens, positions)
+    if not (pages := cache.layout.state_pages):
+        return batch
+    sources, targets, _ = batch.tables[-3:]
+    state = targets[-1] = len(batch.blocks)
+    sources[0] = state if positions[0] else NO_STATE
+    return batch._replace(blocks=np.append(batch.blocks, np.arange(1, 1 + pages, dtype=np.int32)))

@@ -9,6 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenmill_worker.weights.slices import WeightSlice
 
+NEVER_CALLED = ".dt_proj"
+"""Mamba-1 takes this linear layer's weight and bias apart, so they stay whole and plain."""
+
 _ROUTER = re.compile(r"(^|[._])(gate|router)(\.|$)")
 _EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": (), "down_proj": ()}
 
@@ -37,7 +40,8 @@ class MatrixParameter(NamedTuple):
 
 def find_matrix_parameters(model: Any) -> Iterator[MatrixParameter]:
     for path, module in model.named_modules():
-        plain = type(module) in (nn.Linear, Conv1D) and not _ROUTER.search(path)
+        left_alone = _ROUTER.search(path) or path.endswith(NEVER_CALLED)
+        plain = type(module) in (nn.Linear, Conv1D) and not left_alone
         if plain or (isinstance(module, nn.Embedding) and module is model.get_input_embeddings()):
             transposed, biased = type(module) is Conv1D, getattr(module, "bias", None) is not None
             part = whole_matrix(path, *module.weight.shape[:: -1 if transposed else 1])

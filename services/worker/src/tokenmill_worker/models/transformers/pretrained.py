@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,17 @@ import torch
 import transformers
 
 from tokenmill_config import ConfigError, ModelConfig
+from tokenmill_hub.hf.calls import untag_float
 from tokenmill_worker.host import Memory
 from tokenmill_worker.models.config_fields import Fields, refuse_set
+from tokenmill_worker.models.transformers.recurrent import RECURRENT_LAYER_TYPES
 from tokenmill_worker.models.transformers.state_dict import other_tensors, placeholder_parameters
 from tokenmill_worker.weights.checkpoint import Checkpoint, Safetensors
 from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import Quantizer
 
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_LAYER_TYPES = {*_ATTENDING, *RECURRENT_LAYER_TYPES, "mlp", "moe"}
 
 
 def open_pretrained(
@@ -32,7 +36,6 @@ def open_pretrained(
 
     Those matrices are read later, straight into their quantised form.
     """
-    auto: Any = transformers.AutoModelForCausalLM
     precision = open_precision(model.dtype, checkpoint, quantizer)
     options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
     if quantizer:  # This implementation multiplies by each expert's matrices separately.
@@ -42,6 +45,7 @@ def open_pretrained(
         # config.json could name a kernel on the hub, which is code.
         config._attn_implementation = config._experts_implementation = None
         _check_config(config)
+        auto = _auto_class(config)
         dtype = precision.single_dtype(type(config).__name__)
         precision.warn_of_rounding_to(dtype)
         options["dtype"] = getattr(torch, dtype)
@@ -90,6 +94,7 @@ def explained(problem: str) -> Iterator[None]:
 
 
 def _read_config(folder: Path, raw_config: Fields, trusted: bool) -> Any:
+    raw_config = json.loads(json.dumps(raw_config), object_hook=untag_float)
     kind = raw_config.get("model_type")
     own_code = "AutoConfig" in (raw_config.get("auto_map") or {})
     if own_code and trusted:
@@ -112,16 +117,28 @@ def _read_config(folder: Path, raw_config: Fields, trusted: bool) -> Any:
     )
 
 
+def _auto_class(config: Any) -> Any:
+    """Some multimodal models have no class for text alone. They are loaded whole."""
+    kind, own_code = type(config), getattr(config, "auto_map", None) or {}
+    text_only = (
+        kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_code
+    )
+    if not text_only and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _check_config(config: Any) -> None:
     text = config.get_text_config().to_dict()
     refuse_set(config.to_dict(), "is_encoder_decoder")
     # Temperature tuning scales queries by their row in the batch. It does so only far into a
     # context, so the start-up check would miss it.
     refuse_set(text, "add_cross_attention", "alibi", "attn_temperature_tuning")
-    if others := set(text.get("layer_types") or ()) - _ATTENDING:
+    if others := set(text.get("layer_types") or ()) - _LAYER_TYPES:
         raise ConfigError(
-            f"The model has layers of the type {min(others)!r}, whose state the KV cache cannot "
-            "hold. Only models whose tokens meet in softmax attention alone are supported."
+            f"The model type {config.model_type!r} has layers of the type {min(others)!r}, which "
+            "are not supported. The KV cache holds the keys and values of full or sliding "
+            "attention, and recurrent states, but no index or compressed keys."
         )
 
 

@@ -5,7 +5,7 @@ some outputs and gathers the rest from its peers. That sends more data than the 
 but needs no knowledge of the model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.collectives import Collectives
+from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.shard import Shard
+from tokenmill_worker.models.transformers.parameters import NEVER_CALLED
 from tokenmill_worker.models.transformers.split_model import run_up_to
 
 
@@ -24,9 +26,12 @@ def find_layers(model: nn.Module, count: int) -> list[nn.Module]:
     return max(lists, key=count_parameters, default=[])
 
 
-def divisible(layers: list[nn.Module], heads: int) -> list[nn.Module]:
-    modules = (module for layer in layers for module in layer.modules())
-    return [m for m in modules if type(m) is nn.Linear and m.out_features >= heads]
+def divisible(layers: list[nn.Module], attention: Sequence[AttentionSpec]) -> list[nn.Module]:
+    """Return the linear layers that leave some outputs to each rank, however many there are."""
+    ranks = min((own.max_ranks for own in attention), default=8)
+    named = (pair for layer in layers for pair in layer.named_modules())
+    modules = (module for name, module in named if not name.endswith(NEVER_CALLED))
+    return [m for m in modules if type(m) is nn.Linear and m.out_features >= 2 * ranks]
 
 
 def count_parameters(modules: list[nn.Module]) -> int:
@@ -43,6 +48,7 @@ def divide(
         )
     returned = run_up_to(layers[0], run)
     in_tuple = isinstance(returned, tuple)
+    others = len(returned) - 1  # Such as attention weights, which a layer may leave out.
     dtype = (returned[0] if in_tuple else returned).dtype
 
     def pass_by(index: int, hidden_states: Tensor, *inputs: object, **options: object) -> object:
@@ -51,16 +57,17 @@ def divide(
             collectives.receive(hidden_states)
         elif index == shard.layers.stop:
             collectives.send(hidden_states.to(dtype).contiguous())
-        return (hidden_states,) if in_tuple else hidden_states
+        return (hidden_states, *[None] * others) if in_tuple else hidden_states
 
+    own_layers = layers[shard.layers.start : shard.layers.stop]
+    kept = {weight for layer in own_layers for weight in layer.parameters()}  # Layers may share.
     for index, layer in enumerate(layers):
         if index not in shard.layers:
             layer.forward = partial(pass_by, index)
-            for weight in layer.parameters():
+            for weight in set(layer.parameters()) - kept:
                 weight.data = weight.data.new_empty(0)
     if shard.tensor_size > 1:
-        own_layers = layers[shard.layers.start : shard.layers.stop]
-        for linear in divisible(own_layers, shard.whole.attention[0].heads.queries):
+        for linear in dict.fromkeys(divisible(own_layers, shard.whole.attention)):
             _divide_outputs(linear, shard, collectives)
 
 
@@ -68,5 +75,7 @@ def _divide_outputs(linear: Any, shard: Shard, collectives: Collectives[Any]) ->
     width = linear.out_features
     own = shard.share(width)
     for weight in linear.parameters():
-        weight.data = torch.clone(weight.data[own.start : own.stop])
-    linear.register_forward_hook(lambda module, inputs, out: collectives.joined(width, out))
+        if len(weight) == width:  # Otherwise it is tied to one that has been divided.
+            weight.data = torch.clone(weight.data[own.start : own.stop])
+    join = partial(collectives.joined, lambda peer: len(peer.share(width)))
+    linear.register_forward_hook(lambda module, inputs, out: join(out))

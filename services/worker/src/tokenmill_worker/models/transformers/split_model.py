@@ -3,11 +3,18 @@
 import contextlib
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
+
+from tokenmill_worker.models.transformers.recurrent import (
+    RECURRENT_LAYER_TYPES,
+    RecurrentModule,
+    find_recurrent_modules,
+)
 
 _NAME = "tokenmill"
 
@@ -31,6 +38,9 @@ class Call(NamedTuple):
 
 Attend = Callable[[Call], Tensor]
 _attend: ContextVar[Attend] = ContextVar("attend")
+
+Recur = Callable[[RecurrentModule, tuple[Any, ...], dict[str, Any]], Any]
+"""Stands in for a call of a recurrent module, given that call's arguments."""
 
 
 class _StopForward(Exception):
@@ -59,11 +69,29 @@ class SplitModel:
         body = model.get_decoder()
         self._body = getattr(model, "model", body) if body is model else body
         self._outputs_type: Any = None
+        self.recurrent: list[RecurrentModule] = []
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Run the rows as one sequence. Only `attend` knows which sequence each belongs to."""
+    def find_recurrent_modules(self) -> None:
+        """Fill in `recurrent`, if the config says that some layers are."""
+        kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
+        if RECURRENT_LAYER_TYPES.intersection(kinds):
+            tokens = torch.arange(8) + self.model.get_input_embeddings().num_embeddings // 2
+            run = partial(self.own_logits, tokens, use_cache=True)
+            self.recurrent = find_recurrent_modules(self.model, run)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, recur: Recur) -> Tensor:
+        """Run the rows as one sequence. Only `attend` and `recur` know whose each row is."""
         _attend.set(attend)
-        outputs = run_up_to(self._body, lambda: self._run(tokens, position_ids=positions[None]))
+
+        def forward(own: RecurrentModule, /, *inputs: Any, **options: Any) -> Any:
+            return recur(own, inputs, options)
+
+        with contextlib.ExitStack() as patches:
+            for own in self.recurrent:
+                patches.callback(setattr, own.module, "forward", own.module.forward)
+                own.module.forward = partial(forward, own)
+            run = partial(self._run, tokens, position_ids=positions[None])
+            outputs = run_up_to(self._body, run)
         self._outputs_type = type(outputs)
         hidden: Tensor = outputs.last_hidden_state[0]
         return hidden
@@ -77,17 +105,18 @@ class SplitModel:
         finally:
             del self._body.forward
 
-    def own_logits(self, tokens: Tensor) -> Tensor:
+    def own_logits(self, tokens: Tensor, use_cache: bool = False) -> Tensor:
         """Return one sequence's logits as transformers computes them, with its eager attention."""
         self.model.set_attn_implementation("eager")
         try:
-            return self._run(tokens)
+            return self._run(tokens, use_cache)
         finally:
             self.model.set_attn_implementation(_NAME)
 
     @torch.no_grad()
-    def _run(self, tokens: Tensor, **options: Tensor) -> Tensor:
-        logits: Tensor = self.model(input_ids=tokens[None], use_cache=False, **options).logits[0]
+    def _run(self, tokens: Tensor, use_cache: bool = False, **options: Tensor) -> Tensor:
+        outputs = self.model(input_ids=tokens[None], use_cache=use_cache, **options)
+        logits: Tensor = outputs.logits[0]
         return logits
 
 
