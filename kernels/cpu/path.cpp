@@ -2,6 +2,7 @@
 #include "path.h"
 
 #include "attention/attention.h"
+#include "attention/indexer.h"
 #include "attention/latent_attention.h"
 #include "attention/latent_projections.h"
 #include "matmul/experts.h"
@@ -19,7 +20,7 @@ namespace tokenmill::TM_PATH {
 
 extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
                        norm,   head_norm,       qk_squares, qk_norm, delta_rule, attention,
-                       slice_norm, head_linear, latent::attention,
+                       slice_norm, head_linear, latent::attention, indexer::pick_keys,
                        sample, score,
                        split_squares, split_norm, selective_scan,
                        causal_conv};

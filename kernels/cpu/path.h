@@ -49,6 +49,7 @@ struct Path {
   void (*slice_norm)(ThreadPool&, const SliceNorm&, int);
   void (*head_linear)(ThreadPool&, const HeadLinear&, int);
   void (*latent_attention)(ThreadPool&, const LatentAttention&, int);
+  void (*pick_keys)(ThreadPool&, const Indexer&, int);
   void (*sample)(ThreadPool&, const Sample&, int);
   void (*score)(ThreadPool&, const Score&, int);
   void (*split_squares)(ThreadPool&, const SplitSquares&, int);

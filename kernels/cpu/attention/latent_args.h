@@ -37,12 +37,32 @@ struct LatentAttention {
   const int32_t* positions;
   const int32_t* tables;
   const int32_t* blocks;
+  const float* picks;  // [rows][top]: the positions that each row attends to. Null for all.
   int query_stride, head_stride, key_stride;
-  int heads, rank, rotary_dim, block_size;
+  int heads, rank, rotary_dim, block_size, top;
   bool interleaved;  // Whether neighbours are rotated together, and not the two halves.
   Format format;     // Of the cache: bf16 or float16.
 
   constexpr int token_values() const { return round_up(rank + rotary_dim, kStrip); }
+};
+
+// The indexer of sparse attention. A block is [token][rotated key], laid out as the latents are.
+struct Indexer {
+  const float* queries;  // [rows][heads][dim]
+  const float* keys;     // [rows][dim]
+  const float* weights;  // [rows][heads]
+  float* picks;          // [rows][top]: positions in ascending order, and then -1.
+  uint16_t* cache;
+  size_t block_stride;  // In values.
+  const float* rotary;  // [position][cos, sin][rotary_dim / 2]
+  const int32_t* positions;
+  const int32_t* tables;
+  const int32_t* blocks;
+  int heads, dim, rotary_dim, top, block_size;
+  bool interleaved;
+  Format format;
+
+  constexpr int token_values() const { return round_up(dim, kStrip); }
 };
 
 }  // namespace tokenmill

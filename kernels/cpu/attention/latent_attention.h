@@ -4,7 +4,7 @@
 // Each lane of a vector is one query (one head of one row), and lanes never meet. Keys are read in
 // spans at fixed positions. Each span has its own softmax, and the spans are merged in order,
 // whether one thread computed them all or each had a task. Keys that a query may not see add exact
-// zeros.
+// zeros. In sparse attention, a row's picks take the place of its context.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +23,7 @@ constexpr int kQueries = kMostVectors * kLanes;
 struct QueryBlock {
   int64_t first;
   int count, table, context;
+  const float* picks;  // Unless null, the queries are of one row, and these are its keys.
 
   int vectors() const { return ceil_div(count, kLanes); }
   int spans() const { return ceil_div(context, kSpan); }
@@ -99,7 +100,8 @@ __attribute__((noinline)) void attend_span(const LatentAttention& op, const Quer
   const int start = span * kSpan, count = lesser(kSpan, block.context - start);
   const int depth = op.rank + op.rotary_dim;
   const auto token = [&](int key) {
-    return find_latent(op, block.table, lesser(start + key, block.context - 1));
+    const int at = lesser(start + key, block.context - 1);
+    return find_latent(op, block.table, block.picks ? int(block.picks[at]) : at);
   };
   for (int first = 0; first < count; first += kTileRows) {
     for (int key = first; key < first + kTileRows; ++key) {
@@ -157,11 +159,13 @@ inline void write_results(const LatentAttention& op, const QueryBlock& block, La
 inline std::vector<QueryBlock> cut_into_blocks(const LatentAttention& op, int rows) {
   std::vector<QueryBlock> blocks;
   for (int64_t row = 0, end; row < rows; row = end) {
-    for (end = row + 1; end < rows && op.tables[end] == op.tables[row];) ++end;
+    const float* picks = op.picks ? op.picks + row * op.top : nullptr;
+    for (end = row + 1; !picks && end < rows && op.tables[end] == op.tables[row];) ++end;
     for (int64_t first = row * op.heads; first < end * op.heads; first += kQueries) {
       const int count = lesser<int64_t>(kQueries, end * op.heads - first);
       const int context = op.positions[(first + count - 1) / op.heads] + 1;
-      blocks.push_back({first, count, op.tables[row], context});
+      blocks.push_back({first, count, op.tables[row], picks ? lesser(context, op.top) : context,
+                        picks});
     }
   }
   return blocks;

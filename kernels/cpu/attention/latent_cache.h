@@ -14,8 +14,8 @@ TM_INLINE uint16_t* find_latent(const LatentAttention& op, int table, int positi
 }
 
 // Calls put(dimension, value) for each dimension of a rotated query or key.
-template <class Put>
-TM_INLINE void rotate_pairs(const LatentAttention& op, const float* in, int position, Put put) {
+template <class Op, class Put>
+TM_INLINE void rotate_pairs(const Op& op, const float* in, int position, Put put) {
   const int half = op.rotary_dim / 2;
   const float *cos = op.rotary + size_t(position) * op.rotary_dim, *sin = cos + half;
   for (int i = 0; i < half; ++i) {
@@ -48,8 +48,8 @@ inline void write_latents(ThreadPool& pool, const LatentAttention& op, int rows)
 }
 
 // Widens a token's values, while those of `next` are prefetched.
-TM_INLINE void read_latent(const LatentAttention& op, const uint16_t* token, const uint16_t* next,
-                           float* out) {
+template <class Op>
+TM_INLINE void read_latent(const Op& op, const uint16_t* token, const uint16_t* next, float* out) {
   const int count = op.token_values();
   for (int i = 0; i < count; i += kLine / sizeof *next) prefetch(next + i);
   if (op.format == Format::kF16) {

@@ -34,10 +34,21 @@ inline void head_linear(Cpu& cpu, OutRows out, Rows in, const MatrixFields& weig
   cpu.submit(size(out), cpu.path_for(op.weight.format)->head_linear, op);
 }
 
+inline void require_picks(const LatentAttention& op, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    const float *picks = op.picks + size_t(row) * op.top, last = op.positions[row];
+    const int count = std::min(op.top, op.positions[row] + 1);
+    int within = 0;
+    for (int i = 0; i < count; ++i) within += (picks[i] >= 0) & (picks[i] <= last);
+    require(within == count, "a pick is outside its row's context");
+  }
+}
+
 inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries, Rows latents,
                              Rows keys, LayerCache cache, Rows rotary, Vector scales,
                              Indices positions, Indices tables, Indices blocks, int block_size,
-                             int query_dim, bool interleaved, const std::string& format) {
+                             int query_dim, bool interleaved, const std::string& format,
+                             std::optional<Rows> picks) {
   require(format == "bfloat16" || format == "float16", "the cache is not bfloat16 or float16");
   const int rows = size(out), rank = size(latents, 1), rotary_dim = size(rotary, 1);
   require(rank > 0 && rotary_dim > 0 && rotary_dim % 2 == 0 && rotary_dim <= query_dim,
@@ -51,6 +62,7 @@ inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries,
           "the inputs differ in rows");
   require(size(positions) == rows && size(tables) == rows, "each row needs a position and a table");
   require(size(scales) == size(rotary), "each position needs a scale");
+  require(!picks || (size(*picks) == rows && size(*picks, 1) > 0), "each row needs picks");
   const LatentAttention op{.absorbed = absorbed.data(),
                            .queries = queries.data() + query_dim - rotary_dim,
                            .latents = latents.data(),
@@ -63,6 +75,7 @@ inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries,
                            .positions = positions.data(),
                            .tables = tables.data(),
                            .blocks = blocks.data(),
+                           .picks = picks ? picks->data() : nullptr,
                            .query_stride = size(queries, 1),
                            .head_stride = query_dim,
                            .key_stride = size(keys, 1),
@@ -70,6 +83,7 @@ inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries,
                            .rank = rank,
                            .rotary_dim = rotary_dim,
                            .block_size = block_size,
+                           .top = picks ? size(*picks, 1) : 0,
                            .interleaved = interleaved,
                            .format = to_format(format)};
   require(block_size > 0 && cache.shape(1) == sizeof(uint16_t) * block_size * op.token_values(),
@@ -84,6 +98,7 @@ inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries,
                     max_positions = size(rotary), entries = size(blocks),
                     cache_blocks = size(cache)](int rows) {
     require_sequences(paging, rows, max_positions, entries, cache_blocks);
+    if (op.picks) require_picks(op, rows);
     path->latent_attention(*pool, op, rows);
   });
 }

@@ -2,6 +2,7 @@
 // src/tokenmill_kernels/cpu.pyi documents the calls. The bindings are headers, so that nanobind's
 // own are compiled only once.
 #include "bindings/attention.h"
+#include "bindings/indexer.h"
 #include "bindings/latent_attention.h"
 #include "bindings/conv.h"
 #include "bindings/delta.h"
@@ -81,7 +82,10 @@ NB_MODULE(cpu, m) {
       .def("latent_attention", bindings::latent_attention, exact("out"), exact("absorbed"),
            exact("queries"), exact("latents"), exact("keys"), exact("cache"), exact("rotary"),
            exact("scales"), exact("positions"), exact("tables"), exact("blocks"), "block_size"_a,
-           "query_dim"_a, "interleaved"_a, "format"_a)
+           "query_dim"_a, "interleaved"_a, "format"_a, exact("picks").none())
+      .def("pick_keys", bindings::pick_keys, exact("out"), exact("queries"), exact("keys"),
+           exact("weights"), exact("cache"), exact("rotary"), exact("positions"), exact("tables"),
+           exact("blocks"), "block_size"_a, "interleaved"_a, "format"_a)
       .def("clear_pages", bindings::clear_pages, exact("memory"), exact("pages"))
       .def("sample", bindings::sample, exact("logits"), "params"_a)
       .def("score", bindings::score, exact("logprobs"), exact("ranks"), exact("top_tokens"),

@@ -278,11 +278,33 @@ class Cpu:
         query_dim: int,
         interleaved: bool,
         format: str,
+        picks: _Floats | None,
     ) -> None:
         """Write latents and rotated keys to the cache, and return each head's weighted latents.
 
         The rotary embedding turns the end of each query head, and the end of each row of `keys`.
         The cache is as in `attention`, but a block may start with any contents.
+        With `picks`, which come from `pick_keys`, a row attends only to those positions.
+        """
+
+    def pick_keys(
+        self,
+        out: _Floats,
+        queries: _Floats,
+        keys: _Floats,
+        weights: _Floats,
+        cache: _Bytes,
+        rotary: _Floats,
+        positions: _Ints,
+        tables: _Ints,
+        blocks: _Ints,
+        block_size: int,
+        interleaved: bool,
+        format: str,
+    ) -> None:
+        """Write an indexer's rotated keys to the cache, and fill `out` with each row's best keys.
+
+        They are positions in ascending order, followed by -1 if the row has too few keys.
         """
 
     def clear_pages(self, memory: _Bytes, pages: _Ints) -> None:

@@ -2,7 +2,8 @@
 
 Every head reads the same cached token, whose latent is both a part of its key and all of its
 value. So a tile is some heads of one token, and each key is loaded once for both dots. Splits of
-the keys are computed and merged as in attention.py.
+the keys are computed and merged as in attention.py. In sparse attention, a row's picks take the
+place of its context.
 """
 
 import math
@@ -59,9 +60,12 @@ class PagedLatentAttention:
         self._piece_count = gpu.empty(1, dtype=torch.int32).zero_()
         self._pieces = gpu.empty(0, _PIECE_WORDS.value, dtype=torch.int32)
 
-    def plan(self, positions: Tensor, tables: Tensor) -> None:
+    def plan(self, positions: Tensor, tables: Tensor, picks: Tensor | None = None) -> None:
         """Cut a step into pieces of work for `attend`, each of one token."""
         rows = len(positions)
+        if picks is not None:
+            lasts = self._gpu.empty(rows, dtype=torch.int32)
+            positions = torch.clamp(positions, max=picks.shape[1] - 1, out=lasts)
         self._pieces = self._gpu.empty(rows + self._slots, _PIECE_WORDS.value, dtype=torch.int32)
         self._gpu.launch(
             "plan_attention",
@@ -99,11 +103,20 @@ class PagedLatentAttention:
         return rotated
 
     def attend(
-        self, cache: Tensor, absorbed: Tensor, rotated: Tensor, tables: Tensor, blocks: Tensor
+        self,
+        cache: Tensor,
+        absorbed: Tensor,
+        rotated: Tensor,
+        positions: Tensor,
+        tables: Tensor,
+        blocks: Tensor,
+        picks: Tensor | None = None,
     ) -> Tensor:
         gpu, rows, rotary_dim = self._gpu, len(rotated), self._rotary.shape[1]
         if absorbed.shape != (rows, self._heads * self._rank):
             raise ValueError("The rows do not hold these heads' absorbed queries.")
+        if picks is not None and len(picks) != rows:
+            raise ValueError("Each row needs picks.")
         out = gpu.empty(*absorbed.shape)
         # Only the GPU knows how many pieces there are. Programs take several, or none.
         programs = 2 * gpu.chip.processors // self._tiles + rows
@@ -112,6 +125,7 @@ class PagedLatentAttention:
             (self._tiles, min(programs, 65535)),
             *(out, absorbed, rotated, cache[0], self._scales, tables, blocks),
             *(self._piece_count, self._pieces, self._partials, self._tickets),
+            *(positions, picks, 0 if picks is None else picks.shape[1]),
             HEADS=self._heads,
             LANES=_LANES,
             RANK=self._rank,
@@ -129,7 +143,9 @@ class PagedLatentAttention:
         return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["tables", "blocks"])
+@triton.jit(
+    do_not_specialize=["top"], do_not_specialize_on_alignment=["positions", "tables", "blocks"]
+)
 def _attend_latent(
     out: tl.tensor,
     absorbed: tl.tensor,
@@ -142,6 +158,9 @@ def _attend_latent(
     pieces: tl.tensor,
     partials: tl.tensor,
     tickets: tl.tensor,
+    positions: tl.tensor,
+    picks: tl.tensor | None,
+    top: tl.tensor,
     HEADS: tl.constexpr,
     LANES: tl.constexpr,
     RANK: tl.constexpr,
@@ -163,7 +182,10 @@ def _attend_latent(
         table, split, slot = tl.load(tables + row), tl.load(piece + 3), tl.load(piece + 4)
         start, context = split * SPLIT, position + 1
         end = tl.where(slot < 0, context, tl.minimum(context, start + SPLIT))
-        scale = tl.load(scales + position) * _LOG2_E
+        # With picks, the plan has the index of the last one in place of the row's position.
+        scale = (
+            tl.load(scales + (position if picks is None else tl.load(positions + row))) * _LOG2_E
+        )
 
         lane, dim, turn = tl.arange(0, LANES), tl.arange(0, WIDTH), tl.arange(0, ROTARY_WIDTH)
         head = (tl.program_id(0) * LANES + lane)[:, None]
@@ -178,6 +200,8 @@ def _attend_latent(
             key = first + tl.arange(0, KEYS)
             # Past the context there may be another sequence's NaN, so it must not be loaded.
             seen = key < context
+            if picks is not None:
+                key = tl.load(picks + row.to(tl.int64) * top + key, seen, 0)
             block = tl.load(blocks + table + key // BLOCK, seen, 0).to(tl.int64)
             token = cache + (block * BLOCK_STRIDE + key % BLOCK * (RANK + ROTARY))[:, None]
             latents = tl.load(token + dim[None, :], seen[:, None] & in_rank, 0.0)

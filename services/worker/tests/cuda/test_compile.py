@@ -13,6 +13,7 @@ from tokenmill_kernels.cuda import matmul, nvrtc, packed
 from tokenmill_kernels.cuda.attention import PagedAttention
 from tokenmill_kernels.cuda.experts import Experts, Routing
 from tokenmill_kernels.cuda.gpu import Chip, Gpu
+from tokenmill_kernels.cuda.indexer import pick_keys
 from tokenmill_kernels.cuda.latent_attention import PagedLatentAttention
 from tokenmill_kernels.cuda.latent_projections import head_linear
 from tokenmill_kernels.cuda.lora import LowRank, RowTiles
@@ -179,9 +180,12 @@ def test_latent_attention_compiles_to_tensor_cores(chip, dtype, tmp_path, monkey
     blocks, scales = gpu.empty(1, dtype=torch.int32), gpu.empty(1, dtype=torch.float32)
     absorbed = head_linear(gpu, gpu.empty(128, 512, 128), 192, gpu.empty(1, 128 * 192))
     attention = PagedLatentAttention(gpu, 128, 512, 192, True, gpu.empty(1, 64), scales)
-    attention.attend(gpu.empty(1, 16, 576), absorbed, gpu.empty(1, 128 * 64), blocks, blocks)
+    paging = blocks, blocks, blocks
+    indexer = gpu.empty(1, 16, 128), gpu.empty(1, 64 * 128), gpu.empty(1, 64)
+    for picks in (None, pick_keys(gpu, 2048, 4096, *indexer, *paging)):
+        attention.attend(gpu.empty(1, 16, 576), absorbed, gpu.empty(1, 128 * 64), *paging, picks)
 
-    assert len(gpu.compiled) == 2
+    assert len(gpu.compiled) == 4
     for kernel in gpu.compiled:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= chip.shared_bytes

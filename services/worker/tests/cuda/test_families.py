@@ -42,6 +42,8 @@ MODELS = {
     "gpt_oss": FAMILIES["gpt_oss"] | NARROW | {"num_hidden_layers": 1},
     "mimo_v2_flash": FAMILIES["mimo_v2_flash"] | NARROW,
     "deepseek_v3": FAMILIES["deepseek_v3"],
+    "glm_moe_dsa": FAMILIES["glm_moe_dsa"]
+    | {"index_topk": 6, "num_hidden_layers": 2, "index_topk_pattern": "FS"},
     "lfm2": FAMILIES["lfm2"],
     "nemotron_h": FAMILIES["nemotron_h"]
     | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_head_dim": 4}
@@ -115,6 +117,12 @@ def test_a_wrong_kernel_that_only_some_families_use_never_serves(machine, tmp_pa
             marks=pytest.mark.slow,
         ),
         pytest.param("deepseek_v3", {}, "latent, experts", marks=pytest.mark.slow),
+        pytest.param(
+            "glm_moe_dsa",
+            {"hf_overrides": {"n_group": 1, "topk_group": 1}},
+            "indexer, latent, experts",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("glm4_moe", {}, "head_norm, experts, attention", marks=pytest.mark.slow),
         pytest.param(
             "mimo_v2_flash",

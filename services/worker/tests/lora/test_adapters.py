@@ -31,6 +31,8 @@ OPTIONS |= {
     family: {"target_modules": LATENT}
     for family in ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral3", "mistral4")
 }
+INDEXED = {"target_modules": [*LATENT, "wq_b", "wk", "weights_proj"]}
+OPTIONS |= dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], INDEXED)
 # For this family, peft's all-linear takes in the routed experts.
 OPTIONS["qwen3_next"] = {"target_modules": r".*(_attn\.\w+_proj\w*|shared_expert_gate)"}
 

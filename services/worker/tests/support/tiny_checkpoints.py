@@ -190,6 +190,8 @@ DEEPSEEK = LATENT | {
     "first_k_dense_replace": 1,
     "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
 }
+# With fewer heads many scores would be exactly 0, and transformers has no rule for ties.
+INDEXER = {"index_n_heads": 19, "index_head_dim": 13, "index_topk": 23}
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 GROWING = {"rope_theta": 300.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 MISTRAL4 = LATENT | {"rope_parameters": YARN | GROWING}
@@ -227,6 +229,11 @@ FAMILIES = {
         "num_experts_per_tok": 3,
     },
     "deepseek_v3": DEEPSEEK | {"n_shared_experts": 2, "attention_bias": True},
+    "deepseek_v32": DEEPSEEK | INDEXER,
+    "glm_moe_dsa": LATENT
+    | INDEXER
+    | {"index_topk": 31}  # Over three layers, int8 would change too many of fewer picks.
+    | {"num_hidden_layers": 3, "first_k_dense_replace": 2, "index_topk_pattern": "FFS"},
     "glm4_moe_lite": LATENT | {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 0.01},
     "kimi_k25": {
         "text_config": SIZES | DEEPSEEK | {"model_type": "deepseek_v3"},

@@ -119,7 +119,7 @@ def cut_shards(spec: DecoderSpec, parallel: ParallelConfig) -> list[Shard]:
 
 def _cut_stages(spec: DecoderSpec, stages: int) -> list[range]:
     """Cut evenly, except that the last stage has every layer that lends or borrows a KV cache."""
-    even = split_evenly(range(spec.layers), stages)
+    even = _split_layers(spec, stages)
     sources = (own.kv_source for own in spec.attention if own.kv_source is not None)
     if (first := min(sources, default=spec.layers)) >= even[-1].start:
         return even
@@ -130,6 +130,20 @@ def _cut_stages(spec: DecoderSpec, stages: int) -> list[range]:
             f"Use {first + 1} or less, and --tensor-parallel-size for more workers."
         )
     return [*split_evenly(range(first), stages - 1), range(first, spec.layers)]
+
+
+def _split_layers(spec: DecoderSpec, stages: int) -> list[range]:
+    """Cut the layers evenly, but never before one that needs the previous layer."""
+    mixers = (layer.mixer for layer in spec.layer_specs)
+    starts = [i for i, own in enumerate(mixers) if not (own and own.needs_previous_layer)]
+    if stages > len(starts):
+        raise ConfigError(
+            f"--pipeline-parallel-size {stages} would separate layers that share results. "
+            f"Use {len(starts)} or less, and --tensor-parallel-size for more workers."
+        )
+    bounds = [*starts, spec.layers]
+    parts = split_evenly(range(len(starts)), stages)
+    return [range(bounds[part.start], bounds[part.stop]) for part in parts]
 
 
 def _split_aligned(size: int, parts: int) -> list[range]:

@@ -75,6 +75,12 @@ class LayerCache(NamedTuple, Generic[Tensor]):
     table: int
     block_size: int
 
+    def split(self, token_bytes: int) -> tuple["LayerCache[Tensor]", "LayerCache[Tensor]"]:
+        """Cut each block in two, for two operations. The first keeps this much for a token."""
+        pages: Any = self.pages
+        at = token_bytes * self.block_size
+        return self._replace(pages=pages[:, :at]), self._replace(pages=pages[:, at:])
+
 
 # What a row's entry in a `LayerState`'s tables holds in place of a state.
 NO_STATE = -1
@@ -234,6 +240,31 @@ class LatentRows(NamedTuple, Generic[Tensor]):
     latents: Tensor
     keys: Tensor
     """Ends with the key that all heads share, which is yet to be rotated."""
+
+
+@dataclass(frozen=True)
+class IndexerHeads:
+    """The indexer of sparse attention: its query heads, which all read one key per token.
+
+    A key's score is the sum over the heads of weight * relu(query . key). A row picks the `top`
+    highest among its own token and the earlier ones. Ties go to the earlier token, and NaN counts
+    as infinity.
+    """
+
+    count: int
+    dim: int
+    top: int
+    interleaved: bool
+    """Whether neighbouring dimensions are rotated together, and not the two halves."""
+
+
+class IndexerRows(NamedTuple, Generic[Tensor]):
+    """The inputs of an indexer. The queries and keys are yet to be rotated."""
+
+    queries: Tensor
+    keys: Tensor
+    weights: Tensor
+    """One for each head."""
 
 
 class Expert(NamedTuple):
@@ -406,15 +437,34 @@ class Attention(Protocol[Tensor]):
         """
 
 
+class LatentLayer(Protocol[Tensor]):
+    """Stores latents and keys, and gives each head's weighted latents.
+
+    With an `Indexer`'s `picks`, a row attends only to those. Either all of a step's layers have
+    picks of one width, or none has any.
+    """
+
+    def __call__(
+        self, given: LatentRows[Tensor], batch: Batch[Tensor], picks: Tensor | None = None
+    ) -> Tensor: ...
+
+
 class LatentAttention(Protocol[Tensor]):
     """What a model's layers of latent attention have in common."""
 
+    def layer(self, cache: LayerCache[Tensor]) -> LatentLayer[Tensor]:
+        """A step must call the layers in the order in which they were made."""
+
+
+class Indexer(Protocol[Tensor]):
+    """What a model's indexers have in common."""
+
     def layer(
         self, cache: LayerCache[Tensor]
-    ) -> Callable[[LatentRows[Tensor], Batch[Tensor]], Tensor]:
-        """Return a call that stores latents and keys, and gives each head's weighted latents.
+    ) -> Callable[[IndexerRows[Tensor], Batch[Tensor]], Tensor]:
+        """Return a call that stores keys, and gives each row's picks.
 
-        A step must call the layers in the order in which they were made.
+        They are `top` positions in ascending order, which end in -1 if the row has fewer keys.
         """
 
 
@@ -566,6 +616,12 @@ class Ops(Protocol[Tensor]):
         self, heads: LatentHeads, rotary: Floats, scales: Floats
     ) -> LatentAttention[Tensor]:
         """`rotary` is as in `attention`. `scales` multiplies the scores, by a query's position."""
+
+    def indexer_bytes(self, heads: IndexerHeads) -> int:
+        """Return the bytes that one token takes in the KV cache of an indexer."""
+
+    def indexer(self, heads: IndexerHeads, rotary: Floats) -> Indexer[Tensor]:
+        """`rotary` is as in `attention`."""
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

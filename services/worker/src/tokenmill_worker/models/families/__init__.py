@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tokenmill_worker.models.config_fields import Fields
 from tokenmill_worker.models.families import (
     deepseek,
+    deepseek_sparse,
     gemma,
     gemma4,
     glm4,
@@ -27,6 +28,7 @@ from tokenmill_worker.models.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "deepseek_v3": deepseek.deepseek_v3,
+    "deepseek_v32": deepseek_sparse.deepseek_v32,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
@@ -35,6 +37,7 @@ FAMILIES: dict[str, Callable[[Fields], DecoderSpec]] = {
     "glm4": glm4.glm4,
     "glm4_moe": glm4_moe.glm4_moe,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "glm_moe_dsa": deepseek_sparse.glm_moe_dsa,
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
     "granitemoehybrid": granite.granitemoehybrid,

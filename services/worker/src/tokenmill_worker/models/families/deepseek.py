@@ -26,12 +26,12 @@ _KIMI = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration")
 
 
 def deepseek_v3(config: Fields) -> DecoderSpec:
-    return _like_deepseek(config, "DeepseekV3ForCausalLM", _sparse_after_the_first(config))
+    return like_deepseek(config, "DeepseekV3ForCausalLM", _sparse_after_the_first(config))
 
 
 def glm4_moe_lite(config: Fields) -> DecoderSpec:
     sparse = [kind == "sparse" for kind in config["mlp_layer_types"]]
-    return _like_deepseek(config, "Glm4MoeLiteForCausalLM", sparse[: config["num_hidden_layers"]])
+    return like_deepseek(config, "Glm4MoeLiteForCausalLM", sparse[: config["num_hidden_layers"]])
 
 
 def kimi_k25(config: Fields) -> DecoderSpec:
@@ -90,7 +90,7 @@ def mistral3(config: Fields) -> DecoderSpec:
     )
 
 
-def _like_deepseek(config: Fields, architecture: str, sparse: Sequence[bool]) -> DecoderSpec:
+def like_deepseek(config: Fields, architecture: str, sparse: Sequence[bool]) -> DecoderSpec:
     # The layers for multi-token prediction are numbered on from the model's own.
     first = config["num_hidden_layers"]
     count = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)) or 0

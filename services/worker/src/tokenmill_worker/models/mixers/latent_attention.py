@@ -114,7 +114,7 @@ class LatentAttentionSpec(MixerSpec):
         return self._by_head(narrow, "self_attn.kv_b_proj", self.plain_dim + self.value_dim)
 
     def load(self, loader: LayerLoader[Tensor]) -> Mixer[Tensor]:
-        return _LatentAttention(self, loader)
+        return LatentMixer(self, loader)
 
     def check(self) -> None:
         heads = self.heads
@@ -142,7 +142,7 @@ class LatentAttentionSpec(MixerSpec):
         return projections.row_ranges(name, self.heads.count * dim, [scaled(self._own, dim)])
 
 
-class _LatentAttention(Mixer[Tensor]):
+class LatentMixer(Mixer[Tensor]):
     """`project` gives the queries or their latent, the token's latent and its key, side by side."""
 
     def __init__(self, spec: LatentAttentionSpec, loader: LayerLoader[Tensor]) -> None:
@@ -158,11 +158,11 @@ class _LatentAttention(Mixer[Tensor]):
             )
 
         self._latents = norm(_LATENT_NORM, len(inputs[0].rows))
+        self.query_latent: Callable[[Tensor], Tensor] = lambda fused: fused
         self._queries: Callable[[Tensor], Tensor] = lambda fused: fused
         if spec.query_rank:
-            (parts,) = spec.inner_matmuls(loader.projections)
-            query_norm, widen = norm(_QUERY_NORM, 0), loader.linear(parts)
-            self._queries = lambda fused: widen(query_norm(fused))
+            self.query_latent = norm(_QUERY_NORM, 0)
+            self._queries = loader.linear(spec.inner_matmuls(loader.projections)[0])
         (part,) = spec.head_projections(loader.projections)
         self._absorb, self._values = loader.head_linears(
             HeadMatrices(part, heads.count, slice(plain), True, heads.query_dim),
@@ -171,17 +171,26 @@ class _LatentAttention(Mixer[Tensor]):
 
     def bind(self, cache: CacheView[Tensor], binding: Binding) -> Mix[Tensor]:
         assert isinstance(cache, LayerCache), "Latent attention keeps every token's latent."
+        attend = self.bind_attention(cache, binding)
+        return lambda fused, batch: attend(fused, self.query_latent(fused), batch, None)
+
+    def bind_attention(
+        self, cache: LayerCache[Tensor], binding: Binding
+    ) -> Callable[[Tensor, Tensor, Batch[Tensor], Tensor | None], Tensor]:
+        """Return a call on the results of `project` and `query_latent`, a batch, and any picks."""
         spec, length = self._spec, binding.max_len
-        attend = binding.shared(
-            spec,
+        layer = binding.shared(
+            (spec.own_heads, spec.rotary, spec.scale, spec.scale_growth, spec.scale_period),
             lambda: self._ops.latent_attention(
                 spec.own_heads, binding.rotary_table(spec.rotary), spec.scales(length)
             ),
         ).layer(cache)
 
-        def mix(fused: Tensor, batch: Batch[Tensor]) -> Tensor:
-            queries = self._queries(fused)
+        def attend(
+            fused: Tensor, query_latent: Tensor, batch: Batch[Tensor], picks: Tensor | None
+        ) -> Tensor:
+            queries = self._queries(query_latent)
             rows = LatentRows(self._absorb(queries), queries, self._latents(fused), fused)
-            return self._values(attend(rows, batch))
+            return self._values(layer(rows, batch, picks))
 
-        return mix
+        return attend

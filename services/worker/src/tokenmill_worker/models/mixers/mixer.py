@@ -188,5 +188,10 @@ class MixerSpec(ABC):
         """Over how many ranks tensor parallelism can split it. If more than 1, heed `rank`."""
         return 1
 
+    @property
+    def needs_previous_layer(self) -> bool:
+        """Whether it uses a result of the mixer before it, so that no stage may start with it."""
+        return False
+
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigError` if config.json gave it sizes that cannot run."""

@@ -13,6 +13,7 @@ from tokenmill_kernels.cpu import STRIP, Cpu
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.ops.cpu.arena import Arena
+from tokenmill_worker.ops.cpu.indexer import CpuIndexer
 from tokenmill_worker.ops.cpu.latent_attention import CpuLatentAttention
 from tokenmill_worker.ops.cpu.lora import CpuLoraSlots, CpuOverlay
 from tokenmill_worker.ops.cpu.packing import Packed, pack_by_head, pack_gated, pack_side_by_side
@@ -30,6 +31,7 @@ from tokenmill_worker.ops.interface import (
     Expert,
     Floats,
     Heads,
+    IndexerHeads,
     Ints,
     LatentHeads,
     LayerCache,
@@ -256,6 +258,12 @@ class CpuOps:
     ) -> CpuLatentAttention:
         return CpuLatentAttention(self._cpu, self._same_shape, heads, rotary, scales, self.dtype)
 
+    def indexer_bytes(self, heads: IndexerHeads) -> int:
+        return _round_up(heads.dim, STRIP) * 2
+
+    def indexer(self, heads: IndexerHeads, rotary: Floats) -> CpuIndexer:
+        return CpuIndexer(self._cpu, self._with_width, heads, rotary, self.dtype)
+
     def record(
         self, forward: Callable[[Batch[_Array]], _Array], limits: BatchLimits
     ) -> Callable[[Batch[Ints]], _Array]:
@@ -383,7 +391,12 @@ class CpuOps:
         return out
 
     def _same_shape(self, kernel: Callable[..., None], x: _Array, *arguments: object) -> _Array:
-        out = self._new_rows(*x.shape)
+        return self._with_width(kernel, x.shape[1], x, *arguments)
+
+    def _with_width(
+        self, kernel: Callable[..., None], width: int, x: _Array, *arguments: object
+    ) -> _Array:
+        out = self._new_rows(len(x), width)
         self._submit(kernel, out, x, *arguments)
         return out
 

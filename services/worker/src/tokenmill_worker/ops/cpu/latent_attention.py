@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import Cpu
-from tokenmill_worker.ops.interface import Batch, Floats, LatentHeads, LatentRows, LayerCache
+from tokenmill_worker.ops.interface import (
+    Batch,
+    Floats,
+    LatentHeads,
+    LatentLayer,
+    LatentRows,
+    LayerCache,
+)
 
 _Array = NDArray[Any]
 
@@ -21,17 +28,19 @@ class CpuLatentAttention(NamedTuple):
     scales: Floats
     dtype: str
 
-    def layer(
-        self, cache: LayerCache[_Array]
-    ) -> Callable[[LatentRows[_Array], Batch[_Array]], _Array]:
+    def layer(self, cache: LayerCache[_Array]) -> LatentLayer[_Array]:
         return partial(self._attend, cache)
 
     def _attend(
-        self, cache: LayerCache[_Array], given: LatentRows[_Array], batch: Batch[_Array]
+        self,
+        cache: LayerCache[_Array],
+        given: LatentRows[_Array],
+        batch: Batch[_Array],
+        picks: _Array | None = None,
     ) -> _Array:
         return self.same_shape(
             self.cpu.latent_attention,
             *(*given, cache.pages, self.rotary, self.scales),
             *(batch.positions, batch.tables[cache.table], batch.blocks, cache.block_size),
-            *(self.heads.query_dim, self.heads.interleaved, self.dtype),
+            *(self.heads.query_dim, self.heads.interleaved, self.dtype, picks),
         )

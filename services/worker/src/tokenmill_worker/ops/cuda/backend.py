@@ -24,6 +24,7 @@ from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_param
 from tokenmill_worker.ops.cuda.delta_rule import delta_rule
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, WHOLE, side_by_side
 from tokenmill_worker.ops.cuda.graphs import StepGraphs
+from tokenmill_worker.ops.cuda.indexer import CudaIndexer
 from tokenmill_worker.ops.cuda.latent_attention import CudaLatentAttention
 from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
 from tokenmill_worker.ops.cuda.states import recurrence
@@ -39,6 +40,7 @@ from tokenmill_worker.ops.interface import (
     Expert,
     Floats,
     Heads,
+    IndexerHeads,
     Ints,
     LatentHeads,
     Linear,
@@ -239,6 +241,12 @@ class CudaOps:
         self, heads: LatentHeads, rotary: Floats, scales: Floats
     ) -> CudaLatentAttention:
         return CudaLatentAttention(self._gpu, heads, *map(self._upload_float32, (rotary, scales)))
+
+    def indexer_bytes(self, heads: IndexerHeads) -> int:
+        return heads.dim * self._gpu.dtype.itemsize
+
+    def indexer(self, heads: IndexerHeads, rotary: Floats) -> CudaIndexer:
+        return CudaIndexer(self._gpu, heads, self._upload_float32(rotary))
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

@@ -1,13 +1,12 @@
 """The CUDA backend's latent attention, which plans each step once for all of its layers."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.latent_attention import PagedLatentAttention
-from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentRows, LayerCache
+from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentLayer, LatentRows, LayerCache
 
 
 class CudaLatentAttention:
@@ -16,9 +15,7 @@ class CudaLatentAttention:
         sizes = heads.count, heads.rank, heads.query_dim
         self._paged = PagedLatentAttention(gpu, *sizes, heads.interleaved, rotary, scales)
 
-    def layer(
-        self, cache: LayerCache[Tensor]
-    ) -> Callable[[LatentRows[Tensor], Batch[Tensor]], Tensor]:
+    def layer(self, cache: LayerCache[Tensor]) -> LatentLayer[Tensor]:
         shape = len(cache.pages), cache.block_size, self._heads.cached
         self._layers += 1
         blocks = cache.pages.view(self._dtype).view(shape)
@@ -31,10 +28,11 @@ class CudaLatentAttention:
         table: int,
         given: LatentRows[Tensor],
         batch: Batch[Tensor],
+        picks: Tensor | None = None,
     ) -> Tensor:
         positions, tables, blocks = batch.positions, batch.tables[table], batch.blocks
         if first:
-            self._paged.plan(positions, tables)
+            self._paged.plan(positions, tables, picks)
         absorbed, queries, latents, keys = given
         rotated = self._paged.store(cache, queries, latents, keys, positions, tables, blocks)
-        return self._paged.attend(cache, absorbed, rotated, tables, blocks)
+        return self._paged.attend(cache, absorbed, rotated, positions, tables, blocks, picks)

@@ -21,6 +21,7 @@ from tokenmill_worker.ops.interface import (
     Expert,
     Floats,
     Heads,
+    IndexerHeads,
     Ints,
     LatentHeads,
     Linear,
@@ -42,6 +43,7 @@ from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads
 from tokenmill_worker.ops.reference.conv import causal_conv
 from tokenmill_worker.ops.reference.delta_rule import delta_rule
+from tokenmill_worker.ops.reference.indexer import ReferenceIndexer
 from tokenmill_worker.ops.reference.latent_attention import (
     ReferenceLatentAttention,
     apply_head_linear,
@@ -227,6 +229,12 @@ class ReferenceOps:
     ) -> ReferenceLatentAttention:
         angles, factors = (torch.from_numpy(own).to(self._device) for own in (rotary, scales))
         return ReferenceLatentAttention(heads, angles, factors, self._dtype)
+
+    def indexer_bytes(self, heads: IndexerHeads) -> int:
+        return heads.dim * self._dtype.itemsize
+
+    def indexer(self, heads: IndexerHeads, rotary: Floats) -> ReferenceIndexer:
+        return ReferenceIndexer(heads, torch.from_numpy(rotary).to(self._device), self._dtype)
 
     def record(
         self, forward: Callable[[Batch[Tensor]], Tensor], limits: BatchLimits

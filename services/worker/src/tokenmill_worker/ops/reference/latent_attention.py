@@ -1,13 +1,12 @@
 """Paged latent attention in its absorbed form, in plain torch."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentRows, LayerCache
+from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentLayer, LatentRows, LayerCache
 
 
 class ReferenceLatentAttention(NamedTuple):
@@ -16,14 +15,17 @@ class ReferenceLatentAttention(NamedTuple):
     scales: Tensor
     dtype: torch.dtype
 
-    def layer(
-        self, cache: LayerCache[Tensor]
-    ) -> Callable[[LatentRows[Tensor], Batch[Tensor]], Tensor]:
+    def layer(self, cache: LayerCache[Tensor]) -> LatentLayer[Tensor]:
         shape = len(cache.pages), cache.block_size, self.heads.cached
         return partial(self._attend, cache.pages.view(self.dtype).view(shape), cache.table)
 
     def _attend(
-        self, cache: Tensor, table: int, given: LatentRows[Tensor], batch: Batch[Tensor]
+        self,
+        cache: Tensor,
+        table: int,
+        given: LatentRows[Tensor],
+        batch: Batch[Tensor],
+        picks: Tensor | None = None,
     ) -> Tensor:
         heads, positions, starts = self.heads, batch.positions, batch.tables[table]
         block_size = cache.shape[1]
@@ -44,16 +46,26 @@ class ReferenceLatentAttention(NamedTuple):
             context = torch.arange(int(positions[rows].max()) + 1, device=cache.device)
             cached = cache[locate(start, context)].float()
             hidden = context > positions[rows, None, None]
+            if picks is not None:
+                # The last column takes the -1 of a row that has too few keys.
+                skipped = hidden.new_ones(len(hidden), len(context) + 1)
+                skipped.scatter_(1, picks[rows].long() % skipped.shape[1], False)
+                hidden = skipped[:, None, :-1]
             weights = (queries[rows] @ cached.T).masked_fill(hidden, -torch.inf).softmax(-1)
             out[rows] = (weights @ cached[:, : heads.rank]).to(out)
         return out.flatten(1)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         """Return the rotated end of each of [row, head, dimension]."""
-        cos, sin = self.rotary[positions, None].chunk(2, -1)
         end = x[..., -self.heads.rotary_dim :]
-        a, b = (end[..., 0::2], end[..., 1::2]) if self.heads.interleaved else end.chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x)
+        return rotate(end, self.rotary[positions], self.heads.interleaved)
+
+
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """Rotate [row, head, dimension] by each row's cosines and sines, into two halves."""
+    cos, sin = angles[:, None].chunk(2, -1)
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x)
 
 
 def split_columns(x: Tensor, heads: int, width: int) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
+from tokenmill_worker.models.mixers.sparse_attention import SparseAttentionSpec
 from tokenmill_worker.ops.interface import Batch, Floats, LatentRows, LayerCache, Ops
 
 
@@ -38,7 +39,13 @@ def latent_attention(
         positions = np.arange(length - rows, length, dtype=np.int32)
         batch = Batch(*map(ops.upload, cache.trial_batch(positions, positions)))
         fused = ops.upload(x[-rows:])
-        mixed = layer(LatentRows(absorb(fused), fused, norm(fused), fused), batch)
+        picks = None
+        if isinstance(spec, SparseAttentionSpec):
+            # Each row picks its latest keys.
+            firsts = np.maximum(positions + 1 - length // 3, 0)
+            keys = firsts[:, None] + np.arange(length // 3, dtype=np.int32)
+            picks = ops.upload(np.where(keys > positions[:, None], np.int32(-1), keys))
+        mixed = layer(LatentRows(absorb(fused), fused, norm(fused), fused), batch, picks)
         return ops.download(expand(mixed))
 
     return attend

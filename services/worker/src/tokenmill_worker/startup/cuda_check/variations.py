@@ -16,6 +16,7 @@ from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.attention import AttentionSpec
 from tokenmill_worker.models.mixers.gated_delta import GatedDeltaSpec
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
+from tokenmill_worker.models.mixers.sparse_attention import SparseAttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
 from tokenmill_worker.ops.interface import (
     Batch,
@@ -34,6 +35,7 @@ from tokenmill_worker.startup.cuda_check.gated_delta import (
     check_convolution,
     check_delta_rule,
 )
+from tokenmill_worker.startup.cuda_check.indexer import INDEXER_ROWS, check_indexer
 from tokenmill_worker.startup.cuda_check.latent_attention import latent_attention
 from tokenmill_worker.startup.cuda_check.mamba import mamba_cases
 
@@ -95,6 +97,10 @@ def _variations(spec: DecoderSpec, block_size: int) -> Iterator[_Variation]:
     if spec.per_layer_width:
         yield rowwise("multiply", x, lambda ops: lambda x: ops.multiply(x, ops.scale(x, 2)))
     for latent in {own for own in spec.mixers if isinstance(own, LatentAttentionSpec)}:
+        if isinstance(latent, SparseAttentionSpec):
+            if latent.reuses_picks:  # The layer that picked them has the same attention.
+                continue
+            yield _Variation("indexer", partial(check_indexer, latent, block_size), INDEXER_ROWS)
         make = partial(latent_attention, latent, _normal, SPLIT_KEYS + 3, block_size)
         yield _Variation("latent attention", make, SPLIT_KEYS + 3)
     if experts := spec.experts:
