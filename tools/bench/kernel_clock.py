@@ -15,7 +15,7 @@ from tokenmill_protocol.process import Child
 VARIABLE = "KERNEL_CLOCK_FILE"
 _KERNELS = {
     "matmul": ("linear", "experts", "head_linear"),
-    "attention": ("attention", "latent_attention"),
+    "attention": ("attention", "latent_attention", "pick_keys"),
     "recurrences": ("causal_conv", "delta_rule", "selective_scan"),
     "sampling": ("sample", "score"),
 }
