@@ -18,11 +18,11 @@
 
 namespace tokenmill::TM_PATH {
 
-extern const Path path{linear, pack_to_12_bits, quantize,  experts, pointwise,
-                       norm,   head_norm,       qk_squares, qk_norm, delta_rule, attention,
-                       slice_norm, head_linear, latent::attention, indexer::pick_keys,
-                       sample, score,
-                       split_squares, split_norm, selective_scan,
-                       causal_conv};
+extern const Path path{
+    linear,     pack_to_12_bits, quantize,      experts,           pointwise,
+    norm,       head_norm,       qk_squares,    qk_norm,           delta_rule,
+    attention,  slice_norm,      head_linear,   latent::attention, indexer::pick_keys,
+    sample,     score,           split_squares, split_norm,        selective_scan,
+    causal_conv};
 
 }  // namespace tokenmill::TM_PATH

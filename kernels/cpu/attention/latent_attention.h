@@ -164,8 +164,8 @@ inline std::vector<QueryBlock> cut_into_blocks(const LatentAttention& op, int ro
     for (int64_t first = row * op.heads; first < end * op.heads; first += kQueries) {
       const int count = lesser<int64_t>(kQueries, end * op.heads - first);
       const int context = op.positions[(first + count - 1) / op.heads] + 1;
-      blocks.push_back({first, count, op.tables[row], picks ? lesser(context, op.top) : context,
-                        picks});
+      blocks.push_back(
+          {first, count, op.tables[row], picks ? lesser(context, op.top) : context, picks});
     }
   }
   return blocks;

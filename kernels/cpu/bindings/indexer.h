@@ -44,12 +44,12 @@ inline void pick_keys(Cpu& cpu, OutRows out, Rows queries, Rows keys, Rows weigh
   Attention paging{};
   paging.positions = op.positions, paging.tables = op.tables, paging.blocks = op.blocks;
   paging.block_size = block_size;
-  cpu.submit(rows, [op, paging, path = cpu.path, pool = cpu.pool.get(),
-                    max_positions = size(rotary), entries = size(blocks),
-                    cache_blocks = size(cache)](int rows) {
-    require_sequences(paging, rows, max_positions, entries, cache_blocks);
-    path->pick_keys(*pool, op, rows);
-  });
+  cpu.submit(rows,
+             [op, paging, path = cpu.path, pool = cpu.pool.get(), max_positions = size(rotary),
+              entries = size(blocks), cache_blocks = size(cache)](int rows) {
+               require_sequences(paging, rows, max_positions, entries, cache_blocks);
+               path->pick_keys(*pool, op, rows);
+             });
 }
 
 }  // namespace tokenmill::bindings

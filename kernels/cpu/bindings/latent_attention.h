@@ -94,13 +94,13 @@ inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries,
   Attention paging{};
   paging.positions = op.positions, paging.tables = op.tables, paging.blocks = op.blocks;
   paging.block_size = block_size;
-  cpu.submit(rows, [op, paging, path = cpu.path, pool = cpu.pool.get(),
-                    max_positions = size(rotary), entries = size(blocks),
-                    cache_blocks = size(cache)](int rows) {
-    require_sequences(paging, rows, max_positions, entries, cache_blocks);
-    if (op.picks) require_picks(op, rows);
-    path->latent_attention(*pool, op, rows);
-  });
+  cpu.submit(rows,
+             [op, paging, path = cpu.path, pool = cpu.pool.get(), max_positions = size(rotary),
+              entries = size(blocks), cache_blocks = size(cache)](int rows) {
+               require_sequences(paging, rows, max_positions, entries, cache_blocks);
+               if (op.picks) require_picks(op, rows);
+               path->latent_attention(*pool, op, rows);
+             });
 }
 
 }  // namespace tokenmill::bindings

@@ -11,9 +11,9 @@ inline void selective_scan(Cpu& cpu, OutRows out, Rows in, StateArrays states, R
   require(size(weights) == 3 && heads > 0 && groups > 0 && heads % groups == 0 && state_size > 0 &&
               inner > 0 && inner % heads == 0,
           "the heads are malformed");
-  require(size(in) == size(out) &&
-              size(in, 1) == 2 * (inner + int64_t(groups) * state_size) + heads,
-          "the widths do not fit the heads");
+  require(
+      size(in) == size(out) && size(in, 1) == 2 * (inner + int64_t(groups) * state_size) + heads,
+      "the widths do not fit the heads");
   require(0 <= min_time_step && min_time_step <= max_time_step, "the time steps have no range");
   const SelectiveScan op{.in = in.data(),
                          .out = out.data(),

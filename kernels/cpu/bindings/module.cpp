@@ -2,10 +2,10 @@
 // src/tokenmill_kernels/cpu.pyi documents the calls. The bindings are headers, so that nanobind's
 // own are compiled only once.
 #include "bindings/attention.h"
-#include "bindings/indexer.h"
-#include "bindings/latent_attention.h"
 #include "bindings/conv.h"
 #include "bindings/delta.h"
+#include "bindings/indexer.h"
+#include "bindings/latent_attention.h"
 #include "bindings/mamba.h"
 #include "bindings/matmul.h"
 #include "bindings/packing.h"

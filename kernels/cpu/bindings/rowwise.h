@@ -57,8 +57,9 @@ inline void pointwise(Cpu& cpu, OutRows out, Rows in, float factor, float cap,
   require_shape_of(out, in);
   if (addend) require_shape_of(out, *addend);
   if (multiplier) require_shape_of(out, *multiplier);
-  const Pointwise op{in.data(),   out.data(), data_or_null(addend), data_or_null(multiplier),
-                     size(in, 1), factor,     cap};
+  const Pointwise op{
+      in.data(), out.data(), data_or_null(addend), data_or_null(multiplier), size(in, 1),
+      factor,    cap};
   cpu.submit(size(out), cpu.path->pointwise, op);
 }
 

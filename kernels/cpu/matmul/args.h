@@ -54,7 +54,7 @@ struct Routing {
   bool sigmoid;     // Or else softmax.
   bool normalized;  // Whether the weights are divided by their sum plus `epsilon`.
   float scale, epsilon;
-  const float* bias;  // Added to the scores for choosing only. Or null.
+  const float* bias;                     // Added to the scores for choosing only. Or null.
   const float* expert_scales = nullptr;  // If set, they multiply the weights last.
 
   constexpr bool is_plain_softmax() const {

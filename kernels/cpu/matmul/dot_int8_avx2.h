@@ -127,9 +127,8 @@ TM_INLINE Ints add_products(Ints sum, Factors levels, Factors inputs) {
 template <Format F>
 TM_INLINE Ints first_sum(const GroupHeader& header, const Pair* words) {
   const Pairs word = load<Pairs>(words + header.outlier_word);
-  Pairs level =
-      Pairs(_mm256_srlv_epi32(__m256i(word), _mm256_set1_epi32(header.outlier_shift))) &
-      ((1 << bits_of(F)) - 1);
+  Pairs level = Pairs(_mm256_srlv_epi32(__m256i(word), _mm256_set1_epi32(header.outlier_shift))) &
+                ((1 << bits_of(F)) - 1);
   if constexpr (F == Format::kE2M1) level = to_steps<F>(level) & 0xff;
   return Ints(_mm256_madd_epi16(__m256i(level), _mm256_set1_epi16(header.outlier_input)));
 }

@@ -54,8 +54,9 @@ extern "C" __global__ void causal_conv(Half* out, const Half* x, const float* we
   }
 
   __shared__ float earlier[kMaxPieceChannels][kMaxTaps - 1];  // Registers cannot be indexed.
-  ConvChannel conv{out + channel, x + channel, weights + channel, bias[channel], width, channels,
-                   taps, silu, gated, 0, earlier[own]};
+  ConvChannel conv{
+      out + channel, x + channel, weights + channel, bias[channel], width, channels, taps, silu,
+      gated,         0,           earlier[own]};
   if (!states.starts(row)) {
     for (int back = 1; back < kept; ++back) {
       if (states.starts(row - back)) return;

@@ -47,8 +47,9 @@ extern "C" __global__ void __launch_bounds__(1024)
     return;
   }
   const u32 cut = find_cut(
-      histogram, scores, context, 4, [](float) { return u64(1); },
-      [&](u64) { return u64(top); }) >> 32;
+                      histogram, scores, context, 4, [](float) { return u64(1); },
+                      [&](u64) { return u64(top); }) >>
+                  32;
   const int ties = histogram.remaining;
   // The high half counts the keys above the cut, and the low half those at it.
   u64 counted = 0;
