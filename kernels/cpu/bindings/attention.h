@@ -7,8 +7,9 @@
 
 namespace tokenmill::bindings {
 
-inline void require_sequences(const Attention& op, int rows, int max_positions, int table_entries,
-                              int cache_blocks) {
+template <class PagedOp>
+void require_sequences(const PagedOp& op, int rows, int max_positions, int table_entries,
+                       int cache_blocks) {
   require_below(op.positions, rows, max_positions, "a position is past the rotary table");
   require_below(op.tables, rows, table_entries, "a block table starts out of range");
   for (int row = 0; row < rows; ++row) {
@@ -24,6 +25,12 @@ inline void require_sequences(const Attention& op, int rows, int max_positions, 
 
 // [block, bytes], as a view of wider pages.
 using LayerCache = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
+
+inline void require_aligned_blocks(const LayerCache& cache) {
+  require(cache.stride(1) == 1 && cache.stride(0) >= size(cache, 1) &&
+              (cache.stride(0) | reinterpret_cast<uintptr_t>(cache.data())) % kLine == 0,
+          "the cache's blocks overlap or are not aligned");
+}
 
 inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows rotary,
                       Indices positions, Indices tables, Indices blocks, int block_size,
@@ -70,9 +77,7 @@ inline void attention(Cpu& cpu, OutRows out, Rows qkv, LayerCache cache, Rows ro
   require(block_size > 0 && block_size % kSubblock == 0 &&
               cache.shape(1) == sizeof(Pair) / 2 * block_size * kv_heads * cached_dims,
           "the cache's blocks do not fit the heads");
-  require(cache.stride(1) == 1 && cache.stride(0) >= size(cache, 1) &&
-              (cache.stride(0) | reinterpret_cast<uintptr_t>(cache.data())) % kLine == 0,
-          "the cache's blocks overlap or are not aligned");
+  require_aligned_blocks(cache);
   require(size(qkv) == rows && size(positions) == rows && size(tables) == rows,
           "each row needs a position and a table");
   cpu.submit(rows, [op, path = cpu.path_for(op.format), pool = cpu.pool.get(),

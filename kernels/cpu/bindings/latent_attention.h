@@ -88,19 +88,13 @@ inline void latent_attention(Cpu& cpu, OutRows out, Rows absorbed, Rows queries,
                            .format = to_format(format)};
   require(block_size > 0 && cache.shape(1) == sizeof(uint16_t) * block_size * op.token_values(),
           "the cache's blocks do not fit the heads");
-  require(cache.stride(1) == 1 && cache.stride(0) >= size(cache, 1) &&
-              (cache.stride(0) | reinterpret_cast<uintptr_t>(cache.data())) % kLine == 0,
-          "the cache's blocks overlap or are not aligned");
-  Attention paging{};
-  paging.positions = op.positions, paging.tables = op.tables, paging.blocks = op.blocks;
-  paging.block_size = block_size;
-  cpu.submit(rows,
-             [op, paging, path = cpu.path, pool = cpu.pool.get(), max_positions = size(rotary),
-              entries = size(blocks), cache_blocks = size(cache)](int rows) {
-               require_sequences(paging, rows, max_positions, entries, cache_blocks);
-               if (op.picks) require_picks(op, rows);
-               path->latent_attention(*pool, op, rows);
-             });
+  require_aligned_blocks(cache);
+  cpu.submit(rows, [op, path = cpu.path, pool = cpu.pool.get(), max_positions = size(rotary),
+                    entries = size(blocks), cache_blocks = size(cache)](int rows) {
+    require_sequences(op, rows, max_positions, entries, cache_blocks);
+    if (op.picks) require_picks(op, rows);
+    path->latent_attention(*pool, op, rows);
+  });
 }
 
 }  // namespace tokenmill::bindings
