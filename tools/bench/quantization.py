@@ -29,7 +29,7 @@ from tokenmill_worker.models.hf_config import read_config_json
 from tokenmill_worker.models.loader import load_decoder
 from tokenmill_worker.models.shard import cut_shards
 from tokenmill_worker.models.weight_plan import open_weights
-from tokenmill_worker.ops.interface import Batch
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.startup.backend import open_backend
 from tokenmill_worker.weights.checkpoint import Safetensors
 from tokenmill_worker.weights.quantization import open_quantizer, pop_quantization_config

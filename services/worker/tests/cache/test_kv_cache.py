@@ -12,8 +12,9 @@ from tokenmill_worker.cache.block_table import BlockTable
 from tokenmill_worker.cache.kv_cache import Blocks, KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.rotary import read_rotary
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.ops.cpu.backend import CpuOps
-from tokenmill_worker.ops.interface import Batch, Heads
+from tokenmill_worker.ops.interface import Heads
 
 from ..support.ops import batch_of, emulated, normal
 

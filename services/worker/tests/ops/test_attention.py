@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tokenmill_worker.models.rotary import Rotary, read_rotary
-from tokenmill_worker.ops.interface import Batch, Heads
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Heads
 
 from ..support.marks import slow_except
 from ..support.ops import (

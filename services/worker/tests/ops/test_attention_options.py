@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.rotary import read_rotary
-from tokenmill_worker.ops.interface import Batch, Heads, QkNorm
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Heads, QkNorm
 
 from ..support.marks import slow_except
 from ..support.ops import (

@@ -4,7 +4,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tokenmill_worker.ops.interface import PREVIOUS_ROW, BatchLimits, Convolution, conv_pieces
+from tokenmill_worker.ops.batch import PREVIOUS_ROW, BatchLimits
+from tokenmill_worker.ops.convolution import Convolution, conv_pieces
 
 from ..support.ops import normal
 from ..support.recurrence import assert_recurrence

@@ -8,8 +8,9 @@ import pytest
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.rotary import read_rotary
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.ops.cpu.backend import CpuOps
-from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentRows
+from tokenmill_worker.ops.latent import LatentHeads, LatentRows
 
 from ..support.ops import assert_close, batch_of, emulated, normal, relative_error, run
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker.ops.interface import Batch, BatchLimits, LoraUpdate, Projection
+from tokenmill_worker.ops.batch import Batch, BatchLimits
+from tokenmill_worker.ops.interface import LoraUpdate, Projection
 
 # The activation, each projection's outputs, and the inputs.
 LAYERS = pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tokenmill_worker.ops.interface import BatchLimits, eager
+from tokenmill_worker.ops.batch import BatchLimits
+from tokenmill_worker.ops.interface import eager
 
 from ..support.ops import batch_of, normal, projection
 

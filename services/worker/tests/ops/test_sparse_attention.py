@@ -7,8 +7,9 @@ import pytest
 
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.ops.cpu.backend import CpuOps
-from tokenmill_worker.ops.interface import Batch, IndexerHeads, IndexerRows, LatentHeads, LatentRows
+from tokenmill_worker.ops.latent import IndexerHeads, IndexerRows, LatentHeads, LatentRows
 
 from ..support.ops import batch_of, emulated, normal, relative_error
 

@@ -12,7 +12,8 @@ from tokenmill_kernels.cuda import count_gpus
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.rotary import read_rotary
-from tokenmill_worker.ops.interface import Batch, Heads, Projection
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Heads, Projection
 from tokenmill_worker.ops.quantized import Quantized
 
 

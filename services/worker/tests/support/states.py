@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, Batch, LayerState
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, Batch, LayerState
 
 
 class States:

@@ -7,7 +7,8 @@ import numpy as np
 from tokenmill_protocol.messages import CacheGroup
 from tokenmill_worker.cache.block_table import BlockTable
 from tokenmill_worker.cache.states import ChunkStates
-from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, Batch, Ints
+from tokenmill_worker.ops.arrays import Ints
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, Batch
 
 
 class BatchBuilder:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill_protocol.messages import CacheGroup, NewBlocks
-from tokenmill_worker.ops.interface import Ints
+from tokenmill_worker.ops.arrays import Ints
 
 
 class BlockTable:

@@ -5,17 +5,9 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from tokenmill_worker.cache.layout import CacheLayout, Place
-from tokenmill_worker.ops.interface import (
-    NO_STATE,
-    PREVIOUS_ROW,
-    Batch,
-    Bytes,
-    Ints,
-    LayerCache,
-    LayerState,
-    Ops,
-    Tensor,
-)
+from tokenmill_worker.ops.arrays import Bytes, Ints, Tensor
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, Batch, LayerCache, LayerState
+from tokenmill_worker.ops.interface import Ops
 
 
 class Blocks(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill_protocol.messages import Admission, Snapshot
-from tokenmill_worker.ops.interface import Ints
+from tokenmill_worker.ops.arrays import Ints
 
 
 class ChunkStates(NamedTuple):

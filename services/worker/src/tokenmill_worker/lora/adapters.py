@@ -16,16 +16,15 @@ from tokenmill_worker.lora.head_matrices import AdaptedHeads, HeadMatrices
 from tokenmill_worker.lora.modules import Replaceable, Replacement, Saved, replace_projections
 from tokenmill_worker.lora.selection import Selection
 from tokenmill_worker.lora.tables import Tables
+from tokenmill_worker.ops.arrays import Ints, Tensor
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.ops.interface import (
     Activation,
-    Batch,
-    Ints,
     Linear,
     LoraLinear,
     LoraUpdate,
     Ops,
     Projection,
-    Tensor,
 )
 from tokenmill_worker.weights.slices import WeightSlice
 

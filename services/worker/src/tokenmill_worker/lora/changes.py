@@ -7,7 +7,8 @@ import numpy as np
 
 from tokenmill_protocol.adapter_fit import EMBEDDING, OUTPUT, TABLES, Change
 from tokenmill_protocol.messages import Factors, SavedTensor
-from tokenmill_worker.ops.interface import Ints, LoraUpdate, Weight
+from tokenmill_worker.ops.arrays import Ints, Weight
+from tokenmill_worker.ops.interface import LoraUpdate
 from tokenmill_worker.weights.checkpoint import DTYPES
 
 

@@ -12,15 +12,8 @@ from tokenmill_worker.lora.changes import (
     update_of,
 )
 from tokenmill_worker.lora.selection import Selection
-from tokenmill_worker.ops.interface import (
-    Embedding,
-    Ints,
-    Linear,
-    Ops,
-    Projection,
-    Tensor,
-    Weight,
-)
+from tokenmill_worker.ops.arrays import Ints, Tensor, Weight
+from tokenmill_worker.ops.interface import Embedding, Linear, Ops, Projection
 from tokenmill_worker.ops.lora_factors import split_factors
 
 

@@ -13,7 +13,8 @@ from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.lora.changes import in_model_type, update_of, values_of
 from tokenmill_worker.lora.modules import Replaceable, Replacement
 from tokenmill_worker.lora.selection import Selection
-from tokenmill_worker.ops.interface import LoraUpdate, Ops, Tensor, Weight
+from tokenmill_worker.ops.arrays import Tensor, Weight
+from tokenmill_worker.ops.interface import LoraUpdate, Ops
 from tokenmill_worker.weights.slices import WeightSlice
 
 

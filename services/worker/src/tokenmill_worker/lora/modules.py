@@ -13,7 +13,8 @@ from tokenmill_protocol.adapter_fit import Change
 from tokenmill_protocol.messages import LoraFacts
 from tokenmill_worker.lora.changes import in_model_type, values_of
 from tokenmill_worker.lora.selection import Selection
-from tokenmill_worker.ops.interface import Activation, Ints, Ops, Projection, Tensor, Weight
+from tokenmill_worker.ops.arrays import Ints, Tensor, Weight
+from tokenmill_worker.ops.interface import Activation, Ops, Projection
 from tokenmill_worker.weights.slices import WeightSlice
 
 Saved = Mapping[str, Weight]

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokenmill_worker.ops.interface import Ints
+from tokenmill_worker.ops.arrays import Ints
 
 _Own = TypeVar("_Own")
 

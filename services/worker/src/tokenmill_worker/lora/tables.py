@@ -21,15 +21,9 @@ from tokenmill_worker.lora.changes import (
 from tokenmill_worker.lora.embedding import AdaptedEmbedding
 from tokenmill_worker.lora.output import AdaptedOutput
 from tokenmill_worker.lora.selection import Selection
-from tokenmill_worker.ops.interface import (
-    Batch,
-    Embedding,
-    Ints,
-    Linear,
-    Ops,
-    Tensor,
-    Weight,
-)
+from tokenmill_worker.ops.arrays import Ints, Tensor, Weight
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Embedding, Linear, Ops
 
 _COMPARED_VALUES = 1 << 20
 

@@ -9,7 +9,8 @@ from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.distributed.gloo import GlooCommunicator
 from tokenmill_worker.distributed.world import World
 from tokenmill_worker.models.shard import Shard
-from tokenmill_worker.ops.interface import Linear, Ops, Tensor
+from tokenmill_worker.ops.arrays import Tensor
+from tokenmill_worker.ops.interface import Linear, Ops
 
 
 class Collectives(Generic[Tensor]):

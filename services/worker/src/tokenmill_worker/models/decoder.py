@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Generic, Protocol
 
 from tokenmill_worker.models.mixers.mixer import Binding, CacheView, Mix, Mixer
-from tokenmill_worker.ops.interface import Batch, Embedding, Linear, Tensor
+from tokenmill_worker.ops.arrays import Tensor
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Embedding, Linear
 
 
 class Network(Protocol[Tensor]):

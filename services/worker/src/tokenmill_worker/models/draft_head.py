@@ -13,7 +13,9 @@ from tokenmill_worker.models.decoder import Decoder
 from tokenmill_worker.models.mixers.mixer import Binding, CacheView, Mix
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import DecoderSpec
-from tokenmill_worker.ops.interface import Batch, Ints, Ops, Overlay, Tensor
+from tokenmill_worker.ops.arrays import Ints, Tensor
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Ops, Overlay
 
 OTHER_METHODS = 'Give --speculative-config a draft model, or {"method": "ngram"}.'
 

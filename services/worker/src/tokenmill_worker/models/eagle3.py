@@ -20,7 +20,9 @@ from tokenmill_worker.models.projections import Projections
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.spec import DecoderSpec
 from tokenmill_worker.models.weight_plan import FormatCounts
-from tokenmill_worker.ops.interface import Batch, Ints, Linear, Ops, Tensor
+from tokenmill_worker.ops.arrays import Ints, Tensor
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Linear, Ops
 from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import Quantizer

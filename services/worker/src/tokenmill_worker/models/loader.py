@@ -20,9 +20,10 @@ from tokenmill_worker.models.projections import Projections, Sublayer
 from tokenmill_worker.models.shard import Shard
 from tokenmill_worker.models.shard_slices import ShardSlices
 from tokenmill_worker.models.spec import BranchNames, DecoderSpec, ExpertsSpec, WeightNames
+from tokenmill_worker.ops.arrays import Tensor, Weight
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.ops.interface import (
     Activation,
-    Batch,
     Embedding,
     Expert,
     Linear,
@@ -30,8 +31,6 @@ from tokenmill_worker.ops.interface import (
     Ops,
     Projection,
     Router,
-    Tensor,
-    Weight,
 )
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.reader import Weights

@@ -15,7 +15,9 @@ from tokenmill_worker.models.mixers.gated_delta import GatedDeltaSpec
 from tokenmill_worker.models.shard import cut_shards
 from tokenmill_worker.models.spec import DecoderSpec, LayerSpec
 from tokenmill_worker.models.weight_plan import open_weights
-from tokenmill_worker.ops.interface import Batch, Ops, Projection, Tensor
+from tokenmill_worker.ops.arrays import Tensor
+from tokenmill_worker.ops.batch import Batch
+from tokenmill_worker.ops.interface import Ops, Projection
 from tokenmill_worker.weights.checkpoint import Checkpoint, RandomWeights
 from tokenmill_worker.weights.quantizer import Quantizer
 from tokenmill_worker.weights.reader import Weights

@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.missing_option import MissingOption
-from tokenmill_worker.ops.interface import Floats
+from tokenmill_worker.ops.arrays import Floats
 
 # Other servers apply these keys and transformers ignores them, so they are refused.
 _DISPUTED = (

@@ -11,8 +11,10 @@ from tokenmill_worker.cache.batch_builder import BatchBuilder
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.lora.adapters import Adapters
 from tokenmill_worker.models.decoder import Network
+from tokenmill_worker.ops.arrays import Ints, Tensor
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.ops.cuda.bounds import StepBounds
-from tokenmill_worker.ops.interface import Batch, Ints, Ops, Tensor
+from tokenmill_worker.ops.interface import Ops
 
 
 @dataclass

@@ -7,28 +7,29 @@ backend that needs torch pays for importing it.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Generic, Literal, NamedTuple, Protocol
 
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.arrays import Bitmask, Floats, Ints, Matrix, Tensor, Weight
+from tokenmill_worker.ops.batch import (
+    Batch,
+    BatchLimits,
+    DeltaRecurrence,
+    LayerCache,
+    PageMemory,
+    Recurrence,
+)
+from tokenmill_worker.ops.convolution import Convolution
 from tokenmill_worker.ops.delta_rule import DeltaRule
+from tokenmill_worker.ops.latent import (
+    Indexer,
+    IndexerHeads,
+    LatentAttention,
+    LatentHeads,
+)
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
-from tokenmill_worker.ops.quantized import Quantized
 
-Tensor = TypeVar("Tensor")
-_View = TypeVar("_View", covariant=True)
-
-Weight = NDArray[Any]
-"""bfloat16, float16 or float32; matrices are [outputs, inputs]. Backends copy what they keep."""
-Matrix = Weight | Quantized
-"""Matrices that are fused into one operation must share a format and an order of inputs."""
-Ints = NDArray[np.int32]
-Floats = NDArray[np.float32]
-Bytes = NDArray[np.uint8]
-Bitmask = NDArray[np.uint32]
 Activation = Literal["silu", "gelu_tanh", "relu2", "swiglu_oai"]
 """relu2 is the squared ReLU. swiglu_oai is gpt-oss's, and needs a gate: with g = min(gate, 7), it
 gives g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1).
@@ -37,133 +38,6 @@ gives g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1).
 # What sampling returns in place of a token when it fails.
 NOT_FINITE = -1
 NOTHING_ALLOWED = -2
-
-
-class Batch(NamedTuple, Generic[Tensor]):
-    """A step's tokens, one to a row.
-
-    Consecutive rows with the same block table are consecutive tokens of one sequence.
-    """
-
-    tokens: Tensor
-    positions: Tensor
-    tables: Tensor
-    """[table, row]: where the row's block table starts in `blocks`. Each layer uses one table."""
-    blocks: Tensor
-    """The sequences' block tables, end to end. An entry is a page of the KV cache.
-
-    Entries before a layer's window are left out, so what stands in their place is another's.
-    """
-
-
-class BatchLimits(NamedTuple):
-    """The sizes of the batches that a recording must take."""
-
-    max_rows: int
-    max_blocks: int
-    tables: int = 1
-
-
-class LayerCache(NamedTuple, Generic[Tensor]):
-    """One layer's view of the KV cache.
-
-    A row's block is `pages[batch.blocks[batch.tables[table, row] + position // block_size]]`.
-    """
-
-    pages: Tensor
-    """[page, bytes], as uint8. What the bytes mean is up to the layer."""
-    table: int
-    block_size: int
-
-    def split(self, token_bytes: int) -> tuple["LayerCache[Tensor]", "LayerCache[Tensor]"]:
-        """Cut each block in two, for two operations. The first keeps this much for a token."""
-        pages: Any = self.pages
-        at = token_bytes * self.block_size
-        return self._replace(pages=pages[:, :at]), self._replace(pages=pages[:, at:])
-
-
-# What a row's entry in a `LayerState`'s tables holds in place of a state.
-NO_STATE = -1
-PREVIOUS_ROW = -2
-
-
-class LayerState(NamedTuple, Generic[Tensor]):
-    """A recurrent layer's view of the KV cache, which holds whole states, cut into pieces.
-
-    A state is named by where its list of pages starts in `batch.blocks`. Three consecutive rows of
-    `batch.tables` name states for each row of the batch:
-
-    - `table`: the one that the row starts from. That is `PREVIOUS_ROW` for all but the first row of
-      a sequence, and `NO_STATE` for one that starts from zeros.
-    - `table + 1` and `table + 2`: two to which the state after the row is written, or `NO_STATE`.
-
-    A sequence may write the state that it read. No other sequence of the batch reads what it
-    writes. With `entry, offset = pieces[i]`, piece `i` of state `s` starts at byte
-    `offset + batch.blocks[s + entry] * page_bytes` of `memory`, which is a multiple of 64.
-    """
-
-    memory: Tensor
-    """The whole cache, as one row of uint8."""
-    page_bytes: int
-    pieces: NDArray[np.int64]
-    """[piece, 2], in the order of the layer's `StateSpec`."""
-    table: int
-
-    def some(self, first: int, count: int) -> "LayerState[Tensor]":
-        """Return the view of some of the pieces, for one of the layer's operations."""
-        return self._replace(pieces=self.pieces[first : first + count])
-
-
-DeltaRecurrence = Callable[[LayerState[Tensor]], Callable[[Tensor, Tensor, Batch[Tensor]], Tensor]]
-"""A `Recurrence` with two inputs: the queries, keys, values and output gates, and then b and a."""
-
-Recurrence = Callable[[LayerState[Tensor]], Callable[[Tensor, Batch[Tensor]], Tensor]]
-"""An operation that keeps a state. Given its pieces of the cache, it returns the call on rows."""
-
-MAX_TAPS = 8
-CONV_PIECE_CHANNELS = 256
-
-
-class Convolution(NamedTuple):
-    """A depthwise causal convolution of a row's first columns. The others pass through."""
-
-    weight: Weight
-    """[channels, taps], with from 2 to `MAX_TAPS` taps. The last is for the row itself."""
-    bias: Weight | None = None
-    silu: bool = False
-    gated: bool = False
-    """Whether a row is [x, b, c], each as wide as the channels, and the result c * conv(b * x)."""
-
-    def by_tap(self) -> tuple[Floats, Floats]:
-        """Return the weight as [taps, channels], and the bias or zeros."""
-        bias = np.zeros(len(self.weight)) if self.bias is None else self.bias
-        return np.array(self.weight.T, np.float32, order="C"), np.array(bias, np.float32)
-
-
-def conv_pieces(channels: int, taps: int) -> tuple[int, ...]:
-    """Return the bytes of each piece of a convolution's state: its last inputs, in float32."""
-    starts = range(0, channels, CONV_PIECE_CHANNELS)
-    return tuple(4 * (taps - 1) * min(CONV_PIECE_CHANNELS, channels - at) for at in starts)
-
-
-class PageMemory(Protocol[_View]):
-    """The device's memory behind a `KVCache`, as [plane, page, bytes]."""
-
-    def view(self, plane: int, start: int, size: int) -> _View:
-        """Return [page, bytes] for some of one plane's bytes."""
-
-    def flat(self) -> _View:
-        """Return all of it, as one row of bytes."""
-
-    def reset(self, pages: Ints) -> None:
-        """Make pages fit for new use: they are unused, or hold the bytes of other layers."""
-
-    def read(self, pages: Ints) -> Bytes:
-        """Return [page, plane, bytes], once the work under way has written them."""
-
-    def write(self, pages: Ints, contents: Bytes) -> None: ...
-
-    def copy(self, sources: Ints, targets: Ints) -> None: ...
 
 
 class Projection(NamedTuple):
@@ -209,62 +83,6 @@ class QkNorm(NamedTuple):
     factors: tuple[float, float]
     """Each rank multiplies its sums of squares by these, and the results add up to the means."""
     epsilon: float
-
-
-@dataclass(frozen=True)
-class LatentHeads:
-    """A layer's latent attention: its query heads, which all read one latent and key per token."""
-
-    count: int
-    query_dim: int
-    """The size of a query head, of which the last `rotary_dim` dimensions are rotated."""
-    rank: int
-    """The size of a token's latent."""
-    rotary_dim: int
-    interleaved: bool
-    """Whether neighbouring dimensions are rotated together, and not the two halves."""
-
-    @property
-    def cached(self) -> int:
-        """How many values a token keeps."""
-        return self.rank + self.rotary_dim
-
-
-class LatentRows(NamedTuple, Generic[Tensor]):
-    """The inputs of latent attention. One tensor may be both `queries` and `keys`."""
-
-    absorbed: Tensor
-    """Each head's query in the space of the latents."""
-    queries: Tensor
-    """Starts with the query heads, of which only the rotated dimensions are read."""
-    latents: Tensor
-    keys: Tensor
-    """Ends with the key that all heads share, which is yet to be rotated."""
-
-
-@dataclass(frozen=True)
-class IndexerHeads:
-    """The indexer of sparse attention: its query heads, which all read one key per token.
-
-    A key's score is the sum over the heads of weight * relu(query . key). A row picks the `top`
-    highest among its own token and the earlier ones. Ties go to the earlier token, and NaN counts
-    as infinity.
-    """
-
-    count: int
-    dim: int
-    top: int
-    interleaved: bool
-    """Whether neighbouring dimensions are rotated together, and not the two halves."""
-
-
-class IndexerRows(NamedTuple, Generic[Tensor]):
-    """The inputs of an indexer. The queries and keys are yet to be rotated."""
-
-    queries: Tensor
-    keys: Tensor
-    weights: Tensor
-    """One for each head."""
 
 
 class Expert(NamedTuple):
@@ -434,37 +252,6 @@ class Attention(Protocol[Tensor]):
         A `borrowed` cache is written by an earlier layer, so the call takes only queries,
         which must not be gated.
         A step must call the layers in the order in which they were made.
-        """
-
-
-class LatentLayer(Protocol[Tensor]):
-    """Stores latents and keys, and gives each head's weighted latents.
-
-    With an `Indexer`'s `picks`, a row attends only to those. Either all of a step's layers have
-    picks of one width, or none has any.
-    """
-
-    def __call__(
-        self, given: LatentRows[Tensor], batch: Batch[Tensor], picks: Tensor | None = None
-    ) -> Tensor: ...
-
-
-class LatentAttention(Protocol[Tensor]):
-    """What a model's layers of latent attention have in common."""
-
-    def layer(self, cache: LayerCache[Tensor]) -> LatentLayer[Tensor]:
-        """A step must call the layers in the order in which they were made."""
-
-
-class Indexer(Protocol[Tensor]):
-    """What a model's indexers have in common."""
-
-    def layer(
-        self, cache: LayerCache[Tensor]
-    ) -> Callable[[IndexerRows[Tensor], Batch[Tensor]], Tensor]:
-        """Return a call that stores keys, and gives each row's picks.
-
-        They are `top` positions in ascending order, which end in -1 if the row has fewer keys.
         """
 
 

@@ -3,7 +3,8 @@
 import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
 import numpy as np
 
-from tokenmill_worker.ops.interface import LoraUpdate, Weight
+from tokenmill_worker.ops.arrays import Weight
+from tokenmill_worker.ops.interface import LoraUpdate
 
 MAX_TERMS = 3
 

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
 import numpy as np
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.ops.interface import Weight
+from tokenmill_worker.ops.arrays import Weight
 
 _log = logging.getLogger(__name__)
 

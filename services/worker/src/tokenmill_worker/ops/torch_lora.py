@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tokenmill_worker.ops.interface import Ints
+from tokenmill_worker.ops.arrays import Ints
 
 
 def put(

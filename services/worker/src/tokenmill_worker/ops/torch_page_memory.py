@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenmill_worker.ops.interface import Bytes, Ints
+from tokenmill_worker.ops.arrays import Bytes, Ints
 
 
 class TorchPageMemory:

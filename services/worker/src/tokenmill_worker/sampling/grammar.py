@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenmill_config import ConfigError
 from tokenmill_protocol.grammars import MASK_LIMITS
-from tokenmill_worker.ops.interface import Bitmask
+from tokenmill_worker.ops.arrays import Bitmask
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 import numpy as np
 
 from tokenmill_protocol.messages import Sampling
-from tokenmill_worker.ops.interface import Bitmask, Floats, Ints, SampleParams
+from tokenmill_worker.ops.arrays import Bitmask, Floats, Ints
+from tokenmill_worker.ops.interface import SampleParams
 from tokenmill_worker.sampling.grammar import Grammars, GrammarState
 
 _BIAS, _REPETITION, _PENALTY = range(3)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.interface import Batch, Ints, Tensor
+from tokenmill_worker.ops.arrays import Ints, Tensor
+from tokenmill_worker.ops.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokenmill_worker.cache.batch_builder import BatchBuilder
-from tokenmill_worker.ops.interface import Ints, Tensor
+from tokenmill_worker.ops.arrays import Ints, Tensor
 from tokenmill_worker.speculation.model_drafter import ModelDrafter
 from tokenmill_worker.speculation.proposal import Proposal
 

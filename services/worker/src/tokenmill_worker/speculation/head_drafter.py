@@ -15,7 +15,7 @@ from tokenmill_worker.cache.batch_builder import BatchBuilder
 from tokenmill_worker.cache.block_table import BlockTable
 from tokenmill_worker.models.draft_head import DraftHead
 from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.interface import Tensor
+from tokenmill_worker.ops.arrays import Tensor
 from tokenmill_worker.speculation.cost_model import StepTimes
 from tokenmill_worker.speculation.model_drafter import ModelDrafter
 from tokenmill_worker.speculation.proposal import Proposal

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Generic
 
 from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.interface import SampleParams, Tensor
+from tokenmill_worker.ops.arrays import Tensor
+from tokenmill_worker.ops.interface import SampleParams
 from tokenmill_worker.speculation.acceptance import DraftKind
 from tokenmill_worker.speculation.cost_model import CostModel, StepTimes
 from tokenmill_worker.speculation.proposal import Proposal

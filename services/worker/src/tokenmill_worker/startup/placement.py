@@ -16,8 +16,9 @@ from tokenmill_worker.models.decoder import Decoder, Network
 from tokenmill_worker.models.draft_head import DraftHead, HeadSource
 from tokenmill_worker.models.runnable import RunnableModel
 from tokenmill_worker.models.spec import DecoderSpec
+from tokenmill_worker.ops.batch import BatchLimits
 from tokenmill_worker.ops.cuda.bounds import StepBounds
-from tokenmill_worker.ops.interface import BatchLimits, SampleParams, eager
+from tokenmill_worker.ops.interface import SampleParams, eager
 from tokenmill_worker.startup.backend import Backend
 from tokenmill_worker.startup.memory_plan import (
     SMALLER_SHARD,

@@ -5,7 +5,8 @@ from typing import Any
 from tokenmill_config import Config
 from tokenmill_worker.models.draft_head import DraftHead
 from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.interface import Batch, Ints
+from tokenmill_worker.ops.arrays import Ints
+from tokenmill_worker.ops.batch import Batch
 from tokenmill_worker.speculation.cost_model import time_steps
 from tokenmill_worker.speculation.draft_model import DraftModel
 from tokenmill_worker.speculation.head_drafter import HeadDrafter

@@ -5,7 +5,7 @@ from typing import Generic
 
 from tokenmill_protocol.messages import Step
 from tokenmill_worker.models.runnable import RunnableModel
-from tokenmill_worker.ops.interface import Tensor
+from tokenmill_worker.ops.arrays import Tensor
 from tokenmill_worker.step.sequences import (
     ChunkRows,
     SequenceState,

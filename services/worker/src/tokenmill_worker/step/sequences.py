@@ -9,7 +9,8 @@ from tokenmill_worker.cache.batch_builder import BatchBuilder
 from tokenmill_worker.cache.block_table import BlockTable
 from tokenmill_worker.cache.layout import CacheLayout
 from tokenmill_worker.cache.states import SequenceStates
-from tokenmill_worker.ops.interface import Batch, Ints
+from tokenmill_worker.ops.arrays import Ints
+from tokenmill_worker.ops.batch import Batch
 
 _Item = TypeVar("_Item")
 

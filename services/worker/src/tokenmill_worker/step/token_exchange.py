@@ -13,7 +13,7 @@ import torch
 
 from tokenmill_worker.distributed.gloo import GlooCommunicator
 from tokenmill_worker.models.collectives import Collectives
-from tokenmill_worker.ops.interface import Ints
+from tokenmill_worker.ops.arrays import Ints
 
 _NO_TOKEN = -1
 

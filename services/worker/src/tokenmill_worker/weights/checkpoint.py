@@ -14,7 +14,7 @@ import safetensors
 
 from tokenmill_config import ConfigError
 from tokenmill_hub.model_layout import weight_files
-from tokenmill_worker.ops.interface import Weight
+from tokenmill_worker.ops.arrays import Weight
 from tokenmill_worker.weights.stacked import StackedPart, unstack
 
 DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.ops.interface import Floats, Matrix, Weight
+from tokenmill_worker.ops.arrays import Floats, Matrix, Weight
 from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.formats.stored import Module, Reader, StoredMatrix
 from tokenmill_worker.weights.regrouping import GroupLayout, common_layout, dequantize

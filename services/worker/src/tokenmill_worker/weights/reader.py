@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.ops.interface import Matrix, Projection, Weight
+from tokenmill_worker.ops.arrays import Matrix, Weight
+from tokenmill_worker.ops.interface import Projection
 from tokenmill_worker.ops.precision import Precision
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.checkpoint import Checkpoint

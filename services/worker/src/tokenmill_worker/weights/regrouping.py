@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill_worker.ops.interface import Floats, Ints
+from tokenmill_worker.ops.arrays import Floats, Ints
 from tokenmill_worker.ops.quantized import GROUP_SIZES, Quantized, level_values, row_bytes
 from tokenmill_worker.weights.formats.stored import Levels
 

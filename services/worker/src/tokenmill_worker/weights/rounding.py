@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from tokenmill_worker.ops.interface import Weight
+from tokenmill_worker.ops.arrays import Weight
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.formats.stored import Levels, StoredMatrix, runs_of
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 from tokenmill_config import ConfigError
 from tokenmill_worker.models.config_fields import Fields, eos_token_ids, grouped_routing, refuse_set
 from tokenmill_worker.models.families.llama import NAMES, like_llama
+from tokenmill_worker.models.families.multimodal import in_wrapper
 from tokenmill_worker.models.families.qwen import EXPERT
 from tokenmill_worker.models.missing_option import MissingOption
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
 from tokenmill_worker.models.rotary import read_rotary
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, MlpNames, WeightNames
-from tokenmill_worker.ops.interface import LatentHeads, Routing
+from tokenmill_worker.ops.interface import Routing
+from tokenmill_worker.ops.latent import LatentHeads
 
 _MISTRAL_NAMES = replace(
     NAMES,
@@ -76,18 +78,7 @@ def mistral3(config: Fields) -> DecoderSpec:
     if (kind := config["text_config"]["model_type"]) != "mistral4":
         raise MissingOption(f"A text model of the type {kind!r} is not supported for mistral3.")
     text = mistral4(config["text_config"])
-    names = replace(_MISTRAL_NAMES, unused=("*vision_tower.*", "*multi_modal_projector.*"))
-    return replace(
-        text,
-        architecture="Mistral3ForConditionalGeneration",
-        layouts=(
-            names.under("language_model.model.", output="language_model.lm_head"),
-            names.under("language_model.", output="language_model.lm_head"),
-            names.under("model.language_model."),
-        ),
-        tied_output=bool(config["tie_word_embeddings"]),
-        eos_token_ids=eos_token_ids(config) or text.eos_token_ids,
-    )
+    return in_wrapper(config, "Mistral3ForConditionalGeneration", text, _MISTRAL_NAMES)
 
 
 def like_deepseek(config: Fields, architecture: str, sparse: Sequence[bool]) -> DecoderSpec:

@@ -8,7 +8,7 @@ from tokenmill_worker.models.config_fields import CHECK_CONFIG, Fields, refuse_s
 from tokenmill_worker.models.families.deepseek import like_deepseek
 from tokenmill_worker.models.mixers.sparse_attention import INDEXER, SparseAttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec
-from tokenmill_worker.ops.interface import IndexerHeads
+from tokenmill_worker.ops.latent import IndexerHeads
 
 
 def deepseek_v32(config: Fields) -> DecoderSpec:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from tokenmill_worker.models.config_fields import Fields, eos_token_ids, refuse_set, windows
+from tokenmill_worker.models.config_fields import Fields, refuse_set, windows
 from tokenmill_worker.models.families import llama
 from tokenmill_worker.models.families.llama import like_llama, with_attention_bias
+from tokenmill_worker.models.families.multimodal import in_wrapper
 from tokenmill_worker.models.mixers.attention import ATTENTION, NORMED_ATTENTION, AttentionNames
 from tokenmill_worker.models.spec import DecoderSpec
 
@@ -27,18 +28,7 @@ def gemma3_text(config: Fields) -> DecoderSpec:
 def gemma3(config: Fields) -> DecoderSpec:
     refuse_set(config["text_config"], "final_logit_softcapping")  # Likewise.
     text = gemma3_text(config["text_config"])
-    names = replace(NAMES, unused=("*vision_tower.*", "*multi_modal_projector.*"))
-    return replace(
-        text,
-        architecture="Gemma3ForConditionalGeneration",
-        layouts=(
-            names.under("language_model.model.", output="language_model.lm_head"),
-            names.under("language_model.", output="language_model.lm_head"),
-            names.under("model.language_model."),
-        ),
-        tied_output=bool(config["tie_word_embeddings"]),
-        eos_token_ids=eos_token_ids(config) or text.eos_token_ids,
-    )
+    return in_wrapper(config, "Gemma3ForConditionalGeneration", text, NAMES)
 
 
 def _gemma(config: Fields, architecture: str, attention: AttentionNames) -> DecoderSpec:

@@ -20,7 +20,9 @@ from tokenmill_worker.models.mixers.mixer import (
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_grouped
 from tokenmill_worker.models.rotary import Rotary
-from tokenmill_worker.ops.interface import Floats, Heads, LayerCache, Ops, QkNorm, Tensor, Weight
+from tokenmill_worker.ops.arrays import Floats, Tensor, Weight
+from tokenmill_worker.ops.batch import LayerCache
+from tokenmill_worker.ops.interface import Heads, Ops, QkNorm
 
 
 class AttentionNames(NamedTuple):

@@ -18,16 +18,11 @@ from tokenmill_worker.models.mixers.mixer import (
     MixerSpec,
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_evenly
+from tokenmill_worker.ops.arrays import Floats, Tensor
+from tokenmill_worker.ops.batch import LayerState
+from tokenmill_worker.ops.convolution import MAX_TAPS, Convolution, conv_pieces
 from tokenmill_worker.ops.delta_rule import MAX_HEAD_DIM, DeltaHeads, DeltaRule
-from tokenmill_worker.ops.interface import (
-    MAX_TAPS,
-    Convolution,
-    Floats,
-    LayerState,
-    Ops,
-    Tensor,
-    conv_pieces,
-)
+from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.weights.slices import WeightSlice
 
 _AT = "linear_attn."

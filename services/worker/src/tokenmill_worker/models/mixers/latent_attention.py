@@ -26,15 +26,10 @@ from tokenmill_worker.models.mixers.mixer import (
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_evenly
 from tokenmill_worker.models.rotary import Rotary
-from tokenmill_worker.ops.interface import (
-    Batch,
-    Floats,
-    LatentHeads,
-    LatentRows,
-    LayerCache,
-    Ops,
-    Tensor,
-)
+from tokenmill_worker.ops.arrays import Floats, Tensor
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Ops
+from tokenmill_worker.ops.latent import LatentHeads, LatentRows
 from tokenmill_worker.weights.slices import WeightSlice
 
 _QUERY_NORM, _LATENT_NORM = "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"

@@ -21,15 +21,10 @@ from tokenmill_worker.models.mixers.mixer import (
     MixerSpec,
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, scaled, split_grouped
-from tokenmill_worker.ops.interface import (
-    MAX_TAPS,
-    Convolution,
-    LayerState,
-    Ops,
-    Tensor,
-    Weight,
-    conv_pieces,
-)
+from tokenmill_worker.ops.arrays import Tensor, Weight
+from tokenmill_worker.ops.batch import LayerState
+from tokenmill_worker.ops.convolution import MAX_TAPS, Convolution, conv_pieces
+from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.ops.mamba import MAX_STATE_SIZE, ScanHeads, SelectiveScan, SplitNorm
 
 

@@ -10,17 +10,9 @@ from tokenmill_worker.cache.layout import CacheSpec, StateSpec
 from tokenmill_worker.lora.head_matrices import HeadMatrices
 from tokenmill_worker.models.projections import Projections, Sublayer, TensorRank
 from tokenmill_worker.models.rotary import Rotary
-from tokenmill_worker.ops.interface import (
-    Activation,
-    Batch,
-    Floats,
-    LayerCache,
-    LayerState,
-    Linear,
-    Ops,
-    Tensor,
-    Weight,
-)
+from tokenmill_worker.ops.arrays import Floats, Tensor, Weight
+from tokenmill_worker.ops.batch import Batch, LayerCache, LayerState
+from tokenmill_worker.ops.interface import Activation, Linear, Ops
 from tokenmill_worker.weights.slices import WeightSlice
 
 _Shared = TypeVar("_Shared")

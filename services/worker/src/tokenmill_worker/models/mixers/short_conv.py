@@ -14,14 +14,10 @@ from tokenmill_worker.models.mixers.mixer import (
     MixerSpec,
 )
 from tokenmill_worker.models.projections import Projections, Sublayer, split_evenly
-from tokenmill_worker.ops.interface import (
-    MAX_TAPS,
-    Convolution,
-    LayerState,
-    Ops,
-    Tensor,
-    conv_pieces,
-)
+from tokenmill_worker.ops.arrays import Tensor
+from tokenmill_worker.ops.batch import LayerState
+from tokenmill_worker.ops.convolution import MAX_TAPS, Convolution, conv_pieces
+from tokenmill_worker.ops.interface import Ops
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,10 @@ from tokenmill_worker.models.config_fields import CHECK_CONFIG
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec, LatentMixer
 from tokenmill_worker.models.mixers.mixer import Binding, CacheView, LayerLoader, Mix, Mixer
 from tokenmill_worker.models.projections import Projections
-from tokenmill_worker.ops.interface import Batch, IndexerHeads, IndexerRows, LayerCache, Ops, Tensor
+from tokenmill_worker.ops.arrays import Tensor
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Ops
+from tokenmill_worker.ops.latent import IndexerHeads, IndexerRows
 from tokenmill_worker.weights.slices import WeightSlice
 
 INDEXER = "self_attn.indexer"

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill_worker.lora.adapters import Adapters
-from tokenmill_worker.ops.interface import Matrix, Ops, Projection
+from tokenmill_worker.ops.arrays import Matrix
+from tokenmill_worker.ops.interface import Ops, Projection
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.weights.slices import WeightSlice
 

@@ -27,7 +27,8 @@ from tokenmill_worker.lora.changes import (
 )
 from tokenmill_worker.models.transformers.lora_probe import row_axes
 from tokenmill_worker.models.transformers.split_model import SplitModel
-from tokenmill_worker.ops.interface import Ops, Weight
+from tokenmill_worker.ops.arrays import Weight
+from tokenmill_worker.ops.interface import Ops
 
 _COPIED_ROWS = 4096
 

@@ -18,7 +18,8 @@ from tokenmill_worker.models.transformers.backend_matrix import BackendMatrix
 from tokenmill_worker.models.transformers.parameters import MatrixParameter, find_matrix_parameters
 from tokenmill_worker.models.transformers.sharding import divisible, find_layers
 from tokenmill_worker.models.weight_plan import FormatCounts
-from tokenmill_worker.ops.interface import Matrix, Ops, Weight
+from tokenmill_worker.ops.arrays import Matrix, Weight
+from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.weights.checkpoint import Checkpoint
 from tokenmill_worker.weights.quantization import open_precision
 from tokenmill_worker.weights.quantizer import QuantizeOnLoad, Quantizer

@@ -28,7 +28,9 @@ from tokenmill_worker.models.transformers.recurrent import (
 )
 from tokenmill_worker.models.transformers.sharding import divide
 from tokenmill_worker.models.transformers.split_model import Call, SplitModel
-from tokenmill_worker.ops.interface import NO_STATE, Batch, Ints, LayerState, Ops, Tensor, eager
+from tokenmill_worker.ops.arrays import Ints, Tensor
+from tokenmill_worker.ops.batch import NO_STATE, Batch, LayerState
+from tokenmill_worker.ops.interface import Ops, eager
 
 # Relative to the logits' norm. Rounding to 16 bits gives a few hundredths at most.
 _MAX_ERROR = 0.1

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tokenmill_config import ConfigError
 from tokenmill_worker.cache.layout import StateSpec
-from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, LayerState
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, LayerState
 
 RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 

@@ -12,6 +12,16 @@ from numpy.typing import NDArray
 from tokenmill_kernels.cpu import STRIP, Cpu
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.arrays import Floats, Ints, Matrix, Weight
+from tokenmill_worker.ops.batch import (
+    Batch,
+    BatchLimits,
+    DeltaRecurrence,
+    LayerCache,
+    LayerState,
+    Recurrence,
+)
+from tokenmill_worker.ops.convolution import CONV_PIECE_CHANNELS, Convolution
 from tokenmill_worker.ops.cpu.arena import Arena
 from tokenmill_worker.ops.cpu.indexer import CpuIndexer
 from tokenmill_worker.ops.cpu.latent_attention import CpuLatentAttention
@@ -21,33 +31,20 @@ from tokenmill_worker.ops.cpu.page_memory import CpuPageMemory
 from tokenmill_worker.ops.cpu.tape import HostCall, RecycledRows, Tape, TorchCall
 from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.interface import (
-    CONV_PIECE_CHANNELS,
     Activation,
-    Batch,
-    BatchLimits,
-    Convolution,
-    DeltaRecurrence,
     Embedding,
     Expert,
-    Floats,
     Heads,
-    IndexerHeads,
-    Ints,
-    LatentHeads,
-    LayerCache,
-    LayerState,
     Linear,
-    Matrix,
     Mixture,
     Projection,
     QkNorm,
     ReadyTokens,
-    Recurrence,
     Router,
     Routing,
     SampleParams,
-    Weight,
 )
+from tokenmill_worker.ops.latent import IndexerHeads, LatentHeads
 from tokenmill_worker.ops.lora_factors import MAX_TERMS
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 

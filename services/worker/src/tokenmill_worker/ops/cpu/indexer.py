@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import Cpu
-from tokenmill_worker.ops.interface import Batch, Floats, IndexerHeads, IndexerRows, LayerCache
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.latent import IndexerHeads, IndexerRows
 
 _Array = NDArray[Any]
 

@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import Cpu
-from tokenmill_worker.ops.interface import (
-    Batch,
-    Floats,
-    LatentHeads,
-    LatentLayer,
-    LatentRows,
-    LayerCache,
-)
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.latent import LatentHeads, LatentLayer, LatentRows
 
 _Array = NDArray[Any]
 

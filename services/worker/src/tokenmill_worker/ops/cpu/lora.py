@@ -10,16 +10,9 @@ from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
 from tokenmill_protocol.messages import NO_SLOT
+from tokenmill_worker.ops.arrays import Floats, Ints
 from tokenmill_worker.ops.cpu.arena import Arena
-from tokenmill_worker.ops.interface import (
-    Activation,
-    Floats,
-    Ints,
-    Linear,
-    LoraLinear,
-    LoraUpdate,
-    Projection,
-)
+from tokenmill_worker.ops.interface import Activation, Linear, LoraLinear, LoraUpdate, Projection
 from tokenmill_worker.ops.lora_factors import split_factors
 
 

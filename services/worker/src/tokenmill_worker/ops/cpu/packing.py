@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import PANEL, STRIP, Cpu
+from tokenmill_worker.ops.arrays import Floats, Ints, Weight
 from tokenmill_worker.ops.cpu.arena import Arena
-from tokenmill_worker.ops.interface import Floats, Ints, Projection, Weight
+from tokenmill_worker.ops.interface import Projection
 from tokenmill_worker.ops.precision import exact_dtype
 from tokenmill_worker.ops.quantized import Quantized, row_bytes
 

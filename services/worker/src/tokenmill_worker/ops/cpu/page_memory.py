@@ -3,8 +3,8 @@
 import numpy as np
 
 from tokenmill_kernels.cpu import Cpu
+from tokenmill_worker.ops.arrays import Bytes, Ints
 from tokenmill_worker.ops.cpu.arena import Arena
-from tokenmill_worker.ops.interface import Bytes, Ints
 
 
 class CpuPageMemory:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill_kernels.cpu import Cpu
+from tokenmill_worker.ops.arrays import Floats
 from tokenmill_worker.ops.cpu.arena import Arena
-from tokenmill_worker.ops.interface import Floats
 
 _Call = tuple[Callable[..., None], list[Any]]
 

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from tokenmill_kernels.cuda.attention import KeysAndValues, PagedAttention
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_worker.ops.interface import Batch, Heads, LayerCache, Weight
+from tokenmill_worker.ops.arrays import Weight
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Heads
 
 
 class CudaAttention:

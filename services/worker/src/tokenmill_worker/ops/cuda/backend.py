@@ -19,6 +19,9 @@ from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
 from tokenmill_worker.distributed.nccl import Nccl, find_library
 from tokenmill_worker.distributed.nccl_communicator import NcclGroups
+from tokenmill_worker.ops.arrays import Floats, Ints, Matrix, Weight
+from tokenmill_worker.ops.batch import Batch, BatchLimits, DeltaRecurrence, Recurrence
+from tokenmill_worker.ops.convolution import CONV_PIECE_CHANNELS, Convolution
 from tokenmill_worker.ops.cuda.attention import CudaAttention
 from tokenmill_worker.ops.cuda.bounds import TOKEN_RING_SIZE, check_sample_params, require_within
 from tokenmill_worker.ops.cuda.delta_rule import delta_rule
@@ -30,31 +33,20 @@ from tokenmill_worker.ops.cuda.lora import CudaLoraSlots
 from tokenmill_worker.ops.cuda.states import recurrence
 from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.interface import (
-    CONV_PIECE_CHANNELS,
     Activation,
-    Batch,
-    BatchLimits,
-    Convolution,
-    DeltaRecurrence,
     Embedding,
     Expert,
-    Floats,
     Heads,
-    IndexerHeads,
-    Ints,
-    LatentHeads,
     Linear,
-    Matrix,
     Mixture,
     Projection,
     QkNorm,
-    Recurrence,
     Router,
     Routing,
     SampledTokens,
     SampleParams,
-    Weight,
 )
+from tokenmill_worker.ops.latent import IndexerHeads, LatentHeads
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.torch_lora import TorchOverlay, put

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, Batch, Ints, SampleParams
+from tokenmill_worker.ops.arrays import Ints
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, Batch
+from tokenmill_worker.ops.interface import SampleParams
 
 TOKEN_RING_SIZE = 1 << 17
 """The size of the GPU's ring of sampled tokens, into which a placeholder (a negative token) points.

@@ -7,8 +7,8 @@ from torch import Tensor
 from tokenmill_kernels.cuda import delta
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.states import States
+from tokenmill_worker.ops.batch import Batch, DeltaRecurrence, LayerState
 from tokenmill_worker.ops.delta_rule import DeltaRule
-from tokenmill_worker.ops.interface import Batch, DeltaRecurrence, LayerState
 
 
 def delta_rule(gpu: Gpu, rule: DeltaRule) -> DeltaRecurrence[Tensor]:

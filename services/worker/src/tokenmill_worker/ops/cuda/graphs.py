@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tokenmill_config import InclusiveRange
 from tokenmill_kernels.cuda.gpu import Event, Gpu
-from tokenmill_worker.ops.interface import Batch, BatchLimits, Ints
+from tokenmill_worker.ops.arrays import Ints
+from tokenmill_worker.ops.batch import Batch, BatchLimits
 
 # Kernels neither store nor attend for a row at a negative position.
 _PADDING_POSITION = -1

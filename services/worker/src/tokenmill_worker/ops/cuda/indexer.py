@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tokenmill_kernels.cuda import indexer
 from tokenmill_kernels.cuda.gpu import Gpu
-from tokenmill_worker.ops.interface import Batch, IndexerHeads, IndexerRows, LayerCache
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.latent import IndexerHeads, IndexerRows
 
 
 class CudaIndexer(NamedTuple):

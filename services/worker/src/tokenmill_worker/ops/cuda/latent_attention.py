@@ -6,7 +6,8 @@ from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.latent_attention import PagedLatentAttention
-from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentLayer, LatentRows, LayerCache
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.latent import LatentHeads, LatentLayer, LatentRows
 
 
 class CudaLatentAttention:

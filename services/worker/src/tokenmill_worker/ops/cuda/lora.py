@@ -8,16 +8,10 @@ from torch import Tensor
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.lora import TILE, LowRank, RowTiles
 from tokenmill_protocol.messages import NO_SLOT
+from tokenmill_worker.ops.arrays import Ints
 from tokenmill_worker.ops.cuda.bounds import require_within
 from tokenmill_worker.ops.cuda.fused_rows import ALTERNATING, side_by_side
-from tokenmill_worker.ops.interface import (
-    Activation,
-    Ints,
-    Linear,
-    LoraLinear,
-    LoraUpdate,
-    Projection,
-)
+from tokenmill_worker.ops.interface import Activation, Linear, LoraLinear, LoraUpdate, Projection
 
 
 class CudaLoraSlots:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenmill_kernels.cuda.gpu import Gpu
 from tokenmill_kernels.cuda.states import States
-from tokenmill_worker.ops.interface import Batch, LayerState, Recurrence
+from tokenmill_worker.ops.batch import Batch, LayerState, Recurrence
 
 
 def recurrence(gpu: Gpu, launch: Callable[[Tensor, States], Tensor]) -> Recurrence[Tensor]:

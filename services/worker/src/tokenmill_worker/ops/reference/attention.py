@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill_worker.ops.interface import Batch, Heads, LayerCache, Weight
+from tokenmill_worker.ops.arrays import Weight
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Heads
 
 
 class ReferenceAttention(NamedTuple):

@@ -10,34 +10,27 @@ from torch.nn import functional
 
 from tokenmill_protocol.messages import Logprobs
 from tokenmill_worker.distributed.communicator import Communicator
+from tokenmill_worker.ops.arrays import Floats, Ints, Matrix, Weight
+from tokenmill_worker.ops.batch import Batch, BatchLimits, DeltaRecurrence, Recurrence
+from tokenmill_worker.ops.convolution import Convolution
 from tokenmill_worker.ops.delta_rule import DeltaRule
 from tokenmill_worker.ops.interface import (
     Activation,
-    Batch,
-    BatchLimits,
-    Convolution,
-    DeltaRecurrence,
     Embedding,
     Expert,
-    Floats,
     Heads,
-    IndexerHeads,
-    Ints,
-    LatentHeads,
     Linear,
     LoraSlots,
-    Matrix,
     Mixture,
     Projection,
     QkNorm,
     ReadyTokens,
-    Recurrence,
     Router,
     Routing,
     SampleParams,
-    Weight,
     eager,
 )
+from tokenmill_worker.ops.latent import IndexerHeads, LatentHeads
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.ops.reference.attention import ReferenceAttention, split_heads

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill_worker.ops.interface import CONV_PIECE_CHANNELS, Convolution, Recurrence
+from tokenmill_worker.ops.batch import Recurrence
+from tokenmill_worker.ops.convolution import CONV_PIECE_CHANNELS, Convolution
 from tokenmill_worker.ops.reference.states import recurrence
 
 

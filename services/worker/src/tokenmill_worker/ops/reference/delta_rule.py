@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenmill_worker.ops.batch import DeltaRecurrence
 from tokenmill_worker.ops.delta_rule import DeltaRule
-from tokenmill_worker.ops.interface import DeltaRecurrence
 from tokenmill_worker.ops.reference.states import recurrence
 
 

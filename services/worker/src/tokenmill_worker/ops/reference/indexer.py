@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill_worker.ops.interface import Batch, IndexerHeads, IndexerRows, LayerCache
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.latent import IndexerHeads, IndexerRows
 from tokenmill_worker.ops.reference.latent_attention import rotate, split_columns
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill_worker.ops.interface import Batch, LatentHeads, LatentLayer, LatentRows, LayerCache
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.latent import LatentHeads, LatentLayer, LatentRows
 
 
 class ReferenceLatentAttention(NamedTuple):

@@ -8,15 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker.ops.interface import (
-    Activation,
-    Ints,
-    Linear,
-    LoraLinear,
-    LoraUpdate,
-    Matrix,
-    Projection,
-)
+from tokenmill_worker.ops.arrays import Ints, Matrix
+from tokenmill_worker.ops.interface import Activation, Linear, LoraLinear, LoraUpdate, Projection
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

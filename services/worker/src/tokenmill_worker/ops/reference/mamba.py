@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill_worker.ops.interface import Recurrence
+from tokenmill_worker.ops.batch import Recurrence
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.ops.reference.states import recurrence
 

@@ -8,11 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill_protocol.messages import Logprobs
-from tokenmill_worker.ops.interface import (
-    NOT_FINITE,
-    NOTHING_ALLOWED,
-    SampleParams,
-)
+from tokenmill_worker.ops.interface import NOT_FINITE, NOTHING_ALLOWED, SampleParams
 
 
 def sample_row(logits: Tensor, params: SampleParams) -> int:

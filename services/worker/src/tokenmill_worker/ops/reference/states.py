@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tokenmill_worker.ops.interface import NO_STATE, PREVIOUS_ROW, Batch, LayerState, Recurrence
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, Batch, LayerState, Recurrence
 
 Step = Callable[[Tensor, list[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 """From a float32 row and the state's pieces to the row's result and the new pieces."""

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill_worker.models.mixers.gated_delta import GatedDeltaSpec
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.batch import Batch, LayerState
+from tokenmill_worker.ops.convolution import Convolution, conv_pieces
 from tokenmill_worker.ops.delta_rule import DeltaRule
-from tokenmill_worker.ops.interface import Batch, Convolution, Floats, LayerState, Ops, conv_pieces
+from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.startup.cuda_check.recurrent import on_last_rows
 
 DELTA_ROWS = 18

@@ -9,7 +9,10 @@ import numpy as np
 from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.sparse_attention import SparseAttentionSpec
-from tokenmill_worker.ops.interface import Batch, Floats, IndexerRows, LayerCache, Ops
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Ops
+from tokenmill_worker.ops.latent import IndexerRows
 
 INDEXER_ROWS = 70
 _TOP = 20

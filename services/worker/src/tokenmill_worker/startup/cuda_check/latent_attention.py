@@ -9,7 +9,10 @@ from tokenmill_worker.cache.kv_cache import KVCache
 from tokenmill_worker.cache.layout import CacheSpec, lay_out
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
 from tokenmill_worker.models.mixers.sparse_attention import SparseAttentionSpec
-from tokenmill_worker.ops.interface import Batch, Floats, LatentRows, LayerCache, Ops
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Ops
+from tokenmill_worker.ops.latent import LatentRows
 
 
 def latent_attention(

@@ -7,7 +7,8 @@ import torch
 
 from tokenmill_kernels.cuda.cases import Matrix
 from tokenmill_protocol.messages import NO_SLOT
-from tokenmill_worker.ops.interface import Floats, LoraUpdate, Ops, Projection
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.interface import LoraUpdate, Ops, Projection
 from tokenmill_worker.ops.reference.backend import ReferenceOps
 from tokenmill_worker.startup.cuda_check.variations import worst_error
 

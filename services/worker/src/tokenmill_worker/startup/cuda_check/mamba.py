@@ -9,7 +9,9 @@ import numpy as np
 from tokenmill_worker.models.mixers.mamba2 import Mamba2Spec
 from tokenmill_worker.models.mixers.short_conv import ShortConvSpec
 from tokenmill_worker.models.spec import DecoderSpec
-from tokenmill_worker.ops.interface import Convolution, Floats, Ops, conv_pieces
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.convolution import Convolution, conv_pieces
+from tokenmill_worker.ops.interface import Ops
 from tokenmill_worker.ops.mamba import SelectiveScan, SplitNorm
 from tokenmill_worker.startup.cuda_check.recurrent import on_last_rows
 

@@ -6,15 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill_worker.ops.interface import (
-    NO_STATE,
-    PREVIOUS_ROW,
-    Batch,
-    Floats,
-    LayerState,
-    Ops,
-    Recurrence,
-)
+from tokenmill_worker.ops.arrays import Floats
+from tokenmill_worker.ops.batch import NO_STATE, PREVIOUS_ROW, Batch, LayerState, Recurrence
+from tokenmill_worker.ops.interface import Ops
 
 
 def on_last_rows(

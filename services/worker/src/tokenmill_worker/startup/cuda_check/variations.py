@@ -18,17 +18,9 @@ from tokenmill_worker.models.mixers.gated_delta import GatedDeltaSpec
 from tokenmill_worker.models.mixers.latent_attention import LatentAttentionSpec
 from tokenmill_worker.models.mixers.sparse_attention import SparseAttentionSpec
 from tokenmill_worker.models.spec import DecoderSpec, ExpertsSpec
-from tokenmill_worker.ops.interface import (
-    Batch,
-    Expert,
-    Floats,
-    Heads,
-    LayerCache,
-    Matrix,
-    Ops,
-    QkNorm,
-    Router,
-)
+from tokenmill_worker.ops.arrays import Floats, Matrix
+from tokenmill_worker.ops.batch import Batch, LayerCache
+from tokenmill_worker.ops.interface import Expert, Heads, Ops, QkNorm, Router
 from tokenmill_worker.ops.quantized import Quantized
 from tokenmill_worker.startup.cuda_check.gated_delta import (
     DELTA_ROWS,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from tokenmill_worker.ops.interface import Floats
+from tokenmill_worker.ops.arrays import Floats
 from tokenmill_worker.weights.formats.stored import (
     Bytes,
     Levels,

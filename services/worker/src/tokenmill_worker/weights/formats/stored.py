@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill_config import ConfigError
-from tokenmill_worker.ops.interface import Floats, Ints
+from tokenmill_worker.ops.arrays import Floats, Ints
 from tokenmill_worker.weights.checkpoint import Checkpoint
 
 Bytes = NDArray[np.uint8]
